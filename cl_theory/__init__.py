@@ -1,0 +1,51 @@
+"""Does this curriculum help, by how much, and why? Anchored curricula in JAX."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from cl_theory import optim, tasks
+from cl_theory._curriculum.run import Result, run
+from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._solve import Fit, solve, solve_path
+from cl_theory._solvers.base import Batch, Solver
+from cl_theory._solvers.descent import Descent
+from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory._statistics import paired_difference, summarize
+from cl_theory._sweep.api import ConvergenceWarning, sweep
+
+if TYPE_CHECKING:
+    from cl_theory import data, experiments, plot
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "ConvergenceWarning",
+    "Curriculum",
+    "Descent",
+    "Exact",
+    "Fit",
+    "LeaveOneOut",
+    "Result",
+    "Solver",
+    "Stage",
+    "data",
+    "experiments",
+    "optim",
+    "paired_difference",
+    "plot",
+    "run",
+    "solve",
+    "solve_path",
+    "summarize",
+    "sweep",
+    "tasks",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These load Matplotlib, xarray or the network stack, so they wait until they are used.
+    if name in ("data", "experiments", "plot"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

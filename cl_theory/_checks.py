@@ -1,0 +1,100 @@
+"""Eager checks of arguments. Traced values pass: a lane of a vmap cannot raise."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as an array of real numbers. It stays concrete if it was, even under jit."""
+    if is_traced(value):
+        array = jnp.asarray(value)
+    elif isinstance(value, jax.Array):
+        array = value
+    else:
+        try:
+            array = np.asarray(value)  # type: ignore[assignment]
+        except ValueError:
+            raise ValueError(f"{name} has rows of unequal length. Pass a rectangular array.") from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype} values. Convert it to numbers.")
+    return array
+
+
+def finite(name: str, value: Any) -> Any:
+    """`value` as an array that is finite in the precision JAX will give it."""
+    array = numbers(name, value)
+    if is_traced(array) or not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    with np.errstate(over="ignore"):
+        good = np.isfinite(np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)))
+    if not good.all():
+        where = f", first at index {np.argwhere(~good)[0].tolist()}" if array.ndim else ""
+        raise ValueError(
+            f"{name} holds NaN, infinity or a number too large for its precision{where}. "
+            "Drop, fill in or rescale those values."
+        )
+    return array
+
+
+def non_negative(name: str, value: Any) -> Any:
+    """`value` as an array with no negative or NaN entry. Infinity is allowed."""
+    array = numbers(name, value)
+    if not is_traced(array):
+        values = np.asarray(array)
+        bad = values[~(values >= 0)]
+        if bad.size:
+            raise ValueError(f"{name} must not be negative or NaN, but got {bad[0]}. Use zero or more.")
+    return array
+
+
+def scalar(name: str, value: Any) -> Any:
+    array = numbers(name, value)
+    if array.ndim:
+        raise ValueError(
+            f"{name} must be one number, but has shape {array.shape}. To try several, use cl.sweep or vmap."
+        )
+    return array
+
+
+def whole(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
+    """`value` as a Python int in a range. These set array shapes, so they cannot be traced."""
+    if is_traced(value):
+        raise ValueError(f"{name} sets an array's shape, so it cannot be traced. Pass a Python int.")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be a whole number, but got {value!r}. Pass an int.") from None
+    if not minimum <= number <= maximum:
+        raise ValueError(f"{name} is {number:,}. Choose a value from {minimum:,} to {maximum:,}.")
+    return number
+
+
+def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y") -> tuple[Any, Any]:
+    """Finite features of shape (n, d), and one finite label or row of outputs for each row."""
+    x, y = finite(x_name, x), finite(y_name, y)
+    if x.ndim != 2:
+        raise ValueError(
+            f"{x_name} must have shape (rows, features), but has {x.shape}. Reshape it, for example with "
+            f"{x_name}.reshape(len({x_name}), -1), or use vmap for a batch of data sets."
+        )
+    if 0 in x.shape:
+        missing = "rows" if x.shape[0] == 0 else "columns"
+        raise ValueError(f"{x_name} has no {missing}: its shape is {x.shape}. Pass at least one.")
+    if y.shape[:1] != x.shape[:1] or 0 in y.shape:
+        raise ValueError(
+            f"{x_name} has {x.shape[0]} rows but {y_name} has shape {y.shape}. Give one label for each row."
+        )
+    return x, y
+
+
+def size(name: str, value: Any) -> Any:
+    """One finite number that is not negative."""
+    return non_negative(name, finite(name, scalar(name, value)))

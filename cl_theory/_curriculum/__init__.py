@@ -1,0 +1,1 @@
+"""Stages, curricula, and running one."""

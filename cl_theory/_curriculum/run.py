@@ -1,0 +1,102 @@
+"""Running one curriculum, as one pure function."""
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import Curriculum, params_like
+from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
+from cl_theory._pytree import Stack, signature, stack
+from cl_theory._solvers.base import Solver
+
+# A single run is short, so compiling fewer programs is worth a good deal of padding.
+_WASTE = 8.0
+
+
+class Result(NamedTuple):
+    """The outcome of a curriculum. All but `params` have one entry a stage, on that stage's own task.
+
+    Attributes:
+        params: The parameters after the last stage.
+        error: The fraction misclassified, or the root mean squared error.
+        risk: The expected loss.
+        excess_risk: The risk above the best possible, or NaN if the task does not know that.
+        gap: The solver's bound on its error, or NaN if it has none. Zero for a skipped stage.
+        converged: Whether the solver succeeded.
+        stage_mu: The μ used: the one chosen if there was a choice, and infinity for a skipped stage.
+        stage_params: The parameters after each stage.
+    """
+
+    params: Array
+    error: Array
+    risk: Array
+    excess_risk: Array
+    gap: Array
+    converged: Array
+    stage_mu: Array
+    stage_params: Array
+
+
+def run(
+    curriculum: Curriculum, key: Array, solver: Solver | None = None, *, init: ArrayLike | None = None
+) -> Result:
+    """Train the stages in turn, each anchored to the solution before it.
+
+    This is a pure function, so it works under `jit` and `vmap`. Stages that differ only in numbers share
+    one compiled program. Failures are reported in `converged`, never raised.
+
+    Args:
+        curriculum: The stages.
+        key: Decides all draws. `jax.random.key(s)` gives seed s of a sweep.
+        solver: Trains the stages that name no solver of their own. None is `cl.Exact()`.
+        init: The first stage's anchor. None takes the first task's, which is zero for the built-in tasks.
+
+    Example:
+        >>> task = cl.tasks.GaussianMixture(dim=10, margin=2.0)
+        >>> result = cl.run(cl.Curriculum([cl.Stage(task, n=0), cl.Stage(task, n=100)]), jax.random.key(0))
+        >>> print(result.error[0], result.error[1] < 0.05)
+        0.5 True
+    """
+    if not isinstance(curriculum, Curriculum):
+        raise ValueError(f"Expected a Curriculum, not {type(curriculum).__name__}. Use cl.Curriculum(stages).")
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise ValueError(f"{key!r} is not a random key. Make one with jax.random.key(seed).")
+    if init is not None:
+        like = params_like(curriculum.stages[0].task)
+        init = jnp.asarray(_checks.finite("init", init), like.dtype)
+        if init.shape != like.shape:
+            raise ValueError(f"init has shape {init.shape}. Pass the tasks' parameter shape, {like.shape}.")
+
+    kinds: dict[Hashable, tuple[int, list[Step]]] = {}
+    places = []
+    for step in prepare(curriculum.stages, solver, _WASTE):
+        kind, members = kinds.setdefault(signature(step), (len(kinds), []))
+        places.append((kind, len(members)))
+        members.append(step)
+    return _scan([stack(members) for _, members in kinds.values()], np.array(places), init, key)
+
+
+@jax.jit
+def _scan(kinds: list[Stack[Step]], places: Array, init: Array | None, key: Array) -> Result:
+    """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
+
+    def train(kind: Stack[Step], slot: Array, position: Array, anchor: Array) -> Outcome:
+        step = kind.at(slot)
+        outcomes = step.train(step.draw(key, position), anchor, key, position)
+        return jax.tree.map(lambda stacked: stacked[0], outcomes)
+
+    def next_stage(anchor: Array, where: tuple[Array, Array]) -> tuple[Array, Outcome]:
+        (kind, slot), position = where
+        outcome = lax.switch(kind, [functools.partial(train, each) for each in kinds], slot, position, anchor)
+        return outcome.params, outcome
+
+    anchor = first_anchor(kinds[0].at(0).task, key) if init is None else init
+    params, outcomes = lax.scan(next_stage, anchor, (places, jnp.arange(len(places))))
+    return Result(params, *outcomes[1:], stage_params=outcomes.params)

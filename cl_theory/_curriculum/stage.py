@@ -1,0 +1,141 @@
+"""How a user describes a curriculum."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from cl_theory import _checks
+from cl_theory._losses import get_loss
+from cl_theory._pytree import as_leaf, assign, pytree, signature, static
+from cl_theory._solvers.base import Solver
+from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory.tasks import Dataset, Task
+
+MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
+
+
+@pytree
+class Stage:
+    """Train on n examples of a task, anchored to the previous stage's solution with strength μ.
+
+    Attributes:
+        task: Gives the examples, and scores the result.
+        n: The number of examples. Zero skips the training, but still scores the anchor on this task.
+        mu: A number up to infinity, or a `cl.LeaveOneOut`.
+        solver: Overrides the solver given to `cl.run` or `cl.sweep`.
+        replay: Stages whose examples are trained on as well. The i-th draws just what the i-th stage of
+            a curriculum would. `Curriculum.pooled` sets this.
+    """
+
+    task: Task
+    n: int = static()
+    mu: Any = 1.0
+    solver: Solver | None = None
+    replay: tuple["Stage", ...] = ()
+
+    def __post_init__(self) -> None:
+        check_member("task", self.task, Task, "cl.tasks.GaussianMixture(dim=10)")
+        if self.solver is not None:
+            check_member("solver", self.solver, Solver, "cl.Exact()")
+        assign(self, n=_checks.whole("n", self.n, 0), replay=tuple(self.replay))
+        loss = get_loss(self.task.loss).name
+        if not isinstance(self.mu, LeaveOneOut):
+            assign(self, mu=as_leaf(_checks.non_negative("mu", _checks.scalar("mu", self.mu))))
+        elif loss != "squared":
+            raise ValueError(f"LeaveOneOut needs the squared loss, not {loss}. Give mu as a number.")
+
+        rows = self.task.rows if isinstance(self.task, Dataset) else self.n
+        if not _checks.is_traced(rows) and self.n > rows:
+            raise ValueError(f"n is {self.n}, but the data set has {rows} training rows. Use n ≤ {rows}.")
+        dim = params_like(self.task).shape[0]
+        if self.examples * dim > MAX_ENTRIES:
+            raise ValueError(
+                f"{self.examples:,} examples of {dim:,} features pass the limit of {MAX_ENTRIES:,} entries. "
+                "Use a smaller n."
+            )
+        if any(stage.task.loss != loss for stage in self.replay):
+            raise ValueError(f"Pooled stages need one loss. Give every task loss={loss!r}.")
+
+    @property
+    def examples(self) -> int:
+        """How many examples the stage trains on, replayed ones included."""
+        return self.n + sum(stage.n for stage in self.replay)
+
+
+@pytree
+class Curriculum:
+    """Stages in the order they are trained. The last one's task is the target.
+
+    A stage's examples depend on the run's key and on its position alone. The controls below keep every
+    position, so they see the curriculum's own examples and can be compared with it seed by seed.
+
+    Example:
+        >>> easy = cl.tasks.GaussianMixture(dim=100, margin=3.0, noise=0.5)
+        >>> hard = cl.tasks.GaussianMixture(dim=100, margin=1.0, noise=1.0)
+        >>> curriculum = cl.Curriculum([cl.Stage(easy, n=100, mu=0.1), cl.Stage(hard, n=50, mu=1.0)])
+        >>> [stage.n for stage in curriculum.target_only()]
+        [0, 50]
+    """
+
+    stages: tuple[Stage, ...]
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        assign(self, stages=tuple(stages) if isinstance(stages, Iterable) else ())
+        if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
+            raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
+        shapes = [params_like(stage.task).shape for stage in self.stages]
+        for index, shape in enumerate(shapes):
+            if shape != shapes[0]:
+                raise ValueError(
+                    f"Stage 0 has parameters of shape {shapes[0]}, but stage {index} has {shape}. "
+                    "Give every task the same dimension and the same number of classes."
+                )
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.stages)
+
+    def __len__(self) -> int:
+        return len(self.stages)
+
+    def target_only(self) -> "Curriculum":
+        """Skip every stage but the last."""
+        return Curriculum([*map(_skipped, self.stages[:-1]), self.stages[-1]])
+
+    def sources_only(self) -> "Curriculum":
+        """Skip the last stage, so that its anchor is scored on the target."""
+        return Curriculum([*self.stages[:-1], _skipped(self.stages[-1])])
+
+    def pooled(self) -> "Curriculum":
+        """Train once, with the last stage's μ, on the examples of all the stages together."""
+        *sources, target = self.stages
+        return Curriculum([*map(_skipped, sources), dataclasses.replace(target, replay=tuple(sources))])
+
+
+def _skipped(stage: Stage) -> Stage:
+    return dataclasses.replace(stage, n=0, replay=())
+
+
+def check_member(name: str, value: Any, protocol: type, example: str) -> None:
+    if isinstance(value, type) or not isinstance(value, protocol):
+        raise ValueError(f"{value!r} is not a {name}. Pass one such as {example}.")
+    numeric = (int, float, np.number, np.ndarray, jax.Array)
+    if not all(isinstance(leaf, numeric) for leaf in jax.tree.leaves(value)):
+        raise ValueError(
+            f"A {name} must be a pytree of numbers, and {type(value).__name__} is not. Register it with "
+            "jax.tree_util.register_dataclass, and mark fields that are not numbers as static."
+        )
+
+
+def params_like(task: Task) -> jax.ShapeDtypeStruct:
+    return _params_like(signature(task), jax.dtypes.canonicalize_dtype(float))
+
+
+@functools.lru_cache(maxsize=1024)
+def _params_like(task_signature: Any, default_float: Any) -> jax.ShapeDtypeStruct:
+    structure, leaves = task_signature
+    task = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    return jax.eval_shape(lambda task: task.init(jax.random.key(0)), task)

@@ -1,0 +1,133 @@
+"""A stage in the form that is compiled. Stages of similar size are padded to share one program."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from cl_theory._curriculum.stage import Stage, check_member
+from cl_theory._losses import get_loss
+from cl_theory._pytree import identity, pytree, signature, static
+from cl_theory._solve import Fit
+from cl_theory._solvers.base import Batch, Solver
+from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._dataset import pad_rows
+
+_FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
+_SOLVER_STREAM, _INIT_STREAM = 2**31, 2**32 - 1  # Folded into a run's key, clear of any stage's position.
+
+
+class Outcome(NamedTuple):
+    """What one stage leaves behind. See `Result`."""
+
+    params: Array
+    error: Array
+    risk: Array
+    excess_risk: Array
+    gap: Array
+    converged: Array
+    stage_mu: Array
+
+
+@pytree
+class Step:
+    """A stage with its solver settled and its number of examples as a leaf. A skipped one has no solver.
+
+    It draws `capacity` rows of its task, after those of any replayed stages, and trains on the first
+    `examples` of them all. In a sweep, `mu` may hold several values.
+    """
+
+    task: Task
+    capacity: int = static(default=0)
+    replay: tuple[Stage, ...] = ()
+    examples: Any = None
+    mu: Any = None
+    solver: Solver | None = None
+
+    def draw(self, key: Array, position: ArrayLike) -> tuple[Array, Array] | None:
+        parts: list[Any] = [(stage.task, index, stage.n) for index, stage in enumerate(self.replay)]
+        parts.append((self.task, position, self.capacity))
+        samples = [task.sample(jax.random.fold_in(key, index), n) for task, index, n in parts if n]
+        if not samples:
+            return None
+        xs, ys = zip(*samples, strict=True)
+        if self.replay and get_loss(self.task.loss).labels == "binary":
+            ys = tuple(y > 0 for y in ys)  # One table may write the negative class as 0, another as −1.
+        return jnp.concatenate(xs), jnp.concatenate(ys)
+
+    def train(self, sample: Any, anchor: Array, key: Array, position: ArrayLike) -> Outcome:
+        """The outcomes, stacked over μ."""
+        dtype = anchor.dtype
+        if self.solver is None:
+            mus = jnp.full(1, jnp.inf, dtype)
+            fits = Fit(anchor[None], jnp.zeros(1), jnp.all(jnp.isfinite(anchor))[None], jnp.zeros(1, int))
+        else:
+            x, y = sample
+            batch = Batch(x.astype(dtype), y, (jnp.arange(len(x)) < self.examples).astype(dtype))
+            mu = self.mu.choose(batch, anchor) if isinstance(self.mu, LeaveOneOut) else self.mu
+            mus = jnp.asarray(mu, dtype).reshape(-1)
+            key = jax.random.fold_in(key, jnp.uint32(_SOLVER_STREAM) + jnp.uint32(position))
+            one_by_one = jax.vmap(self.solver.fit, in_axes=(None, None, None, 0, None))
+            fits = getattr(self.solver, "fit_path", one_by_one)(self.task, batch, anchor, mus, key)
+        params = fits.params.astype(dtype)
+        error, risk, excess = (score.astype(dtype) for score in jax.vmap(self.task.evaluate)(params))
+        return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus)
+
+
+def first_anchor(task: Task, key: Array) -> Array:
+    return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM)))
+
+
+def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> list[Step]:
+    """Check stages against their solvers, and pad them so that few differ in signature.
+
+    Padding multiplies the rows of a group of stages by at most about `waste`.
+    """
+    solver = Exact() if solver is None else solver
+    check_member("solver", solver, Solver, "cl.Exact()")
+    tasks = _pad_tables([stage.task for stage in stages], waste)
+    capacities = _padded_sizes([stage.n for stage in stages], [signature(task) for task in tasks], waste)
+
+    prepared: list[Step] = []
+    for stage, task, capacity in zip(stages, tasks, capacities, strict=True):
+        if stage.examples == 0:
+            prepared.append(Step(task))
+            continue
+        chosen = solver if stage.solver is None else stage.solver
+        check: Callable[[Stage], None] = getattr(chosen, "check", lambda stage: None)
+        check(stage)
+        prepared.append(Step(task, capacity, stage.replay, stage.examples, stage.mu, chosen))
+    return prepared
+
+
+def _pad_tables(tasks: list[Task], waste: float) -> list[Task]:
+    tables = list({identity(task): task for task in tasks if isinstance(task, Dataset)}.values())
+    kinds = [(table.loss, table.classes, table.x.shape[1:], table.y.shape[1:]) for table in tables]
+    rows = _padded_sizes([len(table.x) for table in tables], kinds, waste)
+    test_rows = _padded_sizes([len(table.x_test) for table in tables], kinds, waste)
+    padded = {identity(table): pad_rows(table, *sizes) for table, *sizes in zip(tables, rows, test_rows, strict=True)}
+    return [padded.get(identity(task), task) for task in tasks]
+
+
+def _padded_sizes(sizes: Sequence[int], kinds: Sequence[Hashable], waste: float) -> list[int]:
+    """Round sizes of the same kind up to a few of their own. Zero stays zero."""
+    members = defaultdict(list)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        if sizes[index]:
+            members[kinds[index]].append(index)
+
+    padded = [0] * len(sizes)
+    for indices in members.values():
+        capacity = count = total = 0
+        for index in indices:
+            count, total = count + 1, total + max(sizes[index], _FREE_ROWS)
+            if capacity == 0 or (capacity * count > waste * total and capacity > waste * sizes[index]):
+                capacity, count, total = sizes[index], 1, max(sizes[index], _FREE_ROWS)
+            padded[index] = capacity
+    return padded

@@ -1,0 +1,37 @@
+"""Small array helpers that the numeric core shares."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision. Accelerators default to a format too coarse for a gap of 1e-5."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Shape one value a row so that it broadcasts against `like`, which is (n,) or (n, k)."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def select(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+@custom_vmap
+def any_lane(flag: Array) -> Array:
+    """Whether `flag` is set in any lane of the enclosing vmaps.
+
+    The answer is the same in all lanes, so a `cond` on it stays a real branch, and a `while_loop` on
+    it needs no copy of its state to mask finished lanes. The loop's body must leave those unchanged.
+    """
+    return jnp.any(flag)
+
+
+@any_lane.def_vmap
+def _any_lane_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_lane(flag), False

@@ -1,0 +1,87 @@
+"""Dataclasses as pytrees, and batches of pytrees that share a structure."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A field that is part of the pytree's structure: changing it compiles anew."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that is a pytree.
+
+    JAX rebuilds pytrees around tracers and placeholders, so rebuilding skips `__init__` and its checks.
+    """
+    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fixed = [field.name for field in dataclasses.fields(made) if field.metadata.get("static")]
+    leaves = [field.name for field in dataclasses.fields(made) if field.name not in fixed]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def rebuild(structure: tuple[Any, ...], children: Any) -> T:
+        node = object.__new__(made)
+        assign(node, **dict(zip([*fixed, *leaves], [*structure, *children], strict=True)))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(made, flatten, rebuild)
+    return made
+
+
+def assign(node: Any, **fields: Any) -> None:
+    """Set fields of a frozen dataclass while it is being made."""
+    vars(node).update(fields)
+
+
+def as_leaf(value: Any) -> Any:
+    """A checked number in one canonical type, so that 1, 1.0 and np.float64(1) share a compiled program."""
+    return value.astype(float) if isinstance(value, jax.core.Tracer) else float(value)
+
+
+def signature(tree: Any) -> Hashable:
+    """What a compiled program depends on: the structure, shapes and dtypes."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+
+
+def identity(tree: Any) -> Hashable:
+    """Equal for pytrees that hold the same Python numbers and the very same arrays."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(leaf if isinstance(leaf, int | float) else (id(leaf),) for leaf in leaves)
+
+
+@pytree
+class Stack(Generic[T]):
+    """Pytrees of one signature, indexable by a traced index. An array that all hold is stored once."""
+
+    leaves: list[Any]
+    shared: tuple[bool, ...] = static()
+    structure: Any = static()
+    size: int = static()
+
+    def at(self, index: ArrayLike) -> T:
+        pairs = zip(self.leaves, self.shared, strict=True)
+        return self.structure.unflatten([leaf if shared else leaf[index] for leaf, shared in pairs])
+
+
+def stack(trees: Sequence[T]) -> Stack[T]:
+    columns = list(zip(*map(jax.tree.leaves, trees), strict=True))
+    shared = tuple(np.ndim(column[0]) > 0 and all(leaf is column[0] for leaf in column) for column in columns)
+
+    def join(column: Sequence[Any]) -> Any:
+        return jnp.stack(column) if any(isinstance(leaf, jax.Array) for leaf in column) else np.stack(column)
+
+    leaves = [column[0] if same else join(column) for column, same in zip(columns, shared, strict=True)]
+    return Stack(leaves, shared, jax.tree.structure(trees[0]), len(trees))

@@ -1,0 +1,116 @@
+"""`solve` and `solve_path`: check the arguments, then hand them to the compiled path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._losses import get_loss, output_shape
+from cl_theory._solve.path import fit_path
+from cl_theory._solve.problem import Fit
+
+
+def solve(
+    x: ArrayLike,
+    y: ArrayLike,
+    loss: str = "logistic",
+    mu: ArrayLike = 0.1,
+    anchor: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    tol: ArrayLike | None = None,
+    classes: int | None = None,
+) -> Fit:
+    """Minimise Σ sᵢ ℓ(⟨w, xᵢ⟩, yᵢ) / Σ sᵢ + mu/2 · ‖w − anchor‖², and certify the result.
+
+    This is the biased regularised ERM of Arora, Wang and Zhang (NeurIPS 2025). It works under `jit`
+    and `vmap`. Invalid concrete arguments raise `ValueError`. A lane whose traced arguments are invalid
+    gets NaN parameters and `converged=False`, and leaves the other lanes alone.
+
+    Args:
+        x: Features, (n, d), whose dtype sets the precision. Add a constant column for an intercept.
+        y: Labels, (n,): ±1 or 0 and 1 for two classes, and 0 to k − 1 for softmax. The squared loss
+            also takes (n, k).
+        loss: "logistic", "hinge", "squared_hinge", "softmax", "squared", "absolute" or "huber".
+        mu: The strength of the anchor, above zero. Infinity returns the anchor.
+        anchor: Where the penalty pulls, shaped like the parameters. None is zero.
+        weights: The non-negative sᵢ, (n,). None weighs all rows alike.
+        tol: The gap to reach. None is 1e-5, or 16 roundings of the objective if that is more.
+        classes: The number of softmax classes. None reads it from the anchor, else from the labels.
+
+    Example:
+        >>> fit = cl.solve([[1.0], [2.0]], [1.0, 2.0], loss="squared", mu=2.5)
+        >>> print(fit.params, fit.converged)
+        [0.5] True
+    """
+    mus = check_mu(_checks.scalar("mu", mu)).reshape(1)
+    path = solve_path(x, y, loss, mus, anchor, weights, tol=tol, classes=classes)
+    return jax.tree.map(lambda stacked: stacked[0], path)
+
+
+def solve_path(
+    x: ArrayLike,
+    y: ArrayLike,
+    loss: str = "logistic",
+    mus: ArrayLike | Sequence[float] = (0.1, 1.0, 10.0),
+    anchor: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    tol: ArrayLike | None = None,
+    classes: int | None = None,
+) -> Fit:
+    """`solve` for each of `mus`, sharing the work. Results are stacked in the order given.
+
+    Example:
+        >>> path = cl.solve_path([[1.0], [2.0]], [1.0, 2.0], loss="squared", mus=[7.5, 2.5])
+        >>> print(path.params[:, 0])
+        [0.25 0.5 ]
+    """
+    chosen = get_loss(loss)
+    features, labels = _checks.table(x, y)
+    strengths = check_mu(mus)
+    if strengths.ndim != 1 or strengths.size == 0:
+        raise ValueError(f"mus has shape {strengths.shape}. Pass a flat list of at least one value.")
+    shares = None if weights is None else _check_weights(weights, len(features))
+    centre = None if anchor is None else _checks.finite("anchor", anchor)
+    if chosen.labels == "classes" and classes is None and centre is not None and centre.ndim == 2:
+        classes = centre.shape[-1]
+    shape = (features.shape[1], *output_shape(chosen, labels, classes, shares))
+    if centre is not None and centre.shape != shape:
+        raise ValueError(
+            f"anchor has shape {centre.shape}, but the parameters have shape {shape}. "
+            "Pass an anchor fitted on the same features and outputs."
+        )
+
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(features.dtype, jnp.float32))
+
+    def cast(array: Any) -> Any:
+        return None if array is None else jnp.asarray(array, dtype)
+
+    centre = jnp.zeros(shape, dtype) if centre is None else cast(centre)
+    arrays = cast(features), jnp.asarray(labels), cast(shares), centre, cast(strengths), cast(check_tol(tol))
+    return fit_path(chosen, *arrays)
+
+
+def check_mu(mu: Any) -> Any:
+    mu = _checks.non_negative("mu", mu)
+    if not _checks.is_traced(mu) and (np.asarray(mu) == 0).any():
+        raise ValueError("mu = 0 leaves no certificate, and perhaps no minimum. Use a small mu such as 1e-4.")
+    return mu
+
+
+def check_tol(tol: Any) -> Any:
+    return None if tol is None else _checks.non_negative("tol", _checks.scalar("tol", tol))
+
+
+def _check_weights(weights: Any, rows: int) -> Any:
+    weights = _checks.non_negative("weights", _checks.finite("weights", weights))
+    if weights.shape != (rows,):
+        raise ValueError(f"x has {rows} rows but weights has shape {weights.shape}. Give one for each row.")
+    if not _checks.is_traced(weights) and not np.asarray(weights).any():
+        raise ValueError("All weights are zero, which leaves no rows. Give at least one a positive weight.")
+    return weights

@@ -1,0 +1,83 @@
+"""One anchored stage as the algorithms see it, and what they return."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._losses import Loss
+from cl_theory._numerics import matmul, per_row
+
+DEFAULT_TOL = 1e-5
+# The default tolerance is at least this many roundings of the objective.
+_RESOLUTION = 16
+
+
+class Fit(NamedTuple):
+    """The outcome of one stage.
+
+    Attributes:
+        params: The solution, of shape (d,), or (d, k) for softmax and several outputs.
+        gap: An upper bound on the objective's distance from its minimum. NaN if the input was invalid.
+        converged: Whether the gap met the tolerance.
+        steps: The iterations taken.
+    """
+
+    params: Array
+    gap: Array
+    converged: Array
+    steps: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Everything but μ: encoded labels, weights that sum to 1, and each column's root mean square."""
+
+    loss: Loss
+    x: Array
+    y: Array
+    weights: Array
+    anchor: Array
+    tol: Array | None
+    column_size: Array
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.x.dtype).eps)
+
+    def mean(self, terms: Array) -> Array:
+        return jnp.sum(per_row(self.weights, terms) * terms)
+
+    def predict(self, w: Array) -> Array:
+        return matmul(self.x, w)
+
+    def pull(self, slopes: Array) -> Array:
+        """Xᵀ(sβ): the gradient of the mean loss, if β are its slopes."""
+        return matmul((per_row(self.weights, slopes) * slopes).T, self.x).T
+
+    def penalty(self, w: Array, mu: Array) -> Array:
+        return mu / 2 * jnp.sum((w - self.anchor) ** 2)
+
+    def objective(self, w: Array, p: Array, mu: Array) -> Array:
+        return self.mean(self.loss.terms(p, self.y)) + self.penalty(w, mu)
+
+    def tolerance(self, objective: Array | float) -> Array:
+        if self.tol is not None:
+            return self.tol
+        return jnp.maximum(DEFAULT_TOL, _RESOLUTION * self.eps * objective)
+
+
+def make_problem(
+    loss: Loss, x: Array, y: Array, weights: Array | None, anchor: Array, tol: Array | None
+) -> tuple[Problem, Array]:
+    """Build a problem from arrays of checked shapes, and say whether their values are valid."""
+    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+    valid = jnp.all(weights >= 0) & loss.accepts(y, weights > 0, anchor.shape[-1])
+    weights = weights / jnp.max(weights)  # The sum of large weights could overflow.
+    weights = weights / jnp.sum(weights)
+    column_size = jnp.sqrt(jnp.sum(weights[:, None] * x * x, axis=0))
+    y = loss.encode(y, anchor)
+    for array in (column_size, y, anchor):
+        valid &= jnp.all(jnp.isfinite(array))
+    return Problem(loss, x, y, weights, anchor, tol, column_size), valid

@@ -1,0 +1,1 @@
+"""Ways to train one stage of a curriculum."""

@@ -1,0 +1,123 @@
+"""Carry out a plan, a chunk of seeds at a time."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cl_theory._curriculum.stage import params_like
+from cl_theory._curriculum.step import Outcome, Step, first_anchor
+from cl_theory._pytree import Stack
+from cl_theory._sweep.plan import Job, Plan
+from cl_theory.tasks import Dataset, Task
+
+_CACHE_BYTES = 4 << 20  # One chunk's examples, which a solver reads many times.
+_MEMORY_BYTES = 128 << 20  # One chunk's largest temporary array.
+_MAX_CPU_CHUNK, _MAX_ACCELERATOR_CHUNK = 64, 1024
+_MAX_THREADS = 16
+
+
+@jax.jit
+def _start(task: Task, seeds: Array) -> tuple[Array, Array]:
+    keys = jax.vmap(jax.random.key)(seeds)
+    return keys, jax.vmap(first_anchor, (None, 0))(task, keys)
+
+
+@jax.jit
+def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
+    # The keys are not batched over tasks, so vmap draws the random numbers once for all of them.
+    samples = jax.vmap(lambda i: jax.vmap(sources.at(i).draw, (0, None))(keys, position))(jnp.arange(sources.size))
+    return [jax.tree.map(lambda stacked, i=i: stacked[i], samples) for i in range(sources.size)]
+
+
+_train = jax.jit(jax.vmap(Step.train, in_axes=(None, 0, 0, 0, None)))
+
+
+def default_chunk_size(plan: Plan) -> int:
+    """A size that follows the experiment but not the number of seeds, so that it cannot move a result."""
+    examples = largest = 1
+    for job in plan.jobs():
+        task, rows = job.step.task, max(job.step.examples or 0, job.step.capacity)
+        like = params_like(task)
+        scored = len(task.x_test) if isinstance(task, Dataset) else 0
+        outputs = (job.columns.max() + 1) * like.size // like.shape[0]
+        examples = max(examples, rows * like.shape[0] * like.dtype.itemsize)
+        largest = max(largest, examples, max(rows, scored, like.shape[0]) * outputs * like.dtype.itemsize)
+    on_cpu = jax.default_backend() == "cpu"
+    most = min(_CACHE_BYTES // examples, _MAX_CPU_CHUNK) if on_cpu else _MAX_ACCELERATOR_CHUNK
+    # A power of two lets experiments of similar size share compiled programs.
+    return 1 << (int(max(min(most, _MEMORY_BYTES // largest), 1)).bit_length() - 1)
+
+
+def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcome]]:
+    starts = [_start(task, seeds) for task in plan.roots]
+    keys, anchors = starts[0][0], {number: np.asarray(start[1]) for number, start in enumerate(starts)}
+    for position, level in enumerate(plan.levels):
+        solutions = {}
+        for draw in level:
+            for sample, jobs in zip(_draw(draw.sources, keys, position), draw.jobs, strict=True):
+                for job in jobs:
+                    outcome = _train(job.step, sample, anchors[job.anchor], keys, position)
+                    outcome = Outcome(*map(np.asarray, outcome))
+                    solutions.update(enumerate(outcome.params.swapaxes(0, 1), job.first))
+                    yield job, position, outcome
+        anchors = solutions
+
+
+def execute(
+    plan: Plan, seeds: np.ndarray, chunk_size: int, results: dict[str, np.ndarray], advance: Callable[[int], None]
+) -> None:
+    """Fill in `results`, each of shape (points, seeds, stages, ...), and tell `advance` of each job done."""
+    starts = iter(range(0, len(seeds), chunk_size))
+    lock, stop = threading.Lock(), threading.Event()
+
+    def next_chunk() -> bool:
+        with lock:
+            start = next(starts, None)
+        if start is None:
+            return False
+        real = seeds[start : start + chunk_size]
+        # The last chunk is filled up, so that every seed runs through the same compiled programs.
+        for job, position, outcome in _run_chunk(plan, np.resize(real, chunk_size).astype(np.uint32)):
+            for name, array in results.items():
+                values = getattr(outcome, name)[: len(real), job.columns]
+                array[job.points, start : start + len(real), position] = values.swapaxes(0, 1)
+            advance(len(real))
+            if stop.is_set():
+                return False
+        return True
+
+    # These settings can be set for one thread alone, and other threads would not inherit them.
+    options = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
+    settings = [(option, option.value) for option in options]
+
+    def work() -> None:
+        with contextlib.ExitStack() as stack:
+            for option, value in settings:
+                stack.enter_context(option(value))
+            while next_chunk():
+                pass
+
+    next_chunk()  # Alone, so that each program is compiled once.
+    threads = _thread_count()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for future in wait([pool.submit(work) for _ in range(threads)], return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            stop.set()
+
+
+def _thread_count() -> int:
+    """XLA spreads one program of small steps poorly over a CPU's cores, so each core runs its own chunks."""
+    if jax.default_backend() != "cpu":
+        return 2
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_THREADS)

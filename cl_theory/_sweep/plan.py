@@ -1,0 +1,107 @@
+"""Find the work that grid points share.
+
+Points that agree on their first stages train those once. Points that then differ only in μ form one
+path. Tasks that differ only in numbers are sampled together, so their random draws are made once.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from cl_theory._curriculum.stage import Curriculum, Stage, params_like
+from cl_theory._curriculum.step import Step, prepare
+from cl_theory._pytree import Stack, identity, signature, stack
+from cl_theory._solvers.base import Solver
+from cl_theory.tasks import Task
+
+# A sweep repeats each program many times, so it accepts less padding than a single run does.
+_WASTE = 1.5
+_TASKS_A_DRAW = 16
+_STACKABLE = 2**16  # Arrays larger than this are tables, which are not worth copying to share a draw.
+
+
+class Job(NamedTuple):
+    """Train `step` from one anchor. Its result for the i-th μ is the next level's anchor `first + i`."""
+
+    step: Step
+    anchor: int
+    first: int
+    points: np.ndarray
+    columns: np.ndarray  # For each of the points, the index of its μ.
+
+
+class Draw(NamedTuple):
+    """Tasks to sample together, and the jobs that use each one's sample."""
+
+    sources: Stack[Step]
+    jobs: list[list[Job]]
+
+
+class Plan(NamedTuple):
+    """The tasks that give the first anchors, then the draws of each stage."""
+
+    roots: list[Task]
+    levels: list[list[Draw]]
+
+    def jobs(self) -> list[Job]:
+        return [job for level in self.levels for draw in level for jobs in draw.jobs for job in jobs]
+
+
+def make_plan(curricula: Sequence[Curriculum], solver: Solver | None) -> Plan:
+    depth = max(map(len, curricula))
+    stages: list[Stage] = []
+    for curriculum in curricula:
+        # A shorter curriculum rests at its end, so that the last stage holds every point's final result.
+        stages += [*curriculum, *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum)))]
+    steps = prepare(stages, solver, _WASTE)
+
+    roots = {identity(step.task): step.task for step in steps[::depth]}
+    numbers = {key: number for number, key in enumerate(roots)}
+    anchors = np.array([numbers[identity(step.task)] for step in steps[::depth]])
+    levels = []
+    for position in range(depth):
+        level, anchors = _plan_level(steps[position::depth], anchors)
+        levels.append(level)
+    return Plan(list(roots.values()), levels)
+
+
+def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw], np.ndarray]:
+    paths: dict[Hashable, list[int]] = defaultdict(list)
+    for point, step in enumerate(steps):
+        rest = dataclasses.replace(step, mu=None) if isinstance(step.mu, float) else step
+        paths[anchors[point], identity(rest)].append(point)
+
+    sources: dict[Hashable, tuple[Step, list[Job]]] = {}
+    next_anchors, count = np.empty_like(anchors), 0
+    for points in paths.values():
+        step = steps[points[0]]
+        mu, columns = step.mu, np.zeros(len(points), int)
+        if isinstance(mu, float):
+            mu, columns = np.unique([steps[point].mu for point in points], return_inverse=True)
+        job = Job(dataclasses.replace(step, mu=mu, replay=()), anchors[points[0]], count, np.array(points), columns)
+        source = Step(step.task, step.capacity, step.replay)
+        sources.setdefault(identity(source), (source, []))[1].append(job)
+        next_anchors[points] = count + columns
+        count += columns.max() + 1
+
+    families: dict[Hashable, list[tuple[Step, list[Job]]]] = defaultdict(list)
+    for source, jobs in sources.values():
+        tables = tuple(id(leaf) for leaf in jax.tree.leaves(source) if np.size(leaf) > _STACKABLE)
+        families[signature(source), tables].append((source, jobs))
+    return [draw for family in families.values() for draw in _draws(family)], next_anchors
+
+
+def _draws(family: list[tuple[Step, list[Job]]]) -> list[Draw]:
+    """Cut a family into draws of one size, repeating a source if need be, so that they compile once."""
+    source = family[0][0]
+    entries = max(source.capacity, 1) * params_like(source.task).shape[0]
+    most = min(_TASKS_A_DRAW, max(2**26 // entries, 1))
+    size = math.ceil(len(family) / math.ceil(len(family) / most))
+    spare: list[Any] = [(source, [])] * (-len(family) % size)
+    parts = [(family + spare)[start : start + size] for start in range(0, len(family), size)]
+    return [Draw(stack([source for source, _ in part]), [jobs for _, jobs in part]) for part in parts]

@@ -1,0 +1,164 @@
+"""MNIST and Fashion-MNIST, found on disk or downloaded, and always checked."""
+
+import gzip
+import hashlib
+import http.client
+import io
+import os
+import urllib.request
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import platformdirs
+
+from cl_theory._files import atomic_write, writable_folder
+
+__all__ = ["DataError", "Images", "load"]
+
+_TIMEOUT_SECONDS = 30
+_MAX_BYTES = 64 << 20  # The largest real file unpacks to 45 MiB.
+_FILES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+
+
+class _Source(NamedTuple):
+    mirrors: tuple[str, ...]
+    checksums: tuple[str, ...]  # SHA-256 of the uncompressed bytes, since copies differ in their compression.
+
+
+_SOURCES = {
+    "mnist": _Source(
+        (
+            "https://storage.googleapis.com/cvdf-datasets/mnist",
+            "https://ossci-datasets.s3.amazonaws.com/mnist",
+            "https://raw.githubusercontent.com/fgnt/mnist/master",
+        ),
+        (
+            "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+            "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+            "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+            "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+        ),
+    ),
+    "fashion-mnist": _Source(
+        (
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+            "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        ),
+        (
+            "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+            "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+    ),
+}
+
+
+class DataError(ValueError):
+    """A data file is missing or damaged."""
+
+
+class Images(NamedTuple):
+    """Images as float32 in [0, 1], of shape (count, 28, 28, 1), and int32 labels from 0 to 9."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+
+def load(name: str = "mnist", *, download: bool = True, mirrors: Sequence[str] | None = None) -> Images:
+    """Load "mnist" or "fashion-mnist".
+
+    Each file, gzipped or not, is looked for in `$CL_THEORY_DATA/<name>/` and then in the user's cache.
+    One that is in neither is downloaded into the cache, which keeps it only if its checksum is right.
+
+    Args:
+        name: The data set.
+        download: Whether a missing file may be downloaded.
+        mirrors: URLs of folders to try in turn, in place of the public ones.
+
+    Raises:
+        DataError: A file is damaged, or could not be found or downloaded.
+    """
+    if name not in _SOURCES:
+        raise ValueError(f"Unknown data set {name!r}. Choose one of: {', '.join(_SOURCES)}.")
+    source = _SOURCES[name]
+    cache = platformdirs.user_cache_path("cl-theory") / name
+    own = os.environ.get("CL_THEORY_DATA")
+    folders = [Path(own).expanduser() / name, cache] if own else [cache]
+    urls = source.mirrors if mirrors is None else [mirrors] if isinstance(mirrors, str) else mirrors
+
+    # Local files are all checked first, so that a damaged one is reported before any download.
+    found = [_read_local(folders, *file) for file in zip(_FILES, source.checksums, strict=True)]
+    arrays = []
+    for content, file, checksum in zip(found, _FILES, source.checksums, strict=True):
+        arrays.append(_decode(content or _download(urls if download else (), folders, file, checksum)))
+    return Images(*arrays)
+
+
+def _read_local(folders: list[Path], file: str, checksum: str) -> bytes | None:
+    for path in (folder / name for folder in folders for name in (f"{file}.gz", file)):
+        if path.is_file():
+            try:
+                with path.open("rb") as stream:
+                    return _unpack(_read_limited(stream), checksum)
+            except (OSError, DataError) as error:
+                raise DataError(
+                    f"{path} is damaged or unreadable: {error}. Replace it, or remove it to download it anew."
+                ) from None
+    return None
+
+
+def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: str) -> bytes:
+    failures = []
+    for mirror in mirrors:
+        cache, url = writable_folder(folders[-1]), f"{mirror.rstrip('/')}/{file}.gz"
+        try:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+                packed = _read_limited(response)
+            content = _unpack(packed, checksum)
+        except (OSError, http.client.HTTPException, DataError) as error:
+            failures.append(f"\n  {url}: {error}")
+        else:
+            atomic_write(cache / f"{file}.gz", packed)
+            return content
+    tried = f"no mirror gave it:{''.join(failures)}\n" if failures else "downloading is off. "
+    raise DataError(
+        f"{file}.gz is not in {' or '.join(map(str, folders))}, and {tried}"
+        f"Put the data set's four files in <folder>/{folders[-1].name}/ and set CL_THEORY_DATA=<folder>."
+    )
+
+
+def _read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
+    content = stream.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise DataError("it is larger than any file of this data set")
+    return content
+
+
+def _unpack(content: bytes, checksum: str) -> bytes:
+    # Browsers sometimes unpack a file and keep its name, so the content decides.
+    if content.startswith(b"\x1f\x8b"):
+        try:
+            content = _read_limited(gzip.GzipFile(fileobj=io.BytesIO(content)))
+        except (OSError, EOFError, zlib.error):
+            raise DataError("it is cut short or is not valid gzip") from None
+    if hashlib.sha256(content).hexdigest() != checksum:
+        raise DataError("its checksum is wrong")
+    return content
+
+
+def _decode(idx: bytes) -> np.ndarray:
+    """Read the IDX format, whose fourth byte counts the big-endian sizes that follow."""
+    shape = np.frombuffer(idx, ">u4", count=idx[3], offset=4)
+    values = np.frombuffer(idx, np.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+    return values.astype(np.int32) if values.ndim == 1 else values[..., None] / np.float32(255)

@@ -1,0 +1,106 @@
+"""Plots of a sweep's results. Each takes one variable with its seed axis, and returns the axes it drew on."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+
+from cl_theory._statistics import summarize
+
+__all__ = ["curves", "heatmap"]
+
+# Okabe and Ito's colours, which stay distinct under colour blindness, and markers for print.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^DvP"
+
+
+def curves(
+    data: xr.DataArray, x: str, hue: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """Draw the mean over seeds against the axis `x`, with its interval, and one line for each `hue`.
+
+    Positive values of `x` that span a factor of 50 or more get a logarithmic scale.
+    """
+    summary = _summary(data, [x] if hue is None else [x, hue], level)
+    numeric = summary[x].dtype.kind in "iuf" and bool(np.isfinite(summary[x]).all())
+    summary = summary.sortby(x) if numeric else summary
+    positions = summary[x].values if numeric else np.arange(summary.sizes[x])
+    ax = ax or _new_axes()
+
+    lines = [summary] if hue is None else [summary.isel({hue: i}) for i in range(summary.sizes[hue])]
+    handles = []
+    for i, line in enumerate(lines):
+        colour, marker = _COLOURS[i % len(_COLOURS)], _MARKERS[i % len(_MARKERS)]
+        label = None if hue is None else _text(line[hue].item())
+        handles += ax.plot(positions, line["mean"], color=colour, marker=marker, markersize=4, label=label)
+        ax.fill_between(positions, line["low"], line["high"], color=colour, alpha=0.2, linewidth=0)
+
+    if not numeric:
+        ax.set_xticks(positions, [_text(label) for label in summary[x].values])
+    elif positions[0] > 0 and positions[-1] >= 50 * positions[0]:
+        ax.set_xscale("log")
+    elif positions.dtype.kind != "f":
+        ax.locator_params(axis="x", integer=True)
+    if hue is not None:
+        ax.legend(handles, [str(handle.get_label()) for handle in handles], title=_text(hue), frameon=False)
+    ax.set(xlabel=_text(x), ylabel=_text(data.name or ""))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.25)
+    return ax
+
+
+def heatmap(
+    data: xr.DataArray, x: str, y: str, *, difference: bool = False, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """Draw the mean over seeds on two axes.
+
+    With `difference=True` the colours diverge from zero, and a cell's figure stands in brackets if its
+    interval holds zero.
+    """
+    summary = _summary(data, [y, x], level).transpose(y, x)
+    means = summary["mean"].values
+    ax = ax or _new_axes()
+    style: dict[str, Any] = {"cmap": "RdBu_r", "norm": CenteredNorm()} if difference else {"cmap": "viridis"}
+    image = ax.imshow(means, origin="lower", aspect="auto", **style)
+    ax.figure.colorbar(image, ax=ax, label=_text(data.name or ""))
+
+    if max(means.shape) <= 12:
+        unclear = difference & ~((summary["low"] > 0) | (summary["high"] < 0)).values
+        digits = int(np.clip(2 - np.floor(np.log10(np.abs(np.nan_to_num(means)).max() or 1)), 0, 6))
+        brightness = image.to_rgba(means)[..., :3] @ [0.3, 0.6, 0.1]
+        for (row, column), mean in np.ndenumerate(means):
+            text = f"({mean:.{digits}f})" if unclear[row, column] else f"{mean:.{digits}f}"
+            colour = "white" if brightness[row, column] < 0.5 and np.isfinite(mean) else "black"
+            ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+    for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):
+        ticks = np.arange(0, summary.sizes[name], 1 + (summary.sizes[name] - 1) // 12)
+        axis.set_ticks(ticks, [_text(label) for label in summary[name].values[ticks]])
+        axis.set_label_text(_text(name))
+    return ax
+
+
+def _summary(data: xr.DataArray, dims: list[str], level: float) -> xr.Dataset:
+    """The summary over just `dims`. Unless stages are drawn, the last one is meant."""
+    summary = summarize(data, level=level)
+    if "stage" in summary.dims and "stage" not in dims:
+        summary = summary.isel(stage=-1)
+    summary = summary.squeeze([dim for dim, size in summary.sizes.items() if size == 1 and dim not in dims])
+    if sorted(map(str, summary.dims)) != sorted(dims):
+        raise ValueError(
+            f"The plot draws the axes {dims}, but the data has {list(summary.dims)}. "
+            "Name axes that it has, and fix the others with .sel()."
+        )
+    return summary
+
+
+def _new_axes() -> Axes:
+    import matplotlib.pyplot as plt  # Only here, since importing it chooses a display backend.
+
+    return plt.subplots(layout="constrained")[1]
+
+
+def _text(value: Any) -> str:
+    """A label that Matplotlib will not read as a formula."""
+    return f"{value:.3g}" if isinstance(value, float | np.floating) else str(value).replace("$", r"\$")

@@ -1,0 +1,8 @@
+"""Tasks: where a stage's examples come from, and how its solution is scored."""
+
+from cl_theory.tasks._base import Score, Task
+from cl_theory.tasks._dataset import Dataset
+from cl_theory.tasks._gaussian_mixture import GaussianMixture
+from cl_theory.tasks._linear_regression import LinearRegression
+
+__all__ = ["Dataset", "GaussianMixture", "LinearRegression", "Score", "Task"]

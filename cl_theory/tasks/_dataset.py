@@ -1,0 +1,137 @@
+"""A task made of the user's own arrays."""
+
+import copy
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._losses import get_loss, output_shape
+from cl_theory._numerics import matmul
+from cl_theory._pytree import assign, pytree, static
+from cl_theory.tasks._base import Score
+from cl_theory.tasks._shuffle import shuffled_prefix
+
+
+@pytree
+class Dataset:
+    """Training rows that stages draw from without replacement, and held-out rows that score them.
+
+    The best risk is unknown, so the excess risk is NaN.
+
+    Args:
+        x: Features, (rows, d). Add a constant column for an intercept.
+        y: Labels, as for `cl.solve`.
+        x_test: Held-out features. Without them, a share of `x` is held out.
+        y_test: Held-out labels.
+        loss: Any of `cl.solve`'s losses.
+        classes: The number of classes, for softmax, or to fit class labels by the squared loss on their
+            one-hot rows. Softmax can read it from the labels.
+        held_out: The share to hold out when there is no `x_test`.
+        seed: Chooses those rows. All runs are scored on the same ones.
+    """
+
+    x: Array
+    y: Array
+    x_test: Array
+    y_test: Array
+    rows: Any
+    test_rows: Any
+    loss: str = static()
+    classes: int | None = static()
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        x_test: ArrayLike | None = None,
+        y_test: ArrayLike | None = None,
+        *,
+        loss: str = "logistic",
+        classes: int | None = None,
+        held_out: float = 0.3,
+        seed: int = 0,
+    ) -> None:
+        train = _checks.table(x, y)
+        if x_test is None and y_test is None:
+            train, test = _split(*train, held_out, seed)
+        elif x_test is None or y_test is None:
+            raise ValueError("x_test and y_test belong together. Pass both, or neither to hold out a share.")
+        else:
+            test = _checks.table(x_test, y_test, "x_test", "y_test")
+        if any(a.shape[1:] != b.shape[1:] for a, b in zip(train, test, strict=True)):
+            raise ValueError(
+                f"x and y have shapes {train[0].shape} and {train[1].shape}, but x_test and y_test have "
+                f"{test[0].shape} and {test[1].shape}. Give both parts the same columns."
+            )
+
+        one_hot = get_loss(loss).name == "squared" and classes is not None
+        rules = get_loss("softmax" if one_hot else loss)
+        join = jnp.concatenate if _checks.is_traced((train[1], test[1])) else np.concatenate
+        outputs = output_shape(rules, join([train[1], test[1]]), classes)
+        assign(self, x=jnp.asarray(train[0], float), y=jnp.asarray(train[1], float), rows=len(train[0]))
+        assign(self, x_test=jnp.asarray(test[0], float), y_test=jnp.asarray(test[1], float))
+        assign(self, test_rows=len(test[0]), loss=loss)
+        assign(self, classes=outputs[0] if rules.labels == "classes" else None)
+
+    def __repr__(self) -> str:
+        return f"Dataset(rows={self.rows}, test_rows={self.test_rows}, loss={self.loss!r})"
+
+    def init(self, key: Array) -> Array:
+        outputs = (self.classes,) if self.classes else self.y.shape[1:]
+        return jnp.zeros((self.x.shape[1], *outputs), self.x.dtype)
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        chosen = shuffled_prefix(key, n, self.rows)
+        return self.x[chosen], self._targets(self.y[chosen])
+
+    def evaluate(self, params: Array) -> Score:
+        loss, p, y = get_loss(self.loss), matmul(self.x_test, params), self.y_test
+
+        def mean(values: Array) -> Array:
+            return jnp.sum(jnp.where(jnp.arange(len(p)) < self.test_rows, values, 0)) / self.test_rows
+
+        if self.classes:
+            # A tie counts as a random guess among the tied classes.
+            best = p == jnp.max(p, axis=1, keepdims=True)
+            right = jnp.any(best & (y[:, None] == jnp.arange(self.classes)), axis=1)
+            error = mean(1 - right.astype(p.dtype) / jnp.sum(best, axis=1))
+        elif loss.labels == "binary":
+            error = mean((1 - jnp.sign(p) * loss.encode(y, params)) / 2)
+        else:
+            error = jnp.sqrt(mean(((p - y) ** 2).reshape(len(p), -1).mean(axis=1)))
+        risk = mean(loss.value(p, loss.encode(self._targets(y), params)))
+        return Score(error, risk, jnp.full_like(risk, jnp.nan))
+
+    def _targets(self, y: Array) -> Array:
+        if self.classes and self.loss == "squared":
+            return (y[:, None] == jnp.arange(self.classes)).astype(y.dtype)
+        return y
+
+
+def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
+    """The same task in longer arrays, so that tables of several lengths share one compiled program."""
+
+    def pad(array: Array, length: int) -> Array:
+        extra = length - len(array)
+        return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)) if extra else array
+
+    padded = copy.copy(task)
+    assign(padded, x=pad(task.x, rows), y=pad(task.y, rows))
+    assign(padded, x_test=pad(task.x_test, test_rows), y_test=pad(task.y_test, test_rows))
+    return padded
+
+
+def _split(x: Any, y: Any, held_out: float, seed: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    count = round(float(_checks.size("held_out", held_out)) * len(x))
+    if not 0 < count < len(x):
+        raise ValueError(
+            f"held_out={held_out} of {len(x)} rows leaves one part empty. "
+            "Pass more rows, a share between 0 and 1, or x_test and y_test."
+        )
+    order = np.random.default_rng(seed).permutation(len(x))
+    train, test = order[count:], order[:count]
+    return (x[train], y[train]), (x[test], y[test])

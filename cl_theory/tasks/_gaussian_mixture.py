@@ -1,0 +1,105 @@
+"""Two Gaussian classes, scored exactly."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory import _checks
+from cl_theory._losses import get_loss
+from cl_theory._pytree import as_leaf, assign, pytree, static
+from cl_theory.tasks._base import MAX_DIM, Score, normal_rows
+from cl_theory.tasks._normal_risk import NORMAL_RISKS, normal_cdf
+
+_TINY = 1e-9  # Keeps ratios finite when there is no noise or the parameters are zero.
+
+
+@pytree
+class GaussianMixture:
+    """y is uniform on ±1, and x = y·margin·u + noise·g for a unit vector u and standard normal g.
+
+    Errors and risks are exact, so no test set is drawn.
+
+    Attributes:
+        dim: The number of features.
+        margin: γ, the distance of each class's mean from the origin.
+        noise: σ, the deviation of each feature.
+        angle: Turns u from the first axis towards the second, in degrees.
+        loss: Any of `cl.solve`'s losses but softmax.
+
+    Example:
+        >>> task = cl.tasks.GaussianMixture(dim=100, margin=1.0, noise=1.0)
+        >>> print(f"{task.best_error:.4f}")
+        0.1587
+    """
+
+    dim: int = static()
+    margin: Any = 1.0
+    noise: Any = 1.0
+    angle: Any = 0.0
+    loss: str = static(default="logistic")
+
+    def __post_init__(self) -> None:
+        if get_loss(self.loss).name not in NORMAL_RISKS:
+            raise ValueError("A Gaussian mixture has two classes. Use loss='logistic' in place of softmax.")
+        assign(
+            self,
+            dim=_checks.whole("dim", self.dim, 1, MAX_DIM),
+            margin=as_leaf(_checks.size("margin", self.margin)),
+            noise=as_leaf(_checks.size("noise", self.noise)),
+            angle=as_leaf(_checks.finite("angle", _checks.scalar("angle", self.angle))),
+        )
+        if self.dim == 1 and not _checks.is_traced(self.angle) and self.angle % 180:
+            raise ValueError(f"One dimension has no room to turn by {self.angle}°. Use dim=2 or more.")
+
+    @property
+    def direction(self) -> Array:
+        """u, the unit vector from the origin to the positive class's mean."""
+        turn, axis = jnp.deg2rad(self.angle), jnp.arange(self.dim)
+        return (jnp.cos(turn) * (axis == 0) + jnp.sin(turn) * (axis == 1)).astype(float)
+
+    @property
+    def best_error(self) -> Array:
+        """The least error of any classifier."""
+        return normal_cdf(-self.margin / jnp.maximum(self.noise, _TINY))
+
+    @property
+    def optimum(self) -> Array:
+        """The parameters of least risk."""
+        return self._best_length() * self.direction
+
+    def init(self, key: Array) -> Array:
+        return jnp.zeros(self.dim)
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        draws = normal_rows(key, n, self.dim + 1)
+        y = jnp.where(draws[:, -1] > 0, 1, -1).astype(draws.dtype)
+        return y[:, None] * (self.margin * self.direction) + self.noise * draws[:, :-1], y
+
+    def evaluate(self, params: Array) -> Score:
+        along, squared = jnp.sum(params * self.direction), jnp.sum(params**2)
+        # The square root has no derivative at zero, where every curriculum starts.
+        length = jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+        risk = self._risk(along, length)
+        best = lax.stop_gradient(self._best_length())
+        error = normal_cdf(-self.margin * along / jnp.maximum(self.noise * length, _TINY * length + _TINY**2))
+        return Score(error, risk, risk - self._risk(best, best))
+
+    def _risk(self, along: Array, length: Array) -> Array:
+        return NORMAL_RISKS[self.loss](self.margin * along, jnp.maximum(self.noise * length, _TINY))
+
+    def _best_length(self) -> Array:
+        if self.loss == "logistic":
+            return (2 * self.margin / jnp.maximum(self.noise, _TINY) ** 2).astype(float)
+        power = jnp.maximum(self.margin**2 + self.noise**2, _TINY**2).astype(float)
+        if self.loss == "squared":
+            return self.margin / power
+
+        def halve(_: int, ends: Array) -> Array:
+            middle = jnp.mean(ends)
+            rising = jax.grad(lambda length: self._risk(length, length))(middle) > 0
+            return ends.at[rising.astype(int)].set(middle)
+
+        # The risk is convex along u, and these losses all bend at a margin of 1 or 2.
+        return jnp.mean(lax.fori_loop(0, 56, halve, jnp.array([0, 8]) / jnp.sqrt(power)))

@@ -1,0 +1,94 @@
+"""Linear regression with Gaussian inputs, scored exactly."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from cl_theory import _checks
+from cl_theory._numerics import matmul
+from cl_theory._pytree import as_leaf, assign, pytree
+from cl_theory.tasks._base import Score, normal_rows
+
+
+@pytree
+class LinearRegression:
+    """x ~ N(0, covariance) and y = ⟨optimum, x⟩ + noise·g, with the half squared loss and exact risks.
+
+    Attributes:
+        optimum: The true parameters, (d,).
+        covariance: A positive semi-definite (d, d) matrix, or its diagonal, or one variance for all
+            features. None is the identity.
+        noise: The deviation of the noise in y.
+    """
+
+    optimum: Any
+    covariance: Any = None
+    noise: Any = 0.1
+
+    def __post_init__(self) -> None:
+        optimum = _checks.finite("optimum", self.optimum)
+        if optimum.ndim != 1 or optimum.size == 0:
+            raise ValueError(f"optimum has shape {optimum.shape}. Pass a vector with one entry a feature.")
+        covariance = _check_covariance(1.0 if self.covariance is None else self.covariance, optimum.size)
+        assign(
+            self,
+            optimum=jnp.asarray(optimum, float),
+            covariance=covariance,
+            noise=as_leaf(_checks.size("noise", self.noise)),
+        )
+
+    @property
+    def loss(self) -> str:
+        return "squared"
+
+    def init(self, key: Array) -> Array:
+        return jnp.zeros_like(self.optimum)
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        draws = normal_rows(key, n, self.optimum.size + 1)
+        if self.covariance.ndim == 2:
+            x = matmul(draws[:, :-1], _root(self.covariance).T)
+        else:
+            x = draws[:, :-1] * jnp.sqrt(self.covariance)
+        return x, matmul(x, self.optimum) + self.noise * draws[:, -1]
+
+    def evaluate(self, params: Array) -> Score:
+        offset = params - self.optimum
+        scaled = matmul(self.covariance, offset) if self.covariance.ndim == 2 else self.covariance * offset
+        excess = jnp.maximum(jnp.sum(offset * scaled), 0) / 2
+        risk = excess + self.noise**2 / 2
+        return Score(jnp.sqrt(2 * risk), risk, excess)
+
+
+def _root(covariance: Array) -> Array:
+    """A Cholesky factor. A singular matrix gets a few roundings added to its diagonal."""
+    dim, used = len(covariance), jnp.diag(covariance) > 0
+    matrix = covariance + jnp.diag(jnp.where(used, 0, 1))
+    singular = ~jnp.isfinite(jnp.linalg.cholesky(lax.stop_gradient(matrix))[-1, -1])
+    padding = jnp.where(singular, 4 * dim * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix), 0)
+    return jnp.linalg.cholesky(matrix + jnp.diag(padding)) * used[:, None]
+
+
+def _check_covariance(covariance: Any, dim: int) -> Array:
+    covariance = _checks.finite("covariance", covariance)
+    if covariance.shape not in ((), (dim,), (dim, dim)):
+        raise ValueError(
+            f"covariance has shape {covariance.shape}, but optimum has {dim} entries. "
+            f"Pass a ({dim}, {dim}) matrix, its diagonal, or one number."
+        )
+    if covariance.ndim < 2:
+        return jnp.broadcast_to(jnp.asarray(_checks.non_negative("covariance", covariance), float), (dim,))
+    if not _checks.is_traced(covariance):
+        matrix = np.asarray(covariance, np.float64)
+        rounding = 1e-5 * np.abs(matrix).max()
+        if np.abs(matrix - matrix.T).max() > rounding:
+            raise ValueError("covariance is not symmetric. Pass a symmetric matrix, such as (S + S.T) / 2.")
+        least = np.linalg.eigvalsh(matrix)[0]
+        if least < -rounding:
+            raise ValueError(
+                f"covariance is not positive semi-definite: it has the eigenvalue {least:.3g}. "
+                "Pass a matrix of the form A @ A.T."
+            )
+    return jnp.asarray(covariance, float)

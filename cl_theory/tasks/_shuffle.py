@@ -1,0 +1,33 @@
+"""The first n entries of a random permutation, at a cost that does not depend on its length."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+_ROUNDS = 64
+
+
+def shuffled_prefix(key: Array, n: int, size: ArrayLike) -> Array:
+    """Distinct indices below `size`, which may be traced. Past `size` entries they repeat.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012): each round pairs i with
+    pivot − i, and a coin that belongs to the pair decides whether the two swap.
+    """
+    size = jnp.asarray(size, jnp.uint32)
+    pivots, salts = jax.random.bits(key, (2, _ROUNDS), jnp.uint32)
+
+    def swap(index: Array, pivot_and_salt: tuple[Array, Array]) -> tuple[Array, None]:
+        pivot, salt = pivot_and_salt
+        partner = jnp.where(index <= pivot, pivot - index, pivot + size - index)
+        return jnp.where(_coin(jnp.maximum(index, partner) ^ salt), partner, index), None
+
+    return lax.scan(swap, jnp.arange(n, dtype=jnp.uint32) % size, (pivots % size, salts))[0]
+
+
+def _coin(word: Array) -> Array:
+    """The top bit of MurmurHash3's finaliser."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word >> 31 == 1
