@@ -50,6 +50,17 @@ def as_leaf(value: Any) -> Any:
     return value.astype(float) if isinstance(value, jax.core.Tracer) else float(value)
 
 
+def as_array(value: Any) -> jax.Array:
+    """A JAX array of the default float type. It stays concrete if it was, and compiles nothing."""
+    if isinstance(value, jax.core.Tracer):
+        return value.astype(float)
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(value, jax.Array) and value.dtype == dtype:
+        return value
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.array(value, dtype))
+
+
 def signature(tree: Any) -> Hashable:
     """What a compiled program depends on: the structure, shapes and dtypes."""
     leaves, structure = jax.tree.flatten(tree)
@@ -81,7 +92,11 @@ def stack(trees: Sequence[T]) -> Stack[T]:
     shared = tuple(np.ndim(column[0]) > 0 and all(leaf is column[0] for leaf in column) for column in columns)
 
     def join(column: Sequence[Any]) -> Any:
-        return jnp.stack(column) if any(isinstance(leaf, jax.Array) for leaf in column) else np.stack(column)
+        return (
+            jnp.stack(column)
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in column)
+            else np.stack(column)
+        )
 
     leaves = [column[0] if same else join(column) for column, same in zip(columns, shared, strict=True)]
     return Stack(leaves, shared, jax.tree.structure(trees[0]), len(trees))

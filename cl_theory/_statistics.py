@@ -31,9 +31,7 @@ def summarize(data: "xr.DataArray", *, level: float = 0.95) -> "xr.Dataset":
     return xr.Dataset(variables, attrs={"level": level, "seeds": count})
 
 
-def paired_difference(
-    data: "xr.DataArray", baseline: dict[str, Any], *, level: float = 0.95
-) -> "xr.Dataset":
+def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: float = 0.95) -> "xr.Dataset":
     """`summarize` of each arm less a baseline arm, seed by seed.
 
     Arms share their draws, so this interval is usually narrower than either arm's own.

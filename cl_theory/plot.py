@@ -17,7 +17,13 @@ _MARKERS = "os^DvP"
 
 
 def curves(
-    data: xr.DataArray, x: str, hue: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+    data: xr.DataArray,
+    x: str,
+    hue: str | None = None,
+    *,
+    level: float = 0.95,
+    legend: bool = True,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw the mean over seeds against the axis `x`, with its interval, and one line for each `hue`.
 
@@ -43,7 +49,7 @@ def curves(
         ax.set_xscale("log")
     elif positions.dtype.kind != "f":
         ax.locator_params(axis="x", integer=True)
-    if hue is not None:
+    if hue is not None and legend:
         ax.legend(handles, [str(handle.get_label()) for handle in handles], title=_text(hue), frameon=False)
     ax.set(xlabel=_text(x), ylabel=_text(data.name or ""))
     ax.spines[["top", "right"]].set_visible(False)
@@ -52,7 +58,13 @@ def curves(
 
 
 def heatmap(
-    data: xr.DataArray, x: str, y: str, *, difference: bool = False, level: float = 0.95, ax: Axes | None = None
+    data: xr.DataArray,
+    x: str,
+    y: str,
+    *,
+    difference: bool = False,
+    level: float = 0.95,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw the mean over seeds on two axes.
 

@@ -65,7 +65,9 @@ def run(
         0.5 True
     """
     if not isinstance(curriculum, Curriculum):
-        raise ValueError(f"Expected a Curriculum, not {type(curriculum).__name__}. Use cl.Curriculum(stages).")
+        raise ValueError(
+            f"Expected a Curriculum, not {type(curriculum).__name__}. Use cl.Curriculum(stages)."
+        )
     if not isinstance(key, jax.Array | np.ndarray):
         raise ValueError(f"{key!r} is not a random key. Make one with jax.random.key(seed).")
     if init is not None:

@@ -1,7 +1,6 @@
 """A stage in the form that is compiled. Stages of similar size are padded to share one program."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._curriculum.stage import Stage, check_member
 from cl_theory._losses import get_loss
+from cl_theory._padding import padded_sizes
 from cl_theory._pytree import identity, pytree, signature, static
 from cl_theory._solve import Fit
 from cl_theory._solvers.base import Batch, Solver
@@ -92,7 +92,9 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
     solver = Exact() if solver is None else solver
     check_member("solver", solver, Solver, "cl.Exact()")
     tasks = _pad_tables([stage.task for stage in stages], waste)
-    capacities = _padded_sizes([stage.n for stage in stages], [signature(task) for task in tasks], waste)
+    capacities = padded_sizes(
+        [stage.n for stage in stages], [signature(task) for task in tasks], waste, _FREE_ROWS
+    )
 
     prepared: list[Step] = []
     for stage, task, capacity in zip(stages, tasks, capacities, strict=True):
@@ -109,25 +111,10 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
 def _pad_tables(tasks: list[Task], waste: float) -> list[Task]:
     tables = list({identity(task): task for task in tasks if isinstance(task, Dataset)}.values())
     kinds = [(table.loss, table.classes, table.x.shape[1:], table.y.shape[1:]) for table in tables]
-    rows = _padded_sizes([len(table.x) for table in tables], kinds, waste)
-    test_rows = _padded_sizes([len(table.x_test) for table in tables], kinds, waste)
-    padded = {identity(table): pad_rows(table, *sizes) for table, *sizes in zip(tables, rows, test_rows, strict=True)}
+    rows = padded_sizes([len(table.x) for table in tables], kinds, waste, _FREE_ROWS)
+    test_rows = padded_sizes([len(table.x_test) for table in tables], kinds, waste, _FREE_ROWS)
+    padded = {
+        identity(table): pad_rows(table, *sizes)
+        for table, *sizes in zip(tables, rows, test_rows, strict=True)
+    }
     return [padded.get(identity(task), task) for task in tasks]
-
-
-def _padded_sizes(sizes: Sequence[int], kinds: Sequence[Hashable], waste: float) -> list[int]:
-    """Round sizes of the same kind up to a few of their own. Zero stays zero."""
-    members = defaultdict(list)
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        if sizes[index]:
-            members[kinds[index]].append(index)
-
-    padded = [0] * len(sizes)
-    for indices in members.values():
-        capacity = count = total = 0
-        for index in indices:
-            count, total = count + 1, total + max(sizes[index], _FREE_ROWS)
-            if capacity == 0 or (capacity * count > waste * total and capacity > waste * sizes[index]):
-                capacity, count, total = sizes[index], 1, max(sizes[index], _FREE_ROWS)
-            padded[index] = capacity
-    return padded

@@ -38,7 +38,7 @@ class _Iterate(NamedTuple):
     gap: Array
     active: Array
     steps: Array
-    count: Array
+    passes: Array
 
 
 def _point_at(problem: Problem, w: Array) -> _Point:
@@ -96,12 +96,12 @@ def _descend(
         gap, unfinished = _assess(problem, point, mu, tol)
         gap = jnp.where(active, gap, state.gap)
         steps = state.steps + active
-        return _Iterate(point, direction, scaled, size, gap, active & unfinished, steps, state.count + 1)
+        return _Iterate(point, direction, scaled, size, gap, active & unfinished, steps, state.passes + 1)
 
     gap, unfinished = _assess(problem, point, mu, tol)
     zero, none = jnp.zeros_like(point.w), jnp.int32(0)
     start = _Iterate(point, zero, zero, jnp.ones_like(gap), gap, wanted & unfinished, none, none)
-    return lax.while_loop(lambda s: any_lane(s.active) & (s.count < max_steps), iterate, start)
+    return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
 
 
 def _preconditioner(problem: Problem, point: _Point, mu: Array, wanted: Array) -> Callable[[Array], Array]:
@@ -140,7 +140,7 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
             return fit._replace(converged=fit.converged | (active & converged)), active & ~converged
 
         def next_round(state: tuple[_Point, Fit, Array, Array]) -> tuple[_Point, Fit, Array, Array]:
-            point, fit, active, count = state
+            point, fit, active, passes = state
             fit, active = settle(point, fit, active)
             # New predictions bring new rounding, which would undo the last digits of progress.
             fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
@@ -149,7 +149,7 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
             new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
             point, fit = select(active, (end.point, new), (point, fit))
             fit, active = settle(point, fit, active)
-            return point, fit, active & (end.active | _drifted(problem, point, tol)), count + 1
+            return point, fit, active & (end.active | _drifted(problem, point, tol)), passes + 1
 
         fit = Fit(first.point.w, first.gap, first.gap <= tol, first.steps)
         start = first.point, fit, wanted & ~fit.converged, jnp.int32(0)

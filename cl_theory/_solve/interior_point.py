@@ -36,7 +36,7 @@ class _State(NamedTuple):
     best: Fit
     active: Array
     stale: Array
-    count: Array
+    passes: Array
 
 
 def _assess(problem: Problem, point: _Point, mu: Array) -> certificate.KinkedGap:
@@ -86,24 +86,26 @@ def solve_kinked(problem: Problem, mus: Array, wanted: Array) -> Fit:
     def solve_one(mu_and_wanted: tuple[Array, Array]) -> Fit:
         mu, wanted = mu_and_wanted
 
-        def record(point: _Point, best: Fit, active: Array, stale: Array, count: Array) -> _State:
+        def record(point: _Point, best: Fit, active: Array, stale: Array, passes: Array) -> _State:
             found = _assess(problem, point, mu)
             better = active & (found.gap < best.gap)
             tol = problem.tolerance(found.objective)
             # Aim for tol, but by default accept what the rounding of the predictions leaves.
             accepted = found.gap <= (jnp.maximum(tol, found.floor) if problem.tol is None else tol)
-            best = select(better, Fit(point.w, found.gap, accepted, count), best)
+            best = select(better, Fit(point.w, found.gap, accepted, passes), best)
             stale = jnp.where(better, 0, stale + 1)
             patience = jnp.where(best.converged, 2, _PATIENCE)
             active = active & (found.gap > tol) & jnp.isfinite(found.gap) & (stale < patience)
-            return _State(point, found.residual, found.gradient, best, active, stale, count)
+            return _State(point, found.residual, found.gradient, best, active, stale, passes)
 
         def iterate(state: _State) -> _State:
             point = _step(problem, space, state, mu)
-            return record(point, state.best, state.active, state.stale, state.count + 1)
+            return record(point, state.best, state.active, state.stale, state.passes + 1)
 
         none = jnp.int32(0)
-        start = record(origin, Fit(origin.w, jnp.full_like(mu, jnp.inf), jnp.bool_(False), none), wanted, none, none)
-        return lax.while_loop(lambda s: any_lane(s.active) & (s.count < _MAX_STEPS), iterate, start).best
+        start = record(
+            origin, Fit(origin.w, jnp.full_like(mu, jnp.inf), jnp.bool_(False), none), wanted, none, none
+        )
+        return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < _MAX_STEPS), iterate, start).best
 
     return lax.map(solve_one, (mus, wanted))

@@ -20,11 +20,17 @@ class _Search(NamedTuple):
     low: Array
     high: Array
     active: Array
-    count: Array
+    passes: Array
 
 
 def line_search(
-    problem: Problem, p: Array, q: Array, slopes: Array, descent: Array, drift: Array, stiffness: Array,
+    problem: Problem,
+    p: Array,
+    q: Array,
+    slopes: Array,
+    descent: Array,
+    drift: Array,
+    stiffness: Array,
     active: Array,
 ) -> tuple[Array, Array]:
     """The step t that minimises loss(p + tq) + drift·t + stiffness·t²/2, and the slopes there.
@@ -49,9 +55,9 @@ def line_search(
         # A small slope alone is not enough: far past the minimum, these losses are nearly flat.
         rough = jnp.abs(first) > _ACCURACY * jnp.minimum(-descent, t * second)
         unsettled = rough & (high - low > 1e-3 * high)
-        return _Search(t, slopes, trial, low, high, search.active & unsettled, search.count + 1)
+        return _Search(t, slopes, trial, low, high, search.active & unsettled, search.passes + 1)
 
     zero = jnp.zeros_like(descent)
     start = _Search(zero, slopes, -descent / bend(slopes), zero, -descent / stiffness, active, jnp.int32(0))
-    end = lax.while_loop(lambda s: any_lane(s.active) & (s.count < _MAX_STEPS), refine, start)
+    end = lax.while_loop(lambda s: any_lane(s.active) & (s.passes < _MAX_STEPS), refine, start)
     return end.step, end.slopes

@@ -81,7 +81,7 @@ def sweep(
     if failed:
         warnings.warn(
             f"{failed:,} of {math.prod(shape):,} stages did not converge; `converged` marks them. With "
-            "Exact, standardise the features, raise mu or enable float64. With Descent, adjust the step size.",
+            "Exact, standardise the features, raise mu or enable float64. With Descent, tune the step.",
             ConvergenceWarning,
             stacklevel=2,
         )
@@ -102,12 +102,14 @@ def _allocate(shape: tuple[int, ...], params: set[Any], keep_params: bool) -> di
     layout["converged"] = shape, np.dtype(bool)
     if keep_params:
         if len(params) > 1:
-            raise ValueError("The parameters' shape varies over the grid. Leave keep_params off, or split it.")
+            raise ValueError(
+                "The parameters' shape varies over the grid. Leave keep_params off, or split it."
+            )
         layout["params"] = shape + params.pop().shape, dtype
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
     if size > MAX_RESULT_BYTES:
         raise ValueError(
-            f"The results would take {size / 2**30:,.0f} GiB, above the limit of {MAX_RESULT_BYTES >> 30} GiB. "
+            f"The results would take {size / 2**30:,.0f} GiB, and the limit is {MAX_RESULT_BYTES >> 30}. "
             "Sweep ranges of seeds one at a time, with seeds=range(start, stop)."
         )
     return {name: np.empty(*spec) for name, spec in layout.items()}

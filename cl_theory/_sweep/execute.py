@@ -33,7 +33,9 @@ def _start(task: Task, seeds: Array) -> tuple[Array, Array]:
 @jax.jit
 def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
     # The keys are not batched over tasks, so vmap draws the random numbers once for all of them.
-    samples = jax.vmap(lambda i: jax.vmap(sources.at(i).draw, (0, None))(keys, position))(jnp.arange(sources.size))
+    samples = jax.vmap(lambda i: jax.vmap(sources.at(i).draw, (0, None))(keys, position))(
+        jnp.arange(sources.size)
+    )
     return [jax.tree.map(lambda stacked, i=i: stacked[i], samples) for i in range(sources.size)]
 
 
@@ -44,10 +46,10 @@ def default_chunk_size(plan: Plan) -> int:
     """A size that follows the experiment but not the number of seeds, so that it cannot move a result."""
     examples = largest = 1
     for job in plan.jobs():
-        task, rows = job.step.task, max(job.step.examples or 0, job.step.capacity)
+        task, rows = job.step.task, job.step.capacity
         like = params_like(task)
         scored = len(task.x_test) if isinstance(task, Dataset) else 0
-        outputs = (job.columns.max() + 1) * like.size // like.shape[0]
+        outputs = np.size(job.step.mu) * like.size // like.shape[0]
         examples = max(examples, rows * like.shape[0] * like.dtype.itemsize)
         largest = max(largest, examples, max(rows, scored, like.shape[0]) * outputs * like.dtype.itemsize)
     on_cpu = jax.default_backend() == "cpu"
@@ -60,19 +62,25 @@ def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcom
     starts = [_start(task, seeds) for task in plan.roots]
     keys, anchors = starts[0][0], {number: np.asarray(start[1]) for number, start in enumerate(starts)}
     for position, level in enumerate(plan.levels):
-        solutions = {}
+        solutions: dict[int, Any] = {}
         for draw in level:
             for sample, jobs in zip(_draw(draw.sources, keys, position), draw.jobs, strict=True):
                 for job in jobs:
                     outcome = _train(job.step, sample, anchors[job.anchor], keys, position)
-                    outcome = Outcome(*map(np.asarray, outcome))
-                    solutions.update(enumerate(outcome.params.swapaxes(0, 1), job.first))
+                    outcome = jax.device_get(outcome)
+                    solutions.update(
+                        enumerate(outcome.params.swapaxes(0, 1)[: job.columns.max() + 1], job.first)
+                    )
                     yield job, position, outcome
         anchors = solutions
 
 
 def execute(
-    plan: Plan, seeds: np.ndarray, chunk_size: int, results: dict[str, np.ndarray], advance: Callable[[int], None]
+    plan: Plan,
+    seeds: np.ndarray,
+    chunk_size: int,
+    results: dict[str, np.ndarray],
+    advance: Callable[[int], None],
 ) -> None:
     """Fill in `results`, each of shape (points, seeds, stages, ...), and tell `advance` of each job done."""
     starts = iter(range(0, len(seeds), chunk_size))

@@ -15,6 +15,7 @@ import numpy as np
 
 from cl_theory._curriculum.stage import Curriculum, Stage, params_like
 from cl_theory._curriculum.step import Step, prepare
+from cl_theory._padding import padded_sizes
 from cl_theory._pytree import Stack, identity, signature, stack
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks import Task
@@ -25,7 +26,8 @@ _TASKS_A_DRAW = 16
 _STACKABLE = 2**16  # Arrays larger than this are tables, which are not worth copying to share a draw.
 
 
-class Job(NamedTuple):
+@dataclasses.dataclass
+class Job:
     """Train `step` from one anchor. Its result for the i-th μ is the next level's anchor `first + i`."""
 
     step: Step
@@ -57,7 +59,10 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None) -> Plan:
     stages: list[Stage] = []
     for curriculum in curricula:
         # A shorter curriculum rests at its end, so that the last stage holds every point's final result.
-        stages += [*curriculum, *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum)))]
+        stages += [
+            *curriculum,
+            *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum))),
+        ]
     steps = prepare(stages, solver, _WASTE)
 
     roots = {identity(step.task): step.task for step in steps[::depth]}
@@ -67,7 +72,20 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None) -> Plan:
     for position in range(depth):
         level, anchors = _plan_level(steps[position::depth], anchors)
         levels.append(level)
-    return Plan(list(roots.values()), levels)
+    plan = Plan(list(roots.values()), levels)
+    _share_path_lengths(plan.jobs())
+    return plan
+
+
+def _share_path_lengths(jobs: list[Job]) -> None:
+    """Lengthen short paths with μ = ∞, which takes no iteration, so that they share a program."""
+    paths = [
+        job for job in jobs if isinstance(job.step.mu, np.ndarray) and hasattr(job.step.solver, "fit_path")
+    ]
+    kinds = [signature(dataclasses.replace(job.step, mu=None)) for job in paths]
+    for job, length in zip(paths, padded_sizes([len(job.step.mu) for job in paths], kinds, 2.0), strict=True):
+        spare = np.full(length - len(job.step.mu), np.inf)
+        job.step = dataclasses.replace(job.step, mu=np.concatenate([job.step.mu, spare]))
 
 
 def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw], np.ndarray]:
@@ -83,7 +101,9 @@ def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw],
         mu, columns = step.mu, np.zeros(len(points), int)
         if isinstance(mu, float):
             mu, columns = np.unique([steps[point].mu for point in points], return_inverse=True)
-        job = Job(dataclasses.replace(step, mu=mu, replay=()), anchors[points[0]], count, np.array(points), columns)
+        rows = step.capacity + sum(stage.n for stage in step.replay)
+        trained = dataclasses.replace(step, capacity=rows, replay=(), mu=mu)
+        job = Job(trained, anchors[points[0]], count, np.array(points), columns)
         source = Step(step.task, step.capacity, step.replay)
         sources.setdefault(identity(source), (source, []))[1].append(job)
         next_anchors[points] = count + columns

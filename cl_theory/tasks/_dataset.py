@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cl_theory import _checks
 from cl_theory._losses import get_loss, output_shape
 from cl_theory._numerics import matmul
-from cl_theory._pytree import assign, pytree, static
+from cl_theory._pytree import as_array, assign, pytree, static
 from cl_theory.tasks._base import Score
 from cl_theory.tasks._shuffle import shuffled_prefix
 
@@ -72,9 +72,8 @@ class Dataset:
         rules = get_loss("softmax" if one_hot else loss)
         join = jnp.concatenate if _checks.is_traced((train[1], test[1])) else np.concatenate
         outputs = output_shape(rules, join([train[1], test[1]]), classes)
-        assign(self, x=jnp.asarray(train[0], float), y=jnp.asarray(train[1], float), rows=len(train[0]))
-        assign(self, x_test=jnp.asarray(test[0], float), y_test=jnp.asarray(test[1], float))
-        assign(self, test_rows=len(test[0]), loss=loss)
+        assign(self, **dict(zip(("x", "y", "x_test", "y_test"), map(as_array, (*train, *test)), strict=True)))
+        assign(self, rows=len(train[0]), test_rows=len(test[0]), loss=loss)
         assign(self, classes=outputs[0] if rules.labels == "classes" else None)
 
     def __repr__(self) -> str:
@@ -89,6 +88,7 @@ class Dataset:
         return self.x[chosen], self._targets(self.y[chosen])
 
     def evaluate(self, params: Array) -> Score:
+        params = jnp.asarray(params)
         loss, p, y = get_loss(self.loss), matmul(self.x_test, params), self.y_test
 
         def mean(values: Array) -> Array:
@@ -116,8 +116,11 @@ def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
     """The same task in longer arrays, so that tables of several lengths share one compiled program."""
 
     def pad(array: Array, length: int) -> Array:
-        extra = length - len(array)
-        return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)) if extra else array
+        if length == len(array):
+            return array
+        widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
+        # jnp.pad would compile once for every length.
+        return jnp.pad(array, widths) if _checks.is_traced(array) else as_array(np.pad(array, widths))
 
     padded = copy.copy(task)
     assign(padded, x=pad(task.x, rows), y=pad(task.y, rows))

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from cl_theory import _checks
 from cl_theory._numerics import matmul
-from cl_theory._pytree import as_leaf, assign, pytree
+from cl_theory._pytree import as_array, as_leaf, assign, pytree
 from cl_theory.tasks._base import Score, normal_rows
 
 
@@ -34,7 +34,7 @@ class LinearRegression:
         covariance = _check_covariance(1.0 if self.covariance is None else self.covariance, optimum.size)
         assign(
             self,
-            optimum=jnp.asarray(optimum, float),
+            optimum=as_array(optimum),
             covariance=covariance,
             noise=as_leaf(_checks.size("noise", self.noise)),
         )
@@ -79,7 +79,7 @@ def _check_covariance(covariance: Any, dim: int) -> Array:
             f"Pass a ({dim}, {dim}) matrix, its diagonal, or one number."
         )
     if covariance.ndim < 2:
-        return jnp.broadcast_to(jnp.asarray(_checks.non_negative("covariance", covariance), float), (dim,))
+        return as_array(_checks.non_negative("covariance", covariance) * np.ones(dim))
     if not _checks.is_traced(covariance):
         matrix = np.asarray(covariance, np.float64)
         rounding = 1e-5 * np.abs(matrix).max()
@@ -91,4 +91,4 @@ def _check_covariance(covariance: Any, dim: int) -> Array:
                 f"covariance is not positive semi-definite: it has the eigenvalue {least:.3g}. "
                 "Pass a matrix of the form A @ A.T."
             )
-    return jnp.asarray(covariance, float)
+    return as_array(covariance)

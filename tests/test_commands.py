@@ -1,0 +1,74 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from cl_theory._cli import app
+
+
+def invoke(*args):
+    return CliRunner().invoke(app, list(map(str, args)))
+
+
+def test_gaussian_reproduces_the_independent_table(tmp_path):
+    result = invoke("gaussian", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "beats 'hard task alone'" in result.stdout
+    means = pd.read_csv(tmp_path / "error_by_mu.csv", index_col=["arm", "mu"])["mean"]
+    # Measured by a separate implementation, at mu = 0.1, 1 and 10.
+    for arm, expected in {
+        "hard task alone": [26.0, 24.4, 24.1],
+        "curriculum": [20.8, 16.7, 16.3],
+        "curriculum, turned 90°": [28.1, 38.2, 48.2],
+        "easy task alone": [16.3] * 3,
+        "best possible": [15.87] * 3,
+    }.items():
+        assert means[arm].tolist() == pytest.approx(expected, abs=0.5)
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"overview", "hard_tasks", "benefit"}
+    assert json.loads((tmp_path / "report.json").read_text())["format_version"] == 1
+
+
+def test_the_curriculum_wins_on_rotated_mnist(tmp_path, real_data):
+    real_data("mnist")
+    result = invoke("rotated-mnist", "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    gains = pd.read_csv(tmp_path / "paired.csv", index_col="arm")["mean"]
+    assert gains["target only"] >= 6
+    assert gains["pooled"] >= 6
+    assert gains["sources only"] >= 2
+
+
+@pytest.mark.parametrize("command", ["gaussian", "rotated-mnist"])
+def test_a_bad_folder_is_refused_before_any_work(command, tmp_path, compilations):
+    (tmp_path / "[file]").write_text("mine")
+    for out in (tmp_path / "[file]", tmp_path / "[file]" / "below"):
+        result = invoke(command, "--out", out)
+        assert result.exit_code == 1
+        assert f"Cannot write to the folder {out}" in result.stderr
+    assert compilations == []
+    assert (tmp_path / "[file]").read_text() == "mine"
+
+
+def test_a_damaged_data_file_gets_a_message(tmp_path, monkeypatch):
+    (tmp_path / "mnist").mkdir()
+    (tmp_path / "mnist" / "train-labels-idx1-ubyte.gz").write_bytes(b"\x1f\x8b")
+    monkeypatch.setenv("CL_THEORY_DATA", str(tmp_path))
+    result = invoke("rotated-mnist", "--out", tmp_path / "out")
+    assert result.exit_code == 1
+    assert "is damaged" in result.stderr
+
+
+def test_importing_is_light_and_changes_nothing():
+    code = """
+import sys, jax, optax
+before = dict(jax.config.values)
+import cl_theory
+assert jax.config.values == before
+assert not {"flax", "pandas", "xarray", "matplotlib", "typer"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
+assert len(jax.devices("cpu")) == 3
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,42 @@
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import cl_theory as cl
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    if page.name == "README.md":
+        assert names["results"].sizes["seed"] == 10_000
+        assert (names["gain"]["high"].sel(arm="curriculum") < 0).all()
+
+
+def test_the_examples_in_docstrings_print_what_they_show():
+    modules = [
+        importlib.import_module(found.name) for found in pkgutil.walk_packages(cl.__path__, "cl_theory.")
+    ]
+    outcomes = [
+        doctest.testmod(module, extraglobs={"cl": cl, "jax": jax, "jnp": jnp, "optax": optax})
+        for module in modules
+    ]
+    assert sum(outcome.attempted for outcome in outcomes) > 10
+    assert sum(outcome.failed for outcome in outcomes) == 0
