@@ -4,14 +4,16 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from cl_theory import optim, tasks
+from cl_theory import bounds, design, optim, tasks, transfer
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._diagnosis import diagnose
 from cl_theory._solve import Fit, solve, solve_path
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory._solvers.sgd import SGD
 from cl_theory._statistics import paired_difference, summarize
 from cl_theory._sweep.api import ConvergenceWarning, sweep
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "SGD",
     "Batch",
     "ConvergenceWarning",
     "Curriculum",
@@ -30,7 +33,10 @@ __all__ = [
     "Result",
     "Solver",
     "Stage",
+    "bounds",
     "data",
+    "design",
+    "diagnose",
     "experiments",
     "optim",
     "paired_difference",
@@ -41,6 +47,7 @@ __all__ = [
     "summarize",
     "sweep",
     "tasks",
+    "transfer",
 ]
 
 

@@ -1,5 +1,6 @@
 """Eager checks of arguments. Traced values pass: a lane of a vmap cannot raise."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -23,6 +24,9 @@ def numbers(name: str, value: Any) -> Any:
             array = np.asarray(value)  # type: ignore[assignment]
         except ValueError:
             raise ValueError(f"{name} has rows of unequal length. Pass a rectangular array.") from None
+        if array.dtype == object and not any(entry is None or isinstance(entry, str) for entry in array.flat):
+            with contextlib.suppress(TypeError, ValueError):  # A data frame of mixed number types.
+                array = array.astype(float)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise ValueError(f"{name} must hold real numbers, not {array.dtype} values. Convert it to numbers.")
     return array
@@ -98,3 +102,14 @@ def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y") -> tuple[Any, An
 def size(name: str, value: Any) -> Any:
     """One finite number that is not negative."""
     return non_negative(name, finite(name, scalar(name, value)))
+
+
+def key(value: Any) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise ValueError(f"{value!r} is not a random key. Make one with jax.random.key(seed).")
+    return value
+
+
+def coverage(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level is {level}. Pass a coverage between 0 and 1, such as 0.95.")

@@ -22,6 +22,7 @@ class Loss:
     name: str
     labels: Literal["binary", "classes", "real"]
     terms: Callable[[Array, Array], Array]
+    steepness: float  # The Lipschitz constant in p.
 
     def value(self, p: Array, y: Array) -> Array:
         """One loss a row."""
@@ -81,6 +82,7 @@ _ALL = (
     SmoothLoss(
         "logistic",
         "binary",
+        steepness=1.0,
         terms=lambda p, y: jax.nn.softplus(-y * p),
         slope=lambda p, y: -y * jax.nn.sigmoid(-y * p),
         curvature=lambda slope, y: jnp.abs(slope) * (1 - jnp.abs(slope)),
@@ -89,12 +91,14 @@ _ALL = (
     KinkedLoss(
         "hinge",
         "binary",
+        steepness=1.0,
         terms=lambda p, y: jax.nn.relu(1 - y * p),
         slopes=lambda y: (jnp.minimum(-y, 0), jnp.maximum(-y, 0)),
     ),
     SmoothLoss(
         "squared_hinge",
         "binary",
+        steepness=np.inf,
         terms=lambda p, y: jax.nn.relu(1 - y * p) ** 2,
         slope=lambda p, y: -2 * y * jax.nn.relu(1 - y * p),
         curvature=lambda slope, y: 2 * (slope != 0).astype(slope.dtype),
@@ -103,6 +107,7 @@ _ALL = (
     SmoothLoss(
         "softmax",
         "classes",
+        steepness=2**0.5,
         terms=lambda p, y: -y * jax.nn.log_softmax(p),
         slope=lambda p, y: jax.nn.softmax(p) - y,
         curvature=lambda slope, y: slope + y,
@@ -111,6 +116,7 @@ _ALL = (
     SmoothLoss(
         "squared",
         "real",
+        steepness=np.inf,
         terms=lambda p, y: (p - y) ** 2 / 2,
         slope=lambda p, y: p - y,
         curvature=lambda slope, y: jnp.ones_like(slope),
@@ -119,12 +125,14 @@ _ALL = (
     KinkedLoss(
         "absolute",
         "real",
+        steepness=1.0,
         terms=lambda p, y: jnp.abs(p - y),
         slopes=lambda y: (-jnp.ones_like(y), jnp.ones_like(y)),
     ),
     SmoothLoss(
         "huber",
         "real",
+        steepness=1.0,
         terms=_huber,
         slope=lambda p, y: jnp.clip(p - y, -1, 1),
         curvature=lambda slope, y: (jnp.abs(slope) < 1).astype(slope.dtype),

@@ -13,6 +13,12 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def norm(vector: Array) -> Array:
+    """The ℓ2 norm, with a derivative of zero at zero, where every curriculum starts."""
+    squared = jnp.sum(vector**2)
+    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+
+
 def per_row(values: Array, like: Array) -> Array:
     """Shape one value a row so that it broadcasts against `like`, which is (n,) or (n, k)."""
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

@@ -47,6 +47,8 @@ def assign(node: Any, **fields: Any) -> None:
 
 def as_leaf(value: Any) -> Any:
     """A checked number in one canonical type, so that 1, 1.0 and np.float64(1) share a compiled program."""
+    if value is None:
+        return None
     return value.astype(float) if isinstance(value, jax.core.Tracer) else float(value)
 
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from cl_theory import _checks
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -19,16 +21,14 @@ def summarize(data: "xr.DataArray", *, level: float = 0.95) -> "xr.Dataset":
     import xarray as xr
     from scipy.special import stdtrit
 
-    if not isinstance(data, xr.DataArray) or "seed" not in data.dims:
-        raise ValueError("Expected one variable of a sweep with its seed axis. Pass, say, ds['error'].")
-    if not 0 < level < 1:
-        raise ValueError(f"level is {level}. Pass a coverage between 0 and 1, such as 0.95.")
+    _check_variable(data)
+    _checks.coverage(level)
     data, count = data.astype(float), data.sizes["seed"]
     mean = data.mean("seed", skipna=False)
     sem = data.std("seed", ddof=1, skipna=False) / count**0.5 if count > 1 else mean * float("nan")
     half = stdtrit(count - 1, (1 + level) / 2) * sem
     variables = {"mean": mean, "low": mean - half, "high": mean + half, "sem": sem}
-    return xr.Dataset(variables, attrs={"level": level, "seeds": count})
+    return xr.Dataset(variables, attrs={"of": str(data.name or ""), "level": level, "seeds": count})
 
 
 def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: float = 0.95) -> "xr.Dataset":
@@ -41,9 +41,17 @@ def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: 
         baseline: Labels that select the baseline, such as `{"arm": "target only"}`.
         level: The interval's coverage.
     """
+    _check_variable(data)
     try:
         reference = data.sel(baseline, drop=True)
     except KeyError:
         axes = {dim: data[dim].values.tolist() for dim in data.dims if dim != "seed"}
         raise ValueError(f"No arm has the labels {baseline}. Choose from {axes}.") from None
-    return summarize(data - reference, level=level)
+    return summarize(data.astype(float) - reference, level=level)
+
+
+def _check_variable(data: Any) -> None:
+    import xarray as xr
+
+    if not isinstance(data, xr.DataArray) or "seed" not in data.dims:
+        raise ValueError("Expected one variable of a sweep with its seed axis. Pass, say, ds['error'].")

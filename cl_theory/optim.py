@@ -138,7 +138,11 @@ def project_to_anchor(
         squared = sum(jnp.sum(offset**2) for offset in jax.tree.leaves(offsets))
         outside = squared > radius**2
         kept = jnp.where(outside, radius, 1) / jnp.sqrt(jnp.where(outside, squared, 1))
-        return jax.tree.map(lambda u, offset: u - (1 - kept) * offset, updates, offsets), ()
+
+        def land(u: Array, offset: Array, w: Array, a: Any) -> Array:
+            return u if _is_masked(a) else jnp.where(outside, a - w + kept * offset, u)
+
+        return jax.tree.map(land, updates, offsets, params, state.anchor), ()
 
     return _transformation(update, anchor, mask, radius=radius)
 

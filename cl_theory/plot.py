@@ -1,6 +1,9 @@
-"""Plots of a sweep's results. Each takes one variable with its seed axis, and returns the axes it drew on."""
+"""Plots of sweeps and diagnoses. Each returns the axes that it drew on.
 
-from typing import Any
+`curves` and `heatmap` take one variable of a sweep, or a result of `cl.summarize` or `cl.paired_difference`.
+"""
+
+from typing import Any, cast
 
 import numpy as np
 import xarray as xr
@@ -9,7 +12,7 @@ from matplotlib.colors import CenteredNorm
 
 from cl_theory._statistics import summarize
 
-__all__ = ["curves", "heatmap"]
+__all__ = ["curves", "diagnosis", "heatmap"]
 
 # Okabe and Ito's colours, which stay distinct under colour blindness, and markers for print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -17,7 +20,7 @@ _MARKERS = "os^DvP"
 
 
 def curves(
-    data: xr.DataArray,
+    data: xr.DataArray | xr.Dataset,
     x: str,
     hue: str | None = None,
     *,
@@ -51,14 +54,14 @@ def curves(
         ax.locator_params(axis="x", integer=True)
     if hue is not None and legend:
         ax.legend(handles, [str(handle.get_label()) for handle in handles], title=_text(hue), frameon=False)
-    ax.set(xlabel=_text(x), ylabel=_text(data.name or ""))
+    ax.set(xlabel=_text(x), ylabel=_text(summary.attrs.get("of", "")))
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(alpha=0.25)
     return ax
 
 
 def heatmap(
-    data: xr.DataArray,
+    data: xr.DataArray | xr.Dataset,
     x: str,
     y: str,
     *,
@@ -76,7 +79,7 @@ def heatmap(
     ax = ax or _new_axes()
     style: dict[str, Any] = {"cmap": "RdBu_r", "norm": CenteredNorm()} if difference else {"cmap": "viridis"}
     image = ax.imshow(means, origin="lower", aspect="auto", **style)
-    ax.figure.colorbar(image, ax=ax, label=_text(data.name or ""))
+    ax.figure.colorbar(image, ax=ax, label=_text(summary.attrs.get("of", "")))
 
     if max(means.shape) <= 12:
         unclear = difference & ~((summary["low"] > 0) | (summary["high"] < 0)).values
@@ -93,9 +96,35 @@ def heatmap(
     return ax
 
 
-def _summary(data: xr.DataArray, dims: list[str], level: float) -> xr.Dataset:
+def diagnosis(table: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """Draw a result of `cl.diagnose`: each stage's risk, its guarantees, and the risk of not training.
+
+    A guarantee that says nothing has a hollow marker, and each stage's r stands under it.
+    """
+    if not isinstance(table, xr.Dataset) or "envelope" not in table:
+        raise ValueError("Expected a diagnosis. Pass the result of cl.diagnose(curriculum).")
+    ax, stages = ax or _new_axes(), table["stage"].values
+    guarantees = (("bound", "vacuous", "(r, α) bound"), ("envelope", "envelope_vacuous", "envelope bound"))
+    for (name, flag, label), colour, marker in zip(guarantees, _COLOURS[1:], _MARKERS[1:], strict=False):
+        ax.plot(stages, table[name], color=colour, marker=marker, label=label)
+        ax.plot(stages, table[name].where(table[flag]), marker, color=colour, markerfacecolor="white")
+    ax.plot(stages, table["untrained"], "k_--", linewidth=1, markersize=10, label="not training")
+    ax.plot(stages, table["measured"], color=_COLOURS[0], marker="o", label="measured")
+    ax.vlines(stages, table["low"], table["high"], color=_COLOURS[0], linewidth=3)
+    shown = stages[:: 1 + (len(stages) - 1) // 8]
+    ax.set_xticks(shown, [f"{stage}\nr = {table['radius'].values[stage]:.2g}" for stage in shown])
+    ax.set(xlabel="stage", ylabel="excess risk", yscale="log")
+    ax.margins(x=0.08)
+    ax.legend(title="hollow: says nothing" if table["vacuous"].any() else None, frameon=False)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _summary(data: xr.DataArray | xr.Dataset, dims: list[str], level: float) -> xr.Dataset:
     """The summary over just `dims`. Unless stages are drawn, the last one is meant."""
-    summary = summarize(data, level=level)
+    summary = (
+        data if isinstance(data, xr.Dataset) and "sem" in data else summarize(cast(Any, data), level=level)
+    )
     if "stage" in summary.dims and "stage" not in dims:
         summary = summary.isel(stage=-1)
     summary = summary.squeeze([dim for dim, size in summary.sizes.items() if size == 1 and dim not in dims])

@@ -44,13 +44,17 @@ def cvxpy_losses(loss, p, y):
 
 def cvxpy_solve(goal, constraints=()):
     problem = cp.Problem(cp.Minimize(goal), list(constraints))
-    problem.solve(cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, max_step_fraction=0.9)
+    return problem.solve(
+        cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11, max_step_fraction=0.9
+    )
 
 
-def cvxpy_solution(x, y, loss, mu, anchor, weights):
+def cvxpy_solution(x, y, loss, mu, anchor, weights, radius=None):
     offset = cp.Variable(anchor.shape)
     risk = (weights / weights.sum()) @ cvxpy_losses(loss, x @ offset + x @ anchor, y)
-    cvxpy_solve(risk + mu / 2 * cp.sum_squares(offset))
+    cvxpy_solve(
+        risk + mu / 2 * cp.sum_squares(offset), [] if radius is None else [cp.norm(offset, "fro") <= radius]
+    )
     return anchor + offset.value
 
 

@@ -56,7 +56,7 @@ def test_controls_see_the_curriculums_own_examples(float64):
     for control, (x, y), mu in [
         (curriculum.target_only(), second, 0.5),
         (curriculum.sources_only(), first, 0.1),
-        (curriculum.pooled(), both, 0.5),
+        (curriculum.pooled().pooled(), both, 0.5),
     ]:
         result, expected = cl.run(control, KEY, TIGHT), ridge(x, y, mu, np.zeros(5))
         np.testing.assert_allclose(result.params, expected, atol=1e-6)
@@ -98,9 +98,9 @@ def test_the_program_barely_grows_from_3_stages_to_50(mixed):
 @pytest.mark.parametrize(
     ("solver", "accuracy"),
     [
-        (cl.Descent(optax.sgd(0.2), 600), 1e-3),
+        (cl.Descent(optax.MultiSteps(optax.sgd(0.2), 2), 1200), 1e-3),
         (cl.Descent(optax.adam, 600, learning_rate=0.05, tol=1e-6), 1e-3),
-        (cl.Descent(optax.lbfgs(), 30), 1e-3),
+        (cl.Descent(optax.lbfgs, 30, memory_size=5), 1e-3),
         (cl.Descent(optax.sgd(optax.cosine_decay_schedule(0.1, 4000)), 4000, batch_size=16), 3e-2),
     ],
 )
@@ -126,7 +126,7 @@ def test_descent_reports_divergence_and_allows_mu_of_zero_and_infinity():
 @pytest.mark.parametrize("n", [4, 30])
 def test_leave_one_out_matches_refitting(n, float64):
     task, anchor, mus = LinearRegression(np.ones(5), noise=1.0), np.full(5, 0.3), np.logspace(-3, 2, 21)
-    # The skipped length pads the stage under test, which must not change its choice.
+    # The longer second stage pads the one under test, which must not change its choice.
     curriculum = cl.Curriculum(cl.Stage(task, size, cl.LeaveOneOut(mus)) for size in (n, n + 3))
     x, y = examples(task, 0, n)
     errors = [
@@ -134,6 +134,18 @@ def test_leave_one_out_matches_refitting(n, float64):
         for mu in mus
     ]
     assert cl.run(curriculum, KEY, init=anchor).stage_mu[0] == mus[np.argmin(errors)]
+
+
+def test_padding_past_the_dimension_does_not_change_leave_one_out():
+    task, mu = LinearRegression(np.ones(20), 100.0), cl.LeaveOneOut([1e-4, 1e-2, 1, 10, 100])
+    x, y = jax.vmap(task.sample, (0, None))(jax.random.split(KEY, 64), 30)
+
+    def chosen(rows):
+        return jax.vmap(lambda x, y: mu.choose(cl.Batch(x, y, jnp.arange(rows) < 15), jnp.zeros(20)))(
+            x[:, :rows], y[:, :rows]
+        )
+
+    np.testing.assert_array_equal(chosen(30), chosen(15))
 
 
 @jax.tree_util.register_dataclass

@@ -183,6 +183,12 @@ def test_projection_lands_on_the_nearest_point_of_the_ball(seed, radius, moved):
     np.testing.assert_allclose(offset + joined(updates), expected, atol=2e-6)
 
 
+def test_a_huge_step_still_lands_inside_a_tiny_ball():
+    optimizer = optim.project_to_anchor(1e-3)
+    updates, _ = optimizer.update(1e3 * ANCHOR, optimizer.init(0 * ANCHOR), 0 * ANCHOR)
+    assert np.linalg.norm(updates) == pytest.approx(1e-3, rel=1e-5)
+
+
 def test_a_flax_model_can_be_anchored():
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     start = np.array(model.kernel[...])

@@ -2,6 +2,7 @@ import functools
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,3 +83,26 @@ def test_the_default_tolerance_grows_with_the_objective(loss):
     assert path.converged.all()
     for w, gap, mu in zip(path.params, path.gap, MUS, strict=True):
         assert gap <= 2e-6 * objective(w, x, 1e4 * y, loss, mu, anchor, weights)
+
+
+def test_the_absolute_loss_converges_on_nearly_singular_data():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(64, 40, 3)) @ rng.normal(size=(64, 3, 100)) + rng.normal(size=(64, 40, 100)) / 10
+    x /= x.std(axis=1, keepdims=True)
+    paths = jax.vmap(lambda x, y: cl.solve_path(x, y, "absolute", MUS))(
+        x, x[..., 0] + rng.normal(size=(64, 40))
+    )
+    assert paths.converged.all()
+
+
+def test_rows_of_weight_zero_do_not_hinder_the_hinge_loss():
+    x, y, _, _ = real_problem("hinge", 560)
+    solve = jax.vmap(lambda x, y: cl.solve_path(x, y, "hinge", MUS, weights=np.arange(20) < 6))
+    rows = np.random.default_rng(0).integers(560, size=(256, 20))
+    assert solve(x[rows], y[rows]).converged.all()
+
+
+def test_large_whole_labels_and_mixed_data_frames_keep_their_values():
+    frame = pd.DataFrame({"one": [True, True], "zero": [0.0, 0.0]})
+    fit = cl.solve(frame, np.array([3_000_000_000] * 2), "squared", mu=1.0)
+    np.testing.assert_allclose(fit.params, [1.5e9, 0], rtol=1e-6)

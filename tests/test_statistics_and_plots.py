@@ -41,7 +41,7 @@ def test_curves_draw_the_last_stages_means_in_order_and_keep_text_as_text():
 
 def test_a_heatmap_brackets_differences_that_may_be_zero():
     data = DATA - DATA.mean("seed") + xr.DataArray([0, 5], dims="arm")
-    ax = cl.plot.heatmap(data, "mu", "arm", difference=True, ax=Figure().subplots())
+    ax = cl.plot.heatmap(cl.summarize(data), "mu", "arm", difference=True, ax=Figure().subplots())
     assert [text.get_text().startswith("(") for text in ax.texts] == [True] * 3 + [False] * 3
     ax.figure.draw_without_rendering()
 
@@ -52,6 +52,7 @@ def test_a_heatmap_brackets_differences_that_may_be_zero():
         (lambda: cl.summarize(DATA.mean("seed")), "seed axis"),
         (lambda: cl.summarize(DATA, level=95), "between 0 and 1"),
         (lambda: cl.paired_difference(DATA, {"arm": "other"}), "No arm"),
+        (lambda: cl.paired_difference(DATA.to_dataset(), {"mu": 1.0}), "one variable"),
         (lambda: cl.plot.curves(DATA, "mu"), r"\.sel"),
         (lambda: cl.plot.heatmap(DATA, "mu", "typo"), "typo"),
     ],

@@ -39,7 +39,7 @@ def test_a_seed_does_not_depend_on_the_other_seeds_or_the_chunk_size():
 
 
 def test_shared_stages_are_trained_once_and_mu_forms_a_path():
-    plan = make_plan(build_points(build, read_axes(GRID)), None)
+    plan = make_plan(build_points(build, read_axes(GRID)), None, 1.5)
     assert [len(level) for level in plan.levels] == [1, 1]
     assert [len(job.points) for job in plan.jobs()] == [6, 3, 3]
 
@@ -50,7 +50,7 @@ def test_tables_made_anew_at_each_point_are_recognised():
     def from_table(mu):
         return cl.Curriculum([cl.Stage(Dataset(x, x[:, 0], loss="squared"), 10, mu)])
 
-    assert len(make_plan(build_points(from_table, read_axes({"mu": [1, 2, 3]})), None).jobs()) == 1
+    assert len(make_plan(build_points(from_table, read_axes({"mu": [1, 2, 3]})), None, 1.5).jobs()) == 1
 
 
 def test_other_values_and_more_seeds_do_not_compile_again(compilations):
@@ -74,13 +74,16 @@ def test_the_number_of_stages_and_many_tasks_can_vary_in_float64(float64):
 
 
 def test_failed_runs_are_kept_marked_and_warned_of():
-    def by_rate(rate):
-        solver = cl.Descent(optax.sgd, 50, learning_rate=rate)
-        return cl.Curriculum([cl.Stage(LinearRegression(np.ones(3)), 20, solver=solver)])
+    def by_rate(rates):
+        solvers = (cl.Descent(optax.sgd, 50, learning_rate=rate) for rate in rates)
+        return cl.Curriculum(cl.Stage(LinearRegression(np.ones(3)), 20, solver=solver) for solver in solvers)
 
-    with pytest.warns(cl.ConvergenceWarning, match="5 of 10 stages"):
-        ds = cl.sweep(by_rate, {"rate": [0.1, 100.0]}, seeds=5)
-    assert ds["converged"].all(["seed", "stage"]).values.tolist() == [True, False]
+    with pytest.warns(cl.ConvergenceWarning, match="5 of 20 stages"):
+        ds = cl.sweep(by_rate, {"rates": [[0.1, 0.2], [100.0]]}, seeds=5)
+    assert ds["converged"].isel(stage=-1).any("seed").to_series().to_dict() == {
+        (0.1, 0.2): True,
+        (100.0,): False,
+    }
 
 
 def test_the_progress_bar_goes_to_standard_error_and_only_when_wanted(capsys):

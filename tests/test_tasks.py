@@ -8,7 +8,7 @@ from reference import LOSSES, losses
 from scipy import integrate, optimize, stats
 from sklearn import metrics
 
-from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression
+from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression, SphereRegression
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -60,6 +60,8 @@ def test_mixture_edge_cases_are_finite_and_nan_is_not_hidden():
         LinearRegression(ROOT[0], ROOT[:, :2] @ ROOT[:, :2].T, noise=0.5),
         LinearRegression(ROOT[0], np.diag([0.0, 1, 2, 3]), noise=0),
         LinearRegression(ROOT[0], [1.0, 4, 0, 2]),
+        SphereRegression(ROOT[0], 1.5, noise=0.3),
+        SphereRegression(ROOT[0], 1.5, loss="absolute"),
     ],
 )
 def test_samples_agree_with_the_exact_scores(task):
@@ -69,6 +71,8 @@ def test_samples_agree_with_the_exact_scores(task):
     assert abs(observed.mean() - score.risk) < 4 * stats.sem(observed)
     error = np.mean(y * (x @ w) < 0) if task.loss == "logistic" else np.sqrt(np.mean((x @ w - y) ** 2))
     assert error == pytest.approx(float(score.error), rel=0.01)
+    if task.loss != "squared":
+        assert np.sqrt(np.mean(np.sum(x**2, axis=1))) == pytest.approx(float(task.lipschitz), rel=0.01)
     assert task.evaluate(task.optimum).excess_risk == pytest.approx(0, abs=1e-6)
 
 
@@ -139,6 +143,7 @@ def test_dataset_scores_match_scikit_learn():
         (lambda: LinearRegression(np.ones(2), np.eye(3)), "covariance has shape"),
         (lambda: LinearRegression(np.ones(2), [[1, 2], [2, 1]]), "positive semi-definite"),
         (lambda: LinearRegression(np.ones(2), [[1, 0], [0.5, 1]]), "symmetric"),
+        (lambda: SphereRegression(np.ones(2), noise=1, loss="absolute"), "noise=0"),
         (lambda: Dataset(X, LABELS), "logistic loss needs"),
         (lambda: Dataset(X, LABELS > 0, X), "belong together"),
         (lambda: Dataset(X, LABELS > 0, X[:, :2], LABELS > 0), "same columns"),

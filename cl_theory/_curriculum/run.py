@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, params_like
+from cl_theory._curriculum.stage import Curriculum, check_curriculum, params_like
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
 from cl_theory._pytree import Stack, signature, stack
 from cl_theory._solvers.base import Solver
@@ -64,12 +64,8 @@ def run(
         >>> print(result.error[0], result.error[1] < 0.05)
         0.5 True
     """
-    if not isinstance(curriculum, Curriculum):
-        raise ValueError(
-            f"Expected a Curriculum, not {type(curriculum).__name__}. Use cl.Curriculum(stages)."
-        )
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise ValueError(f"{key!r} is not a random key. Make one with jax.random.key(seed).")
+    check_curriculum(curriculum)
+    _checks.key(key)
     if init is not None:
         like = params_like(curriculum.stages[0].task)
         init = jnp.asarray(_checks.finite("init", init), like.dtype)

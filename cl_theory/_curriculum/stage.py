@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from cl_theory._pytree import as_leaf, assign, pytree, signature, static
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._base import is_linear
 
 MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
 
@@ -38,20 +39,19 @@ class Stage:
     replay: tuple["Stage", ...] = ()
 
     def __post_init__(self) -> None:
-        check_member("task", self.task, Task, "cl.tasks.GaussianMixture(dim=10)")
+        dim = common_params([self.task]).shape[0]
         if self.solver is not None:
             check_member("solver", self.solver, Solver, "cl.Exact()")
         assign(self, n=_checks.whole("n", self.n, 0), replay=tuple(self.replay))
         loss = get_loss(self.task.loss).name
         if not isinstance(self.mu, LeaveOneOut):
             assign(self, mu=as_leaf(_checks.non_negative("mu", _checks.scalar("mu", self.mu))))
-        elif loss != "squared":
-            raise ValueError(f"LeaveOneOut needs the squared loss, not {loss}. Give mu as a number.")
+        elif loss != "squared" or not is_linear(self.task):
+            raise ValueError("LeaveOneOut needs a linear model and the squared loss. Give mu as a number.")
 
         rows = self.task.rows if isinstance(self.task, Dataset) else self.n
         if not _checks.is_traced(rows) and self.n > rows:
             raise ValueError(f"n is {self.n}, but the data set has {rows} training rows. Use n ≤ {rows}.")
-        dim = params_like(self.task).shape[0]
         if self.examples * dim > MAX_ENTRIES:
             raise ValueError(
                 f"{self.examples:,} examples of {dim:,} features pass the limit of {MAX_ENTRIES:,} entries. "
@@ -87,13 +87,7 @@ class Curriculum:
         assign(self, stages=tuple(stages) if isinstance(stages, Iterable) else ())
         if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
             raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
-        shapes = [params_like(stage.task).shape for stage in self.stages]
-        for index, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                raise ValueError(
-                    f"Stage 0 has parameters of shape {shapes[0]}, but stage {index} has {shape}. "
-                    "Give every task the same dimension and the same number of classes."
-                )
+        common_params([stage.task for stage in self.stages])
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.stages)
@@ -103,7 +97,7 @@ class Curriculum:
 
     def target_only(self) -> "Curriculum":
         """Skip every stage but the last."""
-        return Curriculum([*map(_skipped, self.stages[:-1]), self.stages[-1]])
+        return Curriculum([*map(_skipped, self.stages[:-1]), dataclasses.replace(self.stages[-1], replay=())])
 
     def sources_only(self) -> "Curriculum":
         """Skip the last stage, so that its anchor is scored on the target."""
@@ -112,11 +106,19 @@ class Curriculum:
     def pooled(self) -> "Curriculum":
         """Train once, with the last stage's μ, on the examples of all the stages together."""
         *sources, target = self.stages
+        if target.replay:
+            return self
         return Curriculum([*map(_skipped, sources), dataclasses.replace(target, replay=tuple(sources))])
 
 
 def _skipped(stage: Stage) -> Stage:
     return dataclasses.replace(stage, n=0, replay=())
+
+
+def check_curriculum(value: Any) -> Curriculum:
+    if not isinstance(value, Curriculum):
+        raise ValueError(f"Expected a Curriculum, not a {type(value).__name__}. Use cl.Curriculum(stages).")
+    return value
 
 
 def check_member(name: str, value: Any, protocol: type, example: str) -> None:
@@ -128,6 +130,21 @@ def check_member(name: str, value: Any, protocol: type, example: str) -> None:
             f"A {name} must be a pytree of numbers, and {type(value).__name__} is not. Register it with "
             "jax.tree_util.register_dataclass, and mark fields that are not numbers as static."
         )
+
+
+def common_params(tasks: Sequence[Task]) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the parameters, on which all the tasks must agree."""
+    if not tasks:
+        raise ValueError("There are no tasks. Pass at least one.")
+    for index, task in enumerate(tasks):
+        check_member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
+        first, like = params_like(tasks[0]), params_like(task)
+        if like.shape != first.shape:
+            raise ValueError(
+                f"Task 0 has parameters of shape {first.shape}, but task {index} has {like.shape}. "
+                "Give every task the same dimension and the same number of classes."
+            )
+    return first
 
 
 def params_like(task: Task) -> jax.ShapeDtypeStruct:

@@ -10,6 +10,7 @@ of two nearly equal objectives. Each part also carries an allowance for the roun
 
 from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -26,6 +27,16 @@ def pull_error(problem: Problem, slopes: Array) -> Array:
 def predict_error(problem: Problem, w: Array) -> Array:
     """The mean square of the rounding error in `problem.predict(w)`."""
     return jnp.sum((problem.eps * jnp.sum(per_row(problem.column_size, w) * jnp.abs(w), axis=0)) ** 2)
+
+
+def mean_loss(problem: Problem, w: Array) -> tuple[Array, Array]:
+    """The weighted mean loss, and the size of its rounding error."""
+    p = problem.predict(w)
+    value = problem.mean(problem.loss.terms(p, problem.y))
+    slopes = jax.grad(lambda p: jnp.sum(problem.loss.terms(p, problem.y)))(p)
+    steepness = 1.0 if isinstance(problem.loss, KinkedLoss) else problem.mean(slopes**2)
+    error = 2 * problem.eps * value + jnp.sqrt(steepness * predict_error(problem, w)) / 2
+    return value, jax.lax.stop_gradient(error)
 
 
 def smooth_slack(problem: Problem, p_error: Array) -> Array:
@@ -59,12 +70,21 @@ def kinked_gap(problem: Problem, w: Array, slopes: Array, mu: Array) -> KinkedGa
     return KinkedGap(gap, 4 * problem.mean(blur), problem.objective(w, p, mu), residual, gradient)
 
 
-def gap_at(problem: Problem, w: Array, mu: Array) -> Array:
+def gap_at(problem: Problem, w: Array, mu: Array, radius: Array | None) -> Array:
     """A gap for parameters found by any means. For a kinked loss it is valid but stays loose."""
     p = problem.predict(w)
     if isinstance(problem.loss, KinkedLoss):
         low, high = problem.loss.slopes(problem.y)
-        return kinked_gap(problem, w, jnp.where(p > problem.y, high, low), mu).gap
-    slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
-    gradient = problem.pull(slopes) + mu * (w - problem.anchor)
-    return gap_from(problem, smooth_slack(problem, predict_error(problem, w)), gradient, slopes, mu)
+        slopes = jnp.where(p > problem.y, high, low)
+    else:
+        slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
+    pull, offset, outer = problem.pull(slopes), w - problem.anchor, 0.0
+    if radius is not None:
+        # In a ball any larger μ gives a bound too, and for these slopes this one gives the best.
+        raised = jnp.maximum(mu, jnp.linalg.norm(pull) / radius)
+        room = jnp.abs(radius**2 - jnp.sum(offset**2)) + 4 * problem.eps * radius**2
+        outer, mu = jnp.where(raised > mu, (raised - mu) / 2 * room, 0), raised  # type: ignore[assignment]
+    if isinstance(problem.loss, KinkedLoss):
+        return outer + kinked_gap(problem, w, slopes, mu).gap
+    slack = smooth_slack(problem, predict_error(problem, w))
+    return outer + gap_from(problem, slack, pull + mu * offset, slopes, mu)

@@ -7,7 +7,6 @@ A problem that plain iterations do not finish goes on in rounds, each preconditi
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,7 +14,7 @@ from cl_theory._losses import SmoothLoss
 from cl_theory._numerics import any_lane, select
 from cl_theory._solve import certificate, hessian
 from cl_theory._solve.line_search import line_search
-from cl_theory._solve.problem import Fit, Problem
+from cl_theory._solve.problem import DEFAULT_TOL, Fit, Problem, Solution
 
 _MAX_ROUNDS = 100
 
@@ -104,27 +103,8 @@ def _descend(
     return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
 
 
-def _preconditioner(problem: Problem, point: _Point, mu: Array, wanted: Array) -> Callable[[Array], Array]:
-    space = hessian.row_space(problem.x)
-    curvature = cast(SmoothLoss, problem.loss).curvature(point.slopes, problem.y)
-    if problem.loss.labels != "classes":
-        # Several outputs occur only with the squared loss, where they share one Hessian.
-        shared = curvature.reshape(len(curvature), -1)[:, 0]
-        lower = hessian.factor(space, problem.weights * shared, mu, wanted)
-        return lambda gradient: hessian.apply_inverse(space, lower, gradient)
-
-    # One block a class. Adding the same vector to all classes changes no loss, so steps leave that out.
-    blocks = lax.map(lambda c: hessian.factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)
-
-    def centre(w: Array) -> Array:
-        return w - jnp.mean(w, axis=1, keepdims=True)
-
-    each = jax.vmap(lambda lower, g: hessian.apply_inverse(space, lower, g), in_axes=(0, 1), out_axes=1)
-    return lambda gradient: centre(each(blocks, centre(gradient)))
-
-
-def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
-    """Solve for each wanted μ in turn, starting from the solution before it."""
+def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
+    """Solve for each wanted μ in turn, beginning at `start` and then at the solution before."""
     rank = min(problem.x.shape)
     # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
     plain_steps = 40 + rank // 2
@@ -133,7 +113,10 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
     def solve_one(point: _Point, mu_and_wanted: tuple[Array, Array]) -> tuple[_Point, Fit]:
         mu, wanted = mu_and_wanted
         tol = problem.tolerance(0.0)
-        first = _descend(problem, point, mu, tol, wanted, plain_steps, lambda gradient: gradient)
+        # Parameters are only as good as the root of the gap. In float64 a tight tolerance asks for them,
+        # as in a check of gradients, so go on for as many digits again while that is cheap.
+        aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
+        first = _descend(problem, point, mu, aim, wanted, plain_steps, lambda gradient: gradient)
 
         def settle(point: _Point, fit: Fit, active: Array) -> tuple[Fit, Array]:
             converged = fit.gap <= problem.tolerance(problem.objective(point.w, point.p, mu))
@@ -144,8 +127,8 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
             fit, active = settle(point, fit, active)
             # New predictions bring new rounding, which would undo the last digits of progress.
             fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
-            precondition = _preconditioner(problem, fresh, mu, active)
-            end = _descend(problem, fresh, mu, tol, active, round_steps, precondition)
+            precondition = hessian.preconditioner(problem, fresh.slopes, mu, active).apply
+            end = _descend(problem, fresh, mu, aim, active, round_steps, precondition)
             new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
             point, fit = select(active, (end.point, new), (point, fit))
             fit, active = settle(point, fit, active)
@@ -155,4 +138,4 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array) -> Fit:
         start = first.point, fit, wanted & ~fit.converged, jnp.int32(0)
         return lax.while_loop(lambda s: any_lane(s[2]) & (s[3] < _MAX_ROUNDS), next_round, start)[:2]
 
-    return lax.scan(solve_one, _point_at(problem, problem.anchor), (mus, wanted))[1]
+    return Solution(lax.scan(solve_one, _point_at(problem, start), (mus, wanted))[1], mus)

@@ -1,12 +1,16 @@
 """Solve with μI + Xᵀ diag(c) X, in the smaller of n and d."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
+from cl_theory._losses import SmoothLoss
 from cl_theory._numerics import any_lane, matmul
+from cl_theory._solve.problem import Problem
 
 _MAX_RETRIES = 5
 
@@ -53,3 +57,33 @@ def apply_inverse(space: RowSpace, lower: Array, vector: Array) -> Array:
     if space.basis is None:
         return cho_solve((lower, True), vector)
     return matmul(space.basis, cho_solve((lower, True), matmul(space.basis.T, vector)))
+
+
+class Preconditioner(NamedTuple):
+    """`apply` nearly inverts the Hessian on the directions that `project` keeps. On the rest it is μI."""
+
+    apply: Callable[[Array], Array]
+    project: Callable[[Array], Array]
+
+
+def preconditioner(problem: Problem, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
+    """For a smooth loss, at the point where it has these slopes."""
+    space = row_space(problem.x)
+    curvature = cast(SmoothLoss, problem.loss).curvature(slopes, problem.y)
+
+    def project(w: Array) -> Array:
+        return w if space.basis is None else matmul(space.basis, matmul(space.basis.T, w))
+
+    if problem.loss.labels != "classes":
+        # Several outputs occur only with the squared loss, where they share one Hessian.
+        lower = factor(space, problem.weights * curvature.reshape(len(curvature), -1)[:, 0], mu, wanted)
+        return Preconditioner(lambda w: apply_inverse(space, lower, w), project)
+
+    # One block a class. Adding the same vector to all classes changes no loss, so steps leave that out.
+    blocks = lax.map(lambda c: factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)
+    each = jax.vmap(lambda lower, w: apply_inverse(space, lower, w), in_axes=(0, 1), out_axes=1)
+
+    def centre(w: Array) -> Array:
+        return w - jnp.mean(w, axis=1, keepdims=True)
+
+    return Preconditioner(lambda w: centre(each(blocks, centre(w))), lambda w: centre(project(w)))

@@ -5,6 +5,7 @@ above and below the kink. Mehrotra's predictor and corrector drive above·(high 
 to zero. That takes a few dozen steps at most, however small μ is and however the columns correlate.
 """
 
+import dataclasses
 from typing import NamedTuple, cast
 
 import jax
@@ -14,11 +15,11 @@ from jax import Array, lax
 from cl_theory._losses import KinkedLoss
 from cl_theory._numerics import any_lane, select
 from cl_theory._solve import certificate, hessian
-from cl_theory._solve.problem import Fit, Problem
+from cl_theory._solve.problem import Fit, Problem, Solution
 
 _MAX_STEPS = 100
 _PATIENCE = 12  # Steps without a better gap, after which rounding is taken to have won.
-_TO_BOUNDARY = 0.99
+_TO_BOUNDARY = 0.9  # The usual 0.99 saves a step or two, but makes float32 fail on nearly singular data.
 
 
 class _Point(NamedTuple):
@@ -33,22 +34,35 @@ class _State(NamedTuple):
     point: _Point
     residual: Array
     gradient: Array
-    best: Fit
+    tol: Array
+    best: Solution
     active: Array
     stale: Array
     passes: Array
 
 
-def _assess(problem: Problem, point: _Point, mu: Array) -> certificate.KinkedGap:
+def _slopes(problem: Problem, point: _Point) -> Array:
     low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
     # The smaller of the two distances is the one held more accurately.
-    slopes = jnp.where(point.room[0] < point.room[1], high - point.room[0], low + point.room[1])
-    return certificate.kinked_gap(problem, point.w, slopes, mu)
+    return jnp.where(point.room[0] < point.room[1], high - point.room[0], low + point.room[1])
+
+
+def _mean_product(problem: Problem, point: _Point) -> Array:
+    return problem.mean(jnp.mean(point.room * point.excess, axis=0))
+
+
+def _at_kink(problem: Problem, state: _State, after: _Point) -> Array:
+    """Tapia's indicator, which needs no threshold: at a kink, the excess shrinks faster than the room."""
+    before = state.point
+    shrinking = jnp.all(after.excess / before.excess < after.room / before.room, axis=0)
+    # A step that barely shrinks their product tells nothing new.
+    telling = _mean_product(problem, after) < 0.7 * _mean_product(problem, before)
+    return jnp.where(telling, shrinking & (problem.weights > 0), cast(Array, state.best.at_kink))
 
 
 def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -> _Point:
     point = state.point
-    room, excess = point.room, point.excess
+    room, excess, counted = point.room, point.excess, problem.weights > 0
     curvature = 1 / jnp.sum(excess / room, axis=0)
     lower = hessian.factor(space, problem.weights * curvature, mu, state.active)
 
@@ -58,24 +72,29 @@ def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -
         dw = -hessian.apply_inverse(space, lower, state.gradient + problem.pull(curvature * shift))
         dslopes = curvature * (problem.predict(dw) + shift)
         droom = jnp.stack([-dslopes, dslopes])
-        return _Point(dw, droom, (target - excess * droom) / room - excess)
+        dexcess = (target - excess * droom) / room - excess
+        return _Point(dw, droom * counted, dexcess * counted)
 
     def advance(move: _Point, fraction: float) -> _Point:
         shrink = jnp.max(jnp.maximum(-move.room / room, -move.excess / excess), axis=0)
         t = fraction / jnp.maximum(jnp.max(shrink), fraction)
         return jax.tree.map(lambda old, change: old + t * change, point, move)
 
-    def mean_product(point: _Point) -> Array:
-        return problem.mean(jnp.mean(point.room * point.excess, axis=0))
-
     predictor = newton(jnp.zeros_like(room))
-    now = mean_product(point)
-    centre = now * (mean_product(advance(predictor, 1.0)) / now) ** 3
+    now = _mean_product(problem, point)
+    centre = now * (_mean_product(problem, advance(predictor, 1.0)) / now) ** 3
+    # Going far below the tolerance gains nothing, and makes the Newton systems too stiff for float32.
+    centre = jnp.maximum(centre, jnp.minimum(state.tol / 8, now))
     return advance(newton(centre - predictor.room * predictor.excess), _TO_BOUNDARY)
 
 
-def solve_kinked(problem: Problem, mus: Array, wanted: Array) -> Fit:
-    """Solve for each wanted μ. All share one reduction to the row space and one starting point."""
+def solve_kinked(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
+    """Solve for each wanted μ. All share one reduction to the row space and one interior point to begin at.
+
+    `start` is ignored: a point near the boundary would slow the method down.
+    """
+    # Rows of weight zero would only shorten the steps and spoil the row space.
+    problem = dataclasses.replace(problem, x=jnp.where(problem.weights[:, None] > 0, problem.x, 0))
     space = hessian.row_space(problem.x)
     low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
     residual = problem.predict(problem.anchor) - problem.y
@@ -83,29 +102,34 @@ def solve_kinked(problem: Problem, mus: Array, wanted: Array) -> Fit:
     excess = jnp.maximum(jnp.stack([residual, -residual]), 0) + margin
     origin = _Point(problem.anchor, jnp.stack([(high - low) / 2] * 2), excess)
 
-    def solve_one(mu_and_wanted: tuple[Array, Array]) -> Fit:
+    def solve_one(mu_and_wanted: tuple[Array, Array]) -> Solution:
         mu, wanted = mu_and_wanted
 
-        def record(point: _Point, best: Fit, active: Array, stale: Array, passes: Array) -> _State:
-            found = _assess(problem, point, mu)
-            better = active & (found.gap < best.gap)
+        def record(state: _State, point: _Point) -> _State:
+            slopes = _slopes(problem, point)
+            found = certificate.kinked_gap(problem, point.w, slopes, mu)
+            better = state.active & (found.gap < state.best.fit.gap)
             tol = problem.tolerance(found.objective)
             # Aim for tol, but by default accept what the rounding of the predictions leaves.
             accepted = found.gap <= (jnp.maximum(tol, found.floor) if problem.tol is None else tol)
-            best = select(better, Fit(point.w, found.gap, accepted, passes), best)
-            stale = jnp.where(better, 0, stale + 1)
-            patience = jnp.where(best.converged, 2, _PATIENCE)
-            active = active & (found.gap > tol) & jnp.isfinite(found.gap) & (stale < patience)
-            return _State(point, found.residual, found.gradient, best, active, stale, passes)
+            fit = Fit(point.w, found.gap, accepted, state.passes)
+            best = select(
+                better, Solution(fit, mu, None, slopes, _at_kink(problem, state, point)), state.best
+            )
+            stale = jnp.where(better, 0, state.stale + 1)
+            patience = jnp.where(best.fit.converged, 2, _PATIENCE)
+            active = state.active & (found.gap > tol) & jnp.isfinite(found.gap) & (stale < patience)
+            return _State(point, found.residual, found.gradient, tol, best, active, stale, state.passes + 1)
 
         def iterate(state: _State) -> _State:
-            point = _step(problem, space, state, mu)
-            return record(point, state.best, state.active, state.stale, state.passes + 1)
+            return record(state, _step(problem, space, state, mu))
 
         none = jnp.int32(0)
-        start = record(
-            origin, Fit(origin.w, jnp.full_like(mu, jnp.inf), jnp.bool_(False), none), wanted, none, none
+        unsolved = Fit(origin.w, jnp.full_like(mu, jnp.inf), jnp.bool_(False), none)
+        nothing = Solution(unsolved, mu, None, high, jnp.zeros_like(high, bool))
+        first = record(
+            _State(origin, residual, origin.w, jnp.zeros_like(mu), nothing, wanted, none, none), origin
         )
-        return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < _MAX_STEPS), iterate, start).best
+        return lax.while_loop(lambda s: any_lane(s.active) & (s.passes <= _MAX_STEPS), iterate, first).best
 
     return lax.map(solve_one, (mus, wanted))

@@ -1,13 +1,13 @@
 """One anchored stage as the algorithms see it, and what they return."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cl_theory._losses import Loss
 from cl_theory._numerics import matmul, per_row
+from cl_theory._pytree import pytree, static
 
 DEFAULT_TOL = 1e-5
 # The default tolerance is at least this many roundings of the objective.
@@ -30,11 +30,29 @@ class Fit(NamedTuple):
     steps: Array
 
 
-@dataclasses.dataclass(frozen=True)
+class Solution(NamedTuple):
+    """A fit, and what its derivative needs to know.
+
+    Attributes:
+        fit: What the user gets.
+        multiplier: The μ for which the fit is the unconstrained solution.
+        on_boundary: Whether a ball holds the fit back.
+        slopes: For a kinked loss, each row's slope.
+        at_kink: For a kinked loss, the rows that sit at their kink.
+    """
+
+    fit: Fit
+    multiplier: Array
+    on_boundary: Array | None = None
+    slopes: Array | None = None
+    at_kink: Array | None = None
+
+
+@pytree
 class Problem:
     """Everything but μ: encoded labels, weights that sum to 1, and each column's root mean square."""
 
-    loss: Loss
+    loss: Loss = static()
     x: Array
     y: Array
     weights: Array
@@ -74,9 +92,9 @@ def make_problem(
     """Build a problem from arrays of checked shapes, and say whether their values are valid."""
     weights = jnp.ones(len(x), x.dtype) if weights is None else weights
     valid = jnp.all(weights >= 0) & loss.accepts(y, weights > 0, anchor.shape[-1])
-    weights = weights / jnp.max(weights)  # The sum of large weights could overflow.
+    weights = weights / lax.stop_gradient(jnp.max(weights))  # The sum of large weights could overflow.
     weights = weights / jnp.sum(weights)
-    column_size = jnp.sqrt(jnp.sum(weights[:, None] * x * x, axis=0))
+    column_size = jnp.sqrt(lax.stop_gradient(jnp.sum(weights[:, None] * x * x, axis=0)))
     y = loss.encode(y, anchor)
     for array in (column_size, y, anchor):
         valid &= jnp.all(jnp.isfinite(array))

@@ -9,11 +9,11 @@ from jax import Array
 from cl_theory._losses import get_loss
 from cl_theory._pytree import as_leaf, assign, pytree
 from cl_theory._solve import Fit
-from cl_theory._solve.api import check_mu, check_tol
+from cl_theory._solve.api import check_mu, check_radius, check_tol
 from cl_theory._solve.path import fit_path
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory.tasks import Task
+from cl_theory.tasks._base import Task, is_linear
 
 
 @pytree
@@ -22,21 +22,24 @@ class Exact:
 
     Attributes:
         tol: The gap to reach, as in `cl.solve`.
+        radius: Keeps the solution this close to its anchor. μ may then be zero.
     """
 
     tol: Any = None
+    radius: Any = None
 
     def __post_init__(self) -> None:
-        if self.tol is not None:
-            assign(self, tol=as_leaf(check_tol(self.tol)))
+        assign(self, tol=as_leaf(check_tol(self.tol)), radius=as_leaf(check_radius(self.radius)))
 
     def check(self, stage: Any) -> None:
+        if not is_linear(stage.task):
+            raise ValueError("Exact needs a linear model, but this task has its own predict. Use cl.Descent.")
         if not isinstance(stage.mu, LeaveOneOut):
-            check_mu(stage.mu)
+            check_mu(stage.mu, self.radius)
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))
 
     def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
-        tol = None if self.tol is None else jnp.asarray(self.tol, anchor.dtype)
-        return fit_path(get_loss(task.loss), *batch, anchor, mus, tol)
+        radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
+        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol)

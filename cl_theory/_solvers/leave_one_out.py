@@ -33,14 +33,15 @@ class LeaveOneOut:
 
     def choose(self, batch: Batch, anchor: Array) -> Array:
         """The candidate with the least leave-one-out error on this batch."""
-        n, d = batch.x.shape
+        batch, anchor = jax.lax.stop_gradient((batch, anchor))
         root = jnp.sqrt(batch.weights / jnp.sum(batch.weights))[:, None]
-        residual = root * (batch.y - matmul(batch.x, anchor)).reshape(n, -1)
+        residual = root * (batch.y - matmul(batch.x, anchor)).reshape(len(root), -1)
         basis, singular, _ = jnp.linalg.svd(root * batch.x, full_matrices=False)
         inside = matmul(basis.T, residual)
-        # What no μ can fit. It is exactly zero if n ≤ d, where its rounding would swamp a small μ's terms.
-        outside = residual - matmul(basis, inside) if n > d else 0.0
-        spare = jnp.maximum(1 - jnp.sum(basis**2, axis=1), 0) if n > d else 0.0
+        # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
+        spare = 1 - jnp.sum(basis**2, axis=1)
+        spare = jnp.where(spare > 100 * jnp.finfo(spare.dtype).eps, spare, 0)
+        outside = jnp.where(spare[:, None] > 0, residual - matmul(basis, inside), 0)
 
         def error(mu: Array) -> Array:
             left = 1 / (1 + singular**2 / mu)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 16 << 30
+# A sweep repeats each program many times, so it accepts less padding than a single run does.
+_WASTE = 1.5
 
 
 class ConvergenceWarning(UserWarning):
@@ -53,7 +55,7 @@ def sweep(
 
     Returns:
         `error`, `risk`, `excess_risk`, `gap`, `converged` and `stage_mu`, as in `cl.Result`, over the
-        grid's axes, `seed` and `stage`. A shorter curriculum repeats its last scores to the end.
+        grid's axes, `seed` and `stage`. A shorter curriculum repeats its last stage's results to the end.
 
     Example:
         >>> task = cl.tasks.GaussianMixture(dim=10)
@@ -61,6 +63,28 @@ def sweep(
         >>> dict(cl.sweep(build, grid={"mu": [0.1, 1.0]}, seeds=8)["error"].sizes)
         {'mu': 2, 'seed': 8, 'stage': 1}
     """
+    results, failed = run_sweep(build, grid, seeds, solver, keep_params, chunk_size, progress, _WASTE)
+    if failed:
+        warnings.warn(
+            f"{failed:,} of {results['converged'].size:,} stages did not converge; `converged` marks them. "
+            "With Exact, standardise the features, raise mu or enable float64. Otherwise tune the step size.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return results
+
+
+def run_sweep(
+    build: Any,
+    grid: Any,
+    seeds: Any,
+    solver: Solver | None,
+    keep_params: bool,
+    chunk_size: int | None,
+    progress: bool | None,
+    waste: float,
+) -> tuple["xr.Dataset", int]:
+    """The results, and the number of stages that failed."""
     # Imported here to keep `import cl_theory` light.
     import xarray as xr
 
@@ -69,7 +93,8 @@ def sweep(
     axes, seed_values = read_axes(grid), read_seeds(seeds)
     if chunk_size is not None:
         chunk_size = min(_checks.whole("chunk_size", chunk_size, 1), len(seed_values))
-    plan = make_plan(build_points(build, axes), solver)
+    curricula = build_points(build, axes)
+    plan = make_plan(curricula, solver, waste)
 
     sizes = {name: len(axis.values) for name, axis in axes.items()}
     shape = (math.prod(sizes.values()), len(seed_values), len(plan.levels))
@@ -78,22 +103,19 @@ def sweep(
         execute(plan, seed_values, chunk_size or default_chunk_size(plan), results, advance)
 
     failed = np.count_nonzero(~results["converged"])
-    if failed:
-        warnings.warn(
-            f"{failed:,} of {math.prod(shape):,} stages did not converge; `converged` marks them. With "
-            "Exact, standardise the features, raise mu or enable float64. With Descent, tune the step.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
+    for point, curriculum in enumerate(curricula):
+        for array in results.values():
+            array[point, :, len(curriculum) :] = array[point, :, len(curriculum) - 1, None]
 
     dims = (*axes, "seed", "stage", "feature", "output")
     shaped = {name: array.reshape(*sizes.values(), *array.shape[1:]) for name, array in results.items()}
     labels = {name: (name, axis.labels) for name, axis in axes.items()}
-    return xr.Dataset(
+    dataset = xr.Dataset(
         {name: (dims[: array.ndim], array) for name, array in shaped.items()},
         coords={**labels, "seed": seed_values, "stage": np.arange(len(plan.levels))},
         attrs={"format_version": FORMAT_VERSION},
     )
+    return dataset, int(failed)
 
 
 def _allocate(shape: tuple[int, ...], params: set[Any], keep_params: bool) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from cl_theory._curriculum.step import Outcome
 
 MAX_POINTS = 100_000
 MAX_SEEDS = 100_000_000
-_RESERVED = ("seed", "stage", "feature", "output", *Outcome._fields)
+_RESERVED = ("seed", "stage", "feature", "output", "mean", "low", "high", "sem", *Outcome._fields)
 
 
 class Axis(NamedTuple):
@@ -46,12 +46,20 @@ def _read_axis(name: str, given: Any) -> Axis:
         values = list(itertools.islice(given, MAX_POINTS + 1))
         values = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
         plain = any(all(isinstance(value, kind) for value in values) for kind in (str, int | float))
-        labels = np.array(values) if plain else np.fromiter(values, object, len(values))
+        labels = np.array(values) if plain else np.fromiter(map(_label, values), object, len(values))
     if not values:
         raise ValueError(f"Grid axis {name!r} is empty. Give it at least one value.")
     if labels.dtype != object and len(set(values)) < len(values):
         raise ValueError(f"Grid axis {name!r} repeats a value, so its labels are ambiguous. List each once.")
     return Axis(values, labels)
+
+
+def _label(value: Any) -> Any:
+    """Labels must be hashable, so lists and arrays become tuples."""
+    value = value.tolist() if isinstance(value, np.ndarray | jax.Array) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_label, value))
+    return value if isinstance(value, Hashable) else repr(value)
 
 
 def read_seeds(seeds: int | Iterable[int]) -> np.ndarray:

@@ -20,8 +20,6 @@ from cl_theory._pytree import Stack, identity, signature, stack
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks import Task
 
-# A sweep repeats each program many times, so it accepts less padding than a single run does.
-_WASTE = 1.5
 _TASKS_A_DRAW = 16
 _STACKABLE = 2**16  # Arrays larger than this are tables, which are not worth copying to share a draw.
 
@@ -54,7 +52,7 @@ class Plan(NamedTuple):
         return [job for level in self.levels for draw in level for jobs in draw.jobs for job in jobs]
 
 
-def make_plan(curricula: Sequence[Curriculum], solver: Solver | None) -> Plan:
+def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: float) -> Plan:
     depth = max(map(len, curricula))
     stages: list[Stage] = []
     for curriculum in curricula:
@@ -63,7 +61,7 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None) -> Plan:
             *curriculum,
             *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum))),
         ]
-    steps = prepare(stages, solver, _WASTE)
+    steps = prepare(stages, solver, waste)
 
     roots = {identity(step.task): step.task for step in steps[::depth]}
     numbers = {key: number for number, key in enumerate(roots)}

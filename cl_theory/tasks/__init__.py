@@ -4,5 +4,6 @@ from cl_theory.tasks._base import Score, Task
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._linear_regression import LinearRegression
+from cl_theory.tasks._sphere_regression import SphereRegression
 
-__all__ = ["Dataset", "GaussianMixture", "LinearRegression", "Score", "Task"]
+__all__ = ["Dataset", "GaussianMixture", "LinearRegression", "Score", "SphereRegression", "Task"]

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,15 +13,18 @@ from cl_theory import _checks
 from cl_theory._losses import get_loss, output_shape
 from cl_theory._numerics import matmul
 from cl_theory._pytree import as_array, assign, pytree, static
-from cl_theory.tasks._base import Score
+from cl_theory._solve.least import least_loss
+from cl_theory._solve.problem import Problem, make_problem
+from cl_theory.tasks._base import Constants, Score
 from cl_theory.tasks._shuffle import shuffled_prefix
 
 
 @pytree
-class Dataset:
+class Dataset(Constants):
     """Training rows that stages draw from without replacement, and held-out rows that score them.
 
-    The best risk is unknown, so the excess risk is NaN.
+    The best risk on new rows is unknown, so the excess risk is NaN. For `cl.bounds` and `cl.transfer`,
+    the training rows stand for the distribution.
 
     Args:
         x: Features, (rows, d). Add a constant column for an intercept.
@@ -79,6 +83,15 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset(rows={self.rows}, test_rows={self.test_rows}, loss={self.loss!r})"
 
+    @property
+    def optimal_loss(self) -> Array:
+        """L* on the training rows, rounded up."""
+        return least_loss(training_problem(self)).upper
+
+    def _input_squares(self) -> tuple[Any, Any]:
+        squares = jnp.sum(self.x**2, axis=1)
+        return jnp.sum(squares) / self.rows, jnp.max(squares)
+
     def init(self, key: Array) -> Array:
         outputs = (self.classes,) if self.classes else self.y.shape[1:]
         return jnp.zeros((self.x.shape[1], *outputs), self.x.dtype)
@@ -110,6 +123,15 @@ class Dataset:
         if self.classes and self.loss == "squared":
             return (y[:, None] == jnp.arange(self.classes)).astype(y.dtype)
         return y
+
+
+def training_problem(task: Dataset, counts: Array | None = None) -> Problem:
+    """The mean loss on the training rows, each counted once or as often as `counts` says."""
+    anchor = task.init(jax.random.key(0))
+    weights = (jnp.arange(len(task.x)) < task.rows) * (1 if counts is None else counts)
+    return make_problem(
+        get_loss(task.loss), task.x, task._targets(task.y), weights.astype(anchor.dtype), anchor, None
+    )[0]
 
 
 def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:

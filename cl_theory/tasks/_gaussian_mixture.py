@@ -8,15 +8,16 @@ from jax import Array, lax
 
 from cl_theory import _checks
 from cl_theory._losses import get_loss
+from cl_theory._numerics import norm
 from cl_theory._pytree import as_leaf, assign, pytree, static
-from cl_theory.tasks._base import MAX_DIM, Score, normal_rows
+from cl_theory.tasks._base import MAX_DIM, Constants, Score, normal_rows
 from cl_theory.tasks._normal_risk import NORMAL_RISKS, normal_cdf
 
 _TINY = 1e-9  # Keeps ratios finite when there is no noise or the parameters are zero.
 
 
 @pytree
-class GaussianMixture:
+class GaussianMixture(Constants):
     """y is uniform on ±1, and x = y·margin·u + noise·g for a unit vector u and standard normal g.
 
     Errors and risks are exact, so no test set is drawn.
@@ -69,6 +70,15 @@ class GaussianMixture:
         """The parameters of least risk."""
         return self._best_length() * self.direction
 
+    @property
+    def optimal_loss(self) -> Array:
+        """L*, the least risk."""
+        best = lax.stop_gradient(self._best_length())
+        return self._risk(best, best)
+
+    def _input_squares(self) -> tuple[Any, Any]:
+        return self.margin**2 + self.dim * self.noise**2, jnp.where(self.noise > 0, jnp.inf, self.margin**2)
+
     def init(self, key: Array) -> Array:
         return jnp.zeros(self.dim)
 
@@ -78,13 +88,10 @@ class GaussianMixture:
         return y[:, None] * (self.margin * self.direction) + self.noise * draws[:, :-1], y
 
     def evaluate(self, params: Array) -> Score:
-        along, squared = jnp.sum(params * self.direction), jnp.sum(params**2)
-        # The square root has no derivative at zero, where every curriculum starts.
-        length = jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+        along, length = jnp.sum(params * self.direction), norm(params)
         risk = self._risk(along, length)
-        best = lax.stop_gradient(self._best_length())
         error = normal_cdf(-self.margin * along / jnp.maximum(self.noise * length, _TINY * length + _TINY**2))
-        return Score(error, risk, risk - self._risk(best, best))
+        return Score(error, risk, risk - self.optimal_loss)
 
     def _risk(self, along: Array, length: Array) -> Array:
         return NORMAL_RISKS[self.loss](self.margin * along, jnp.maximum(self.noise * length, _TINY))

@@ -9,11 +9,11 @@ from jax import Array, lax
 from cl_theory import _checks
 from cl_theory._numerics import matmul
 from cl_theory._pytree import as_array, as_leaf, assign, pytree
-from cl_theory.tasks._base import Score, normal_rows
+from cl_theory.tasks._base import Constants, Score, normal_rows
 
 
 @pytree
-class LinearRegression:
+class LinearRegression(Constants):
     """x ~ N(0, covariance) and y = ⟨optimum, x⟩ + noise·g, with the half squared loss and exact risks.
 
     Attributes:
@@ -28,13 +28,11 @@ class LinearRegression:
     noise: Any = 0.1
 
     def __post_init__(self) -> None:
-        optimum = _checks.finite("optimum", self.optimum)
-        if optimum.ndim != 1 or optimum.size == 0:
-            raise ValueError(f"optimum has shape {optimum.shape}. Pass a vector with one entry a feature.")
+        optimum = check_optimum(self.optimum)
         covariance = _check_covariance(1.0 if self.covariance is None else self.covariance, optimum.size)
         assign(
             self,
-            optimum=as_array(optimum),
+            optimum=optimum,
             covariance=covariance,
             noise=as_leaf(_checks.size("noise", self.noise)),
         )
@@ -42,6 +40,14 @@ class LinearRegression:
     @property
     def loss(self) -> str:
         return "squared"
+
+    @property
+    def optimal_loss(self) -> Array:
+        """L*, the least risk."""
+        return jnp.asarray(self.noise**2 / 2)
+
+    def _input_squares(self) -> tuple[Any, Any]:
+        return jnp.trace(self.covariance) if self.covariance.ndim == 2 else jnp.sum(self.covariance), jnp.inf
 
     def init(self, key: Array) -> Array:
         return jnp.zeros_like(self.optimum)
@@ -58,8 +64,15 @@ class LinearRegression:
         offset = params - self.optimum
         scaled = matmul(self.covariance, offset) if self.covariance.ndim == 2 else self.covariance * offset
         excess = jnp.maximum(jnp.sum(offset * scaled), 0) / 2
-        risk = excess + self.noise**2 / 2
+        risk = excess + self.optimal_loss
         return Score(jnp.sqrt(2 * risk), risk, excess)
+
+
+def check_optimum(optimum: Any) -> Array:
+    optimum = _checks.finite("optimum", optimum)
+    if optimum.ndim != 1 or optimum.size == 0:
+        raise ValueError(f"optimum has shape {optimum.shape}. Pass a vector with one entry a feature.")
+    return as_array(optimum)
 
 
 def _root(covariance: Array) -> Array:

@@ -1,0 +1,58 @@
+"""The theory's stochastic gradient descent."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory import _checks
+from cl_theory._losses import KinkedLoss
+from cl_theory._pytree import as_leaf, assign, pytree
+from cl_theory._solve import Fit
+from cl_theory._solvers.base import Batch
+from cl_theory._solvers.objective import StageObjective
+from cl_theory.tasks import Task
+
+
+@pytree
+class SGD:
+    """One pass from the anchor, a fresh example a step, returning the mean of the iterates before each step.
+
+    There is no penalty: short steps keep the iterates near the anchor. It minimises no objective of the
+    sample, so its gap is NaN, and it counts as converged while its iterates stay finite.
+
+    Attributes:
+        step_size: η. None takes the theory's from the stage's μ: 2/(μn) for the hinge and absolute losses,
+            which is r/(ρ√n) at `bounds.lipschitz_mu`, and 1/(μn) for smooth ones. Each meets its bound.
+    """
+
+    step_size: Any = None
+
+    def __post_init__(self) -> None:
+        if self.step_size is not None:
+            assign(self, step_size=as_leaf(_checks.size("step_size", self.step_size)))
+
+    def check(self, stage: Any) -> None:
+        if self.step_size is None and isinstance(stage.mu, float) and stage.mu == 0:
+            raise ValueError("mu = 0 gives SGD an infinite step. Use a positive mu, or set step_size.")
+
+    def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
+        objective, n = StageObjective(task, batch, anchor, mu), jnp.sum(batch.weights)
+        factor = 2 if isinstance(objective.loss, KinkedLoss) else 1
+        step_size = factor / (objective.mu * n) if self.step_size is None else self.step_size
+
+        # Sums of offsets from the anchor keep their digits when the anchor is large.
+        def step(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
+            (offset, total), weight = carry, batch.weights[row]
+            gradient = jax.grad(objective.mean_loss)(anchor + offset, row[None])
+            return (
+                offset - (weight * step_size * gradient).astype(anchor.dtype),
+                total + weight * offset,
+            ), None
+
+        zero = jnp.zeros_like(anchor)
+        w = anchor + lax.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
+        return objective.finish(
+            w, jnp.full_like(mu, jnp.nan), jnp.isfinite(objective.value(w)), n.astype(jnp.int32)
+        )

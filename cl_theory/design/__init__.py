@@ -1,0 +1,9 @@
+"""Designing a curriculum: which tasks, in which order, with how many examples and which μ."""
+
+from cl_theory.design._allocation import allocate
+from cl_theory.design._curriculum import curriculum, source_scores
+from cl_theory.design._gradient import Tuned, tune
+from cl_theory.design._order import Order, best_order
+from cl_theory.design._pilot import choose_mu
+
+__all__ = ["Order", "Tuned", "allocate", "best_order", "choose_mu", "curriculum", "source_scores", "tune"]

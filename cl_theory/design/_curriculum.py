@@ -1,0 +1,164 @@
+"""From a set of tasks and a budget to a curriculum: the theory proposes, and pilot runs decide."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import Curriculum, Stage, common_params
+from cl_theory.design._allocation import allocate, check_prices
+from cl_theory.design._order import best_of_each_length, check_search
+from cl_theory.design._pilot import input_square, pilot_sweep, tune_each
+from cl_theory.tasks import Dataset, Task
+from cl_theory.transfer._landscapes import check_convex, landscape
+from cl_theory.transfer._pointwise import excess_risks, root_mean_square
+
+Score = Literal["loss", "radius"]
+_PILOT_MODELS = 8
+
+
+def source_scores(
+    sources: Sequence[Task], target: Task, n: int, *, by: Score = "loss", alpha: float = 0.5
+) -> np.ndarray:
+    """How far each source is from the target. Lower is better.
+
+    Pilot models are trained on n examples of each source. `by="loss"` gives their mean excess risk on the
+    target, and `by="radius"` the root mean square of r. The loss ranks sources better in our measurements.
+    """
+    tasks = _check_tasks(sources, target, by)
+    alpha = float(_checks.size("alpha", alpha))
+    sizes = np.minimum(_checks.whole("n", n, 1), _limits(tasks[:-1])).astype(int)
+    return _distances(tasks[:-1], _pilot_models(tasks[:-1], sizes), [target], by, alpha)[:, 0]
+
+
+def curriculum(
+    sources: Sequence[Task],
+    target: Task,
+    budget: float,
+    *,
+    prices: ArrayLike | None = None,
+    by: Score = "loss",
+    alpha: float = 0.5,
+    in_order: bool = False,
+    seeds: int = 64,
+) -> Curriculum:
+    """Choose which sources to use, their order, their numbers of examples and their values of μ.
+
+    Pilot models give a cost c for each step between two tasks. For each number of sources, dynamic
+    programming finds the order with the least unrolled bound, Σ α^(T − t)·c/√n, at its best split of the
+    budget. The bound is blind to how noisy a task is, so each order is tried with that split and with an
+    even one, and `choose_mu`'s pilot runs pick the winner. Their examples are not charged to the budget.
+
+    Args:
+        sources: Up to 19 tasks, or more with `in_order`.
+        target: The last task. A `Dataset`'s test rows are not used.
+        budget: The total price of the curriculum's examples.
+        prices: The price of an example of each source, and then of the target. None is 1 for all.
+        by: "loss" takes for c the root of a pilot model's excess risk on the next task, and "radius" takes
+            r times the size of that task's inputs.
+        alpha: The α of the bound.
+        in_order: Keep the sources' order, and choose only which to drop.
+        seeds: Pilot runs for each candidate.
+    """
+    tasks = _check_tasks(sources, target, by)
+    check_search(len(tasks), alpha, in_order)
+    _checks.whole("seeds", seeds, 1, 1_000_000)
+    price = np.ones(len(tasks)) if prices is None else check_prices(prices, len(tasks))
+    budget, limits = float(_checks.size("budget", budget)), _limits(tasks)
+    if budget < price[-1]:
+        raise ValueError(
+            f"A budget of {budget:g} buys no example of the target, which costs {price[-1]:g}. Raise it."
+        )
+
+    sizes = np.clip(budget / min(len(tasks), 4) // price, 1, limits).astype(int)
+    models = _pilot_models(tasks, sizes)
+    steps = _distances(tasks, models, tasks, by, alpha)
+    first = np.array([_distances([task], 0 * models[:1], [task], by, alpha)[0, 0] for task in tasks])
+    if by == "loss":
+        steps, first = np.sqrt(steps), np.sqrt(first)
+    else:
+        input_sizes = np.sqrt([input_square(task) for task in tasks])
+        steps, first = steps * input_sizes, first * input_sizes
+
+    # At the best split, the bound is (Σ (α^(T − t)·c)^⅔ · price^⅓)^(3/2) / √budget, a sum of the same form.
+    orders = best_of_each_length(
+        np.cbrt(steps**2 * price), np.cbrt(first**2 * price), alpha ** (2 / 3), in_order
+    )
+    splits: set[Any] = {((len(tasks) - 1,), (int(min(budget // price[-1], limits[-1])),))}
+    for order in orders[1:]:
+        chosen = list(order.tasks)
+        if order.value < np.inf and price[chosen].sum() <= budget:
+            bound = (
+                np.append(first[chosen[0]], steps[chosen[:-1], chosen[1:]])
+                * alpha ** np.arange(len(chosen))[::-1]
+            )
+            for coefficients in (bound, price[chosen] ** -0.5):  # The second spends alike on every stage.
+                n = allocate(coefficients, budget, prices=price[chosen], limits=limits[chosen])
+                splits.add((order.tasks, tuple(n.tolist())))
+
+    candidates = [
+        Curriculum(Stage(tasks[i], n) for i, n in zip(*split, strict=True)) for split in sorted(splits)
+    ]
+    tuned, risks = tune_each(candidates, None, seeds)
+    return tuned[risks.argmin()]
+
+
+def _check_tasks(sources: Sequence[Task], target: Task, by: str) -> list[Task]:
+    if by not in ("loss", "radius"):
+        raise ValueError(f"Unknown score {by!r}. Use by='loss' or by='radius'.")
+    if not isinstance(sources, Sequence) or not sources:
+        raise ValueError("sources must be a list of at least one task. For the target alone, use choose_mu.")
+    tasks = [*sources, target]
+    common_params(tasks)
+    if by == "radius":
+        check_convex(*tasks)
+    return tasks
+
+
+def _limits(tasks: Sequence[Task]) -> np.ndarray:
+    return np.array([task.rows if isinstance(task, Dataset) else np.inf for task in tasks], float)
+
+
+def _pilot_models(tasks: Sequence[Task], sizes: np.ndarray) -> np.ndarray:
+    """A few models for each task, at μ = E‖x‖²/n, which does not depend on the features' units."""
+
+    def build(index: int) -> Curriculum:
+        task, n = tasks[index], int(sizes[index])
+        return Curriculum([Stage(task, n, input_square(task) * common_params([task]).shape[0] / n)])
+
+    return pilot_sweep(build, {"index": range(len(tasks))}, _PILOT_MODELS, keep_params=True)["params"].values[
+        :, :, 0
+    ]
+
+
+def _distances(
+    sources: Sequence[Task], models: np.ndarray, targets: Sequence[Task], by: str, alpha: float
+) -> np.ndarray:
+    """Entry [i, j] is the score of source i's models on target j."""
+    if by == "radius":
+        starts, ends = [landscape(task) for task in sources], [landscape(task) for task in targets]
+        share = jnp.asarray(alpha, models.dtype)
+        pairs = [
+            [root_mean_square(a, b, ws, share) for b in ends] for a, ws in zip(starts, models, strict=True)
+        ]
+        # Where no witness is certified, the lower end is the only figure there is.
+        return np.array([[r.upper if np.isfinite(r.upper) else r.lower for r in row] for row in pairs], float)
+
+    flat = models.reshape(-1, *models.shape[2:])
+    columns: list[Any] = []
+    for task in targets:
+        scores = (
+            excess_risks(landscape(task), flat) if isinstance(task, Dataset) else _exact_excess(task, flat)
+        )
+        columns.append(np.asarray(scores, float).reshape(len(models), -1).mean(axis=1))
+    return np.maximum(np.column_stack(columns), 0)
+
+
+@jax.jit
+def _exact_excess(task: Task, ws: jax.Array) -> jax.Array:
+    score = jax.vmap(task.evaluate)(ws)
+    return jnp.where(jnp.isnan(score.excess_risk), score.risk, score.excess_risk)

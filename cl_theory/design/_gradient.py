@@ -1,0 +1,97 @@
+"""Tuning a curriculum by gradient descent through its stages."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from cl_theory import _checks
+from cl_theory._curriculum.run import run
+from cl_theory._curriculum.stage import Curriculum, check_curriculum
+from cl_theory._numerics import select
+from cl_theory._solvers.base import Solver
+from cl_theory._sweep.api import ConvergenceWarning
+from cl_theory.design._pilot import for_validation, with_mus
+
+
+class Tuned(NamedTuple):
+    """The tuned curriculum, the settings that build it, and the validation risk before each step."""
+
+    curriculum: Curriculum
+    settings: Any
+    risks: Array
+
+
+def tune(
+    build: Callable[[Any], Curriculum] | Curriculum,
+    key: Array,
+    start: Any = None,
+    *,
+    steps: int = 200,
+    batch_size: int = 16,
+    optimizer: optax.GradientTransformation | None = None,
+    solver: Solver | None = None,
+) -> Tuned:
+    """Minimise the last stage's validation risk over a curriculum's numbers, on fresh draws at each step.
+
+    A `Dataset` target is scored on 30% of its training rows, never on its test rows. Keep the target fixed
+    in `build`, or the descent will simply make it easier.
+
+    Args:
+        build: Makes a Curriculum from a pytree of settings. Keep a positive number positive by making its
+            logarithm the setting. A Curriculum in place of a function has every μ tuned in that way.
+        key: Decides the draws.
+        start: The first settings, if `build` is a function.
+        steps: The number of updates.
+        batch_size: Runs averaged in each update.
+        optimizer: None is Adam with a step that falls from 0.1, which suits settings of about unit scale.
+        solver: As in `cl.run`.
+    """
+    if isinstance(build, Curriculum):
+        make, start = _by_log_mu(build, start)
+    elif start is None:
+        raise ValueError("A build function needs its first settings. Pass start=, a pytree of numbers.")
+    else:
+        make = build
+    steps, batch_size = _checks.whole("steps", steps, 1), _checks.whole("batch_size", batch_size, 1)
+    start = jax.tree.map(lambda leaf: jnp.asarray(_checks.finite("start", leaf), float), start)
+    check_curriculum(make(start))
+    descent = optimizer or optax.adam(optax.cosine_decay_schedule(0.1, steps))
+
+    def risk(settings: Any, keys: Array) -> Array:
+        curriculum = for_validation(make(settings))
+        return jnp.mean(jax.vmap(lambda key: run(curriculum, key, solver).risk[-1])(keys))
+
+    def step(carry: tuple[Any, Any], keys: Array) -> tuple[tuple[Any, Any], tuple[Array, Array]]:
+        settings, state = carry
+        value, gradient = jax.value_and_grad(risk)(settings, keys)
+        updates, state = descent.update(gradient, state, settings)
+        usable = jnp.isfinite(value + optax.tree.norm(gradient))
+        return select(usable, (optax.apply_updates(settings, updates), state), carry), (value, usable)
+
+    keys = jax.random.split(_checks.key(key), (steps, batch_size))
+    (settings, _), (risks, usable) = lax.scan(step, (start, descent.init(start)), keys)
+    if not _checks.is_traced(usable) and not usable.all():
+        warnings.warn(
+            f"{np.sum(~usable)} of {steps} steps met NaN and were skipped. Make every setting valid at any "
+            "value, for example by tuning the logarithm of mu.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return Tuned(make(settings), settings, risks)
+
+
+def _by_log_mu(curriculum: Curriculum, start: Any) -> tuple[Callable[[Array], Curriculum], Array]:
+    if start is not None:
+        raise ValueError(
+            "A Curriculum starts from its own values of mu. Leave start out, or pass a function."
+        )
+    mus = [stage.mu for stage in curriculum]
+    if not all(_checks.is_traced(mu) or (isinstance(mu, float) and 0 < mu < np.inf) for mu in mus):
+        raise ValueError("Tuning starts from each stage's mu. Make every one a finite, positive number.")
+    return lambda log_mus: with_mus(curriculum, jnp.exp(log_mus)), jnp.log(jnp.array(mus))

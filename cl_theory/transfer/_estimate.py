@@ -1,0 +1,99 @@
+"""r for non-convex tasks, where only witnesses can be found."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import common_params
+from cl_theory._numerics import norm, select
+from cl_theory.tasks import Task
+
+
+class Estimate(NamedTuple):
+    """The distance to the nearest witness found, or infinity, and that witness. There is no lower bound."""
+
+    upper_estimate: Array
+    witness: Array
+
+
+def estimate_radius(
+    source: Task,
+    target: Task,
+    params: ArrayLike,
+    key: Array,
+    alpha: ArrayLike = 0.5,
+    *,
+    starts: int = 16,
+    steps: int = 1000,
+    learning_rate: ArrayLike = 0.05,
+) -> Estimate:
+    """An upper estimate of r(params; α) for any tasks whose `evaluate` can be differentiated.
+
+    Adam runs from many starts around `params`, on the target's risk plus a pull towards `params`. The pull
+    strengthens while a run meets the condition, and weakens while it does not. Where a task does not know its
+    excess risk, its least risk is estimated by descents too, and the result is then not even a true bound.
+    """
+    like = common_params([source, target])
+    w = jnp.asarray(_checks.finite("params", params), like.dtype)
+    if w.shape != like.shape:
+        raise ValueError(f"The parameters have shape {w.shape}, but these tasks need the shape {like.shape}.")
+    numbers = _checks.size("alpha", alpha), _checks.size("learning_rate", learning_rate)
+    sizes = _checks.whole("starts", starts, 1, 100_000), _checks.whole("steps", steps, 1)
+    return _estimate(*sizes, source, target, w, _checks.key(key), *(jnp.asarray(x, w.dtype) for x in numbers))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _estimate(
+    starts: int, steps: int, source: Task, target: Task, w: Array, key: Array, alpha: Array, rate: Array
+) -> Estimate:
+    source, target, w, alpha = lax.stop_gradient((source, target, w, alpha))
+    optimizer = optax.chain(optax.adam(optax.cosine_decay_schedule(1.0, steps)), optax.scale(rate))
+    spread = jnp.linspace(0, 1, starts, dtype=w.dtype) ** 2 * jnp.maximum(norm(w), 1) / w.size**0.5
+    origins = jax.vmap(lambda size, noise: w + size * noise)(
+        spread, jax.random.normal(key, (starts, *w.shape), w.dtype)
+    )
+
+    def descend(origin: Array, rule: Callable[..., tuple[Array, Any]], record: Any) -> Any:
+        """Run Adam on the gradients that `rule` gives, and return the record that it keeps."""
+
+        def step(carry: tuple[Array, Any, Any], _: None) -> tuple[tuple[Array, Any, Any], None]:
+            v, state, record = carry
+            gradient, record = rule(v, record)
+            updates, state = optimizer.update(gradient, state)
+            return (v + updates, state, record), None
+
+        return lax.scan(step, (origin, optimizer.init(origin), record), length=steps)[0][2]
+
+    def least_risk(task: Task) -> Array:
+        def rule(v: Array, least: Array) -> tuple[Array, Array]:
+            risk, gradient = jax.value_and_grad(lambda v: task.evaluate(v).risk)(v)
+            return gradient, jnp.fmin(least, risk)
+
+        score = task.evaluate(w)
+        return lax.cond(
+            jnp.isnan(score.excess_risk),
+            lambda: jnp.min(jax.vmap(lambda origin: descend(origin, rule, score.risk))(origins)),
+            lambda: score.risk - score.excess_risk,
+        )
+
+    level = least_risk(target) + alpha * (source.evaluate(w).risk - least_risk(source))
+    risk_and_gradient = jax.value_and_grad(lambda v: target.evaluate(v).risk)
+
+    def rule(v: Array, record: tuple[Array, Estimate]) -> tuple[Array, tuple[Array, Estimate]]:
+        pull, best = record
+        risk, gradient = risk_and_gradient(v)
+        best = select((risk <= level) & (norm(v - w) < best.upper_estimate), Estimate(norm(v - w), v), best)
+        return gradient + pull * (v - w), (pull * jnp.exp(jnp.where(risk <= level, 30, -30) / steps), best)
+
+    risk, gradient = risk_and_gradient(w)
+    pull = jnp.sum(gradient**2) / jnp.maximum(risk - level, 1e-12) / 4
+    nothing = Estimate(jnp.full_like(pull, jnp.inf), w * jnp.nan)
+    found = jax.vmap(lambda origin: descend(origin, rule, (pull, nothing))[1])(origins)
+    return jax.tree.map(lambda leaf: leaf[jnp.argmin(found.upper_estimate)], found)

@@ -1,0 +1,153 @@
+"""r at given parameters: once, over runs, over pairs of tasks, and over resamples."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import common_params
+from cl_theory._numerics import norm
+from cl_theory.tasks import Dataset, Task
+from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
+from cl_theory.transfer._search import Radius, distance_to_level, level_at
+
+_RUNS_AT_A_TIME = 64
+
+
+class Interval(NamedTuple):
+    """The two ends of a bracket or of a confidence interval."""
+
+    lower: Array
+    upper: Array
+
+
+def radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
+    """Bracket r(params; α) between two convex tasks, to a width of 0.1% where the precision allows.
+
+    The bracket is wider if a `Dataset`'s least risk is itself uncertain. `upper` is infinite if no witness
+    can be certified. Both ends can be differentiated.
+
+    Args:
+        source: The earlier task. For a `Dataset`, the training rows stand for the distribution.
+        target: The next task.
+        params: Usually the solution of the stage on `source`.
+        alpha: Zero or more. A vector of values gives r as a curve against α.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> r = cl.transfer.radius(source, target, jnp.array([-1.0, 0.0]), alpha=0.25)
+        >>> print(f"{r.lower:.2f} {r.upper:.2f}")
+        3.50 3.50
+    """
+    w, alpha = check_arguments([source, target], params, alpha, leading=0)
+    return _curve(landscape(source), landscape(target), w, alpha)
+
+
+def rms_radius(source: Task, target: Task, runs: ArrayLike, alpha: ArrayLike = 0.5) -> Interval:
+    """Bracket the root mean square of r over runs, which is the r that the convex bounds need.
+
+    `runs` stacks the parameters of many runs, such as `results["params"].sel(stage=0)` from a sweep with
+    `keep_params=True`. The other arguments are those of `radius`.
+    """
+    ws, alpha = check_arguments([source, target], runs, alpha, leading=1)
+    return root_mean_square(landscape(source), landscape(target), ws, alpha)
+
+
+def radius_matrix(tasks: Sequence[Task], params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
+    """`radius` for all pairs: entry [i, j] goes from task i, at `params[i]`, to task j."""
+    ws, alpha = check_arguments(tasks, params, _checks.scalar("alpha", alpha), leading=1)
+    if len(ws) != len(tasks):
+        raise ValueError(f"There are {len(tasks)} tasks but {len(ws)} sets of parameters. Give one a task.")
+    landscapes = [landscape(task) for task in tasks]
+    levels = _stack([level_at(source, w, alpha) for source, w in zip(landscapes, ws, strict=True)], axis=0)
+    return _stack(
+        [jax.vmap(distance_to_level, (None, 0, 0))(target, ws, levels) for target in landscapes], axis=1
+    )
+
+
+def bootstrap_radius(
+    source: Task,
+    target: Task,
+    params: ArrayLike,
+    key: Array,
+    alpha: ArrayLike = 0.5,
+    *,
+    resamples: int = 200,
+    level: float = 0.95,
+) -> Interval:
+    """A percentile interval for r, from resampling the training rows of each `Dataset` among the two tasks.
+
+    It shows how much r depends on the sample. It does not remove the bias of a small one, whose least risk
+    is too low: that needs many more rows than features.
+    """
+    w, alpha = check_arguments([source, target], params, alpha, leading=0)
+    if not any(isinstance(task, Dataset) for task in (source, target)):
+        raise ValueError(
+            "Neither task is a Dataset, so there is nothing to resample. Use cl.transfer.radius."
+        )
+    _checks.coverage(level)
+    keys = jax.random.split(_checks.key(key), (_checks.whole("resamples", resamples, 2, 1_000_000), 2))
+    lower, upper = _resample(source, target, w, alpha, keys)
+    tail = (1 - level) / 2
+    return Interval(
+        jnp.quantile(lower, tail, 0, method="lower"), jnp.quantile(upper, 1 - tail, 0, method="higher")
+    )
+
+
+@jax.jit
+def _resample(source: Task, target: Task, w: Array, alpha: Array, keys: Array) -> tuple[Array, Array]:
+    def resampled(task: Task, key: Array) -> Landscape:
+        if not isinstance(task, Dataset):
+            return landscape(task)
+        rows = len(task.x)
+        return landscape(task, jnp.bincount(jax.random.randint(key, (rows,), 0, rows), length=rows))
+
+    return lax.map(
+        lambda pair: _curve(resampled(source, pair[0]), resampled(target, pair[1]), w, alpha)[:2], keys
+    )
+
+
+@jax.jit
+def _curve(source: Landscape, target: Landscape, w: Array, alpha: Array) -> Radius:
+    if alpha.ndim:
+        return jax.vmap(_curve, (None, None, None, 0))(source, target, w, alpha)
+    return distance_to_level(target, w, level_at(source, w, alpha))
+
+
+@jax.jit
+def root_mean_square(source: Landscape, target: Landscape, ws: Array, alpha: Array) -> Interval:
+    ends = map_runs(lambda w: _curve(source, target, w, alpha)[:2], ws)
+    return Interval(*(jnp.apply_along_axis(norm, 0, end) / len(ws) ** 0.5 for end in ends))
+
+
+@jax.jit
+def excess_risks(target: Landscape, ws: Array) -> Array:
+    return map_runs(lambda w: target.excess(w)[0], ws)
+
+
+def map_runs(function: Any, ws: Array) -> Any:
+    """Map in whole batches. A shorter last batch would be compiled a second time."""
+    size = min(len(ws), _RUNS_AT_A_TIME)
+    filled = ws[jnp.arange(len(ws) + -len(ws) % size) % len(ws)]
+    return jax.tree.map(lambda leaf: leaf[: len(ws)], lax.map(function, filled, batch_size=size))
+
+
+def _stack(trees: Sequence[Any], axis: int) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
+
+
+def check_arguments(tasks: Sequence[Task], params: Any, alpha: Any, leading: int) -> tuple[Array, Array]:
+    check_convex(*tasks)
+    like = common_params(tasks)
+    params = _checks.finite("params", params)
+    if params.shape[leading:] != like.shape or params.size == 0:
+        wanted = (
+            f"a stack of parameters, each of shape {like.shape}" if leading else f"the shape {like.shape}"
+        )
+        raise ValueError(f"The parameters have shape {params.shape}, but these tasks need {wanted}.")
+    alpha = _checks.non_negative("alpha", _checks.finite("alpha", alpha))
+    return jnp.asarray(params, like.dtype), jnp.asarray(alpha, like.dtype)

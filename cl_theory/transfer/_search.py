@@ -1,0 +1,122 @@
+"""Bracket the distance from w to the set where a convex excess risk is at most some level.
+
+Let v(λ) minimise excess(v) + λ/2·‖v − w‖². Any v within the level bounds the distance from above, and by
+duality every λ bounds its square from below by ‖v − w‖² + 2(excess(v) − level)/λ.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory._bracket import Bracket, End
+from cl_theory._numerics import any_lane, norm, select
+from cl_theory.transfer._landscapes import Landscape
+
+_WIDTH = 1e-3  # The search ends once the bracket is this narrow, relative to its upper end.
+_MAX_TRIALS = 40
+
+
+class Radius(NamedTuple):
+    """lower ≤ r ≤ upper, and a witness: parameters at the distance `upper` that meet the condition."""
+
+    lower: Array
+    upper: Array
+    witness: Array
+
+
+class _State(NamedTuple):
+    bracket: Bracket
+    position: Array
+    latest: Array
+    found: Radius
+    strength: Array  # The λ that gave the lower bound.
+    active: Array
+
+
+class Level(NamedTuple):
+    """α times an excess risk on the source, with the least and the most that it may really be."""
+
+    value: Array
+    least: Array
+    most: Array
+
+
+def level_at(source: Landscape, w: Array, alpha: Array) -> Level:
+    value, error = source.excess(w)
+    least, most = jnp.maximum(value - error, 0), jnp.maximum(value + error + source.doubt, 0)
+    return Level(alpha * value, alpha * least, alpha * most)
+
+
+@jax.jit
+def distance_to_level(target: Landscape, w: Array, level: Level) -> Radius:
+    found, strength = _search(*lax.stop_gradient((target, w, level)))
+    # By the envelope theorem, r² has the derivative of the lower bound's formula with v and λ held still.
+    moves = jnp.isfinite(found.upper) & (found.upper > 0)
+    v = jnp.where(moves, found.witness, lax.stop_gradient(w))
+    squared = jnp.sum((v - w) ** 2) + 2 * (target.excess(v)[0] - level.value) / strength
+    change = (squared - lax.stop_gradient(squared)) * jnp.where(moves, 0.5 / found.upper, 0)
+    return Radius(found.lower + change, found.upper + change, found.witness)
+
+
+def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
+    # A witness must be within `sure`. No point above `possible` can be one.
+    sure, possible = level.least - target.doubt, level.most
+    (at_w, error_at_w), gradient = jax.value_and_grad(target.excess, has_aux=True)(w)
+    top, zero = at_w + error_at_w, jnp.zeros_like(at_w)
+    aim = jnp.where(sure >= 0, sure, possible)
+
+    def odds(value: Array) -> Array:
+        """A scale for the excess on which it is nearly linear in log λ."""
+        return jnp.log(jnp.maximum(value, 0)) - jnp.log(jnp.maximum(top - value, 0))
+
+    def witnessed(found: Radius, bracket: Bracket) -> Radius:
+        """By convexity, the point between the ends at which their chord meets the level is a witness."""
+        below, above = bracket
+        share = jnp.nan_to_num(jnp.clip((sure - below.value) / (above.value - below.value), 0, 1))
+        v = below.params + share * (above.params - below.params)
+        better = (below.value <= sure) & (norm(v - w) < found.upper)
+        return select(better, Radius(found.lower, norm(v - w), v), found)
+
+    def attempt(state: _State, passes: Array) -> _State:
+        mu = jnp.exp(state.position)
+        tol = _WIDTH / 8 * mu * jnp.maximum(state.found.lower, guess) ** 2
+        v, gap = target.proximal(w, mu, state.latest, tol, state.active)
+        value, error = target.excess(v)
+        squared = jnp.sum((v - w) ** 2) * (1 - 8 * jnp.finfo(w.dtype).eps)
+        lower = jnp.sqrt(jnp.maximum(squared + 2 * (value - error - gap - possible) / mu, 0))
+        found, strength = select(
+            lower > state.found.lower, (state.found._replace(lower=lower), mu), (state.found, state.strength)
+        )
+
+        sign = jnp.abs(jnp.nan_to_num(odds(value + error) - odds(aim), posinf=jnp.inf, neginf=-jnp.inf))
+        sign = jnp.where(value + error <= aim, -sign, jnp.maximum(sign, 1e-30))
+        bracket = state.bracket.add(End(state.position, sign, v, value + error))
+        found = witnessed(found, bracket)
+        # Once the excess is lost in its rounding, a smaller λ adds nothing.
+        spent = ~jnp.isfinite(bracket.below.position) & (value <= error + gap / 4) & (passes > 2)
+        active = (found.lower < (1 - _WIDTH) * found.upper) & (bracket.width > _WIDTH) & ~spent
+        return select(
+            state.active, _State(bracket, bracket.next_position(passes), v, found, strength, active), state
+        )
+
+    # A linear risk would need this distance and this λ. A convex one needs a larger distance, a smaller λ.
+    guess = (top - aim) / norm(gradient)
+    position = jnp.log(norm(gradient) / guess / 2)
+    bracket = Bracket.between((target.minimiser(w), zero), (w, top))
+    found = witnessed(Radius(zero, zero + jnp.inf, w * jnp.nan), bracket)
+    found = select(top <= sure, Radius(zero, zero, w), found)
+    start = _State(bracket, position, w, found, zero + 1, (found.upper > 0) & jnp.isfinite(position))
+    end, _ = lax.while_loop(
+        lambda carry: any_lane(carry[0].active) & (carry[1] < _MAX_TRIALS),
+        lambda carry: (attempt(*carry), carry[1] + 1),
+        (start, jnp.int32(0)),
+    )
+    found = end.found._replace(lower=jnp.minimum(end.found.lower, end.found.upper))
+    valid = jnp.isfinite(top + possible) & (possible >= 0)
+    # The ends' interpolation gives the multiplier more accurately than any one trial.
+    below, above = end.bracket
+    crossing = below.position + end.bracket.width * below.sign / (below.sign - above.sign)
+    strength = jnp.where(jnp.isfinite(crossing), jnp.exp(crossing), end.strength)
+    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), found), strength

@@ -1,0 +1,156 @@
+"""The paper's r, which must hold at every w."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import common_params
+from cl_theory._numerics import norm
+from cl_theory.tasks import Task
+from cl_theory.transfer._landscapes import Cone, Landscape, Quadratic, check_convex, landscape
+from cl_theory.transfer._search import distance_to_level, level_at
+
+_DIRECTIONS, _CLIMBS = 4, 8
+_SCALES = (0.0, 0.3, 1.0, 3.0, 10.0, 100.0, 1e3, 1e4)
+_FAR = 1e4
+
+
+class WorstCase(NamedTuple):
+    """lower ≤ the supremum of r ≤ upper, and the parameters with the largest r that was found.
+
+    Both ends are infinite if the supremum is. If only `upper` is, no bound from above is known.
+    """
+
+    lower: Array
+    upper: Array
+    params: Array
+
+
+class Counterexample(NamedTuple):
+    """Whether the claim was broken, the parameters that broke it or came closest, and their least r."""
+
+    found: Array
+    params: Array
+    radius: Array
+
+
+def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5) -> WorstCase:
+    """The supremum of r(w; α) over all w, for convex tasks.
+
+    It is infinite if, along some direction, the target's excess risk grows faster than α times the
+    source's. For two squared losses, or two `SphereRegression`s with the same loss, that test and the
+    finite value are exact. For other pairs, directions and parameters are searched from random starts.
+    """
+    return _global_radius(*_prepare(source, target, key, alpha))
+
+
+def counterexample(
+    source: Task, target: Task, radius: ArrayLike, key: Array, alpha: ArrayLike = 0.5
+) -> Counterexample:
+    """Search for parameters at which convex tasks break a claimed (r, α) condition.
+
+    A find is certified by the lower end of r's bracket. Finding none proves nothing.
+    """
+    claim = _checks.size("radius", radius)
+    return _counterexample(*_prepare(source, target, key, alpha), claim)
+
+
+def _prepare(
+    source: Task, target: Task, key: Array, alpha: ArrayLike
+) -> tuple[Landscape, Landscape, Array, Array, Array]:
+    check_convex(source, target)
+    like = common_params([source, target])
+    alpha = jnp.asarray(_checks.size("alpha", alpha), like.dtype)
+    return landscape(source), landscape(target), jnp.zeros(like.shape, like.dtype), alpha, _checks.key(key)
+
+
+@jax.jit
+def _global_radius(source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array) -> WorstCase:
+    points, lowers, infinite, ceiling = _explore(source, target, zero, alpha, key, 0.0)
+    best = jnp.nanargmax(lowers)
+    lower = jnp.where(infinite, jnp.inf, jnp.minimum(lowers[best], ceiling))
+    return WorstCase(lower, jnp.where(infinite, jnp.inf, ceiling), points[best])
+
+
+@jax.jit
+def _counterexample(
+    source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array, claim: Array
+) -> Counterexample:
+    points, lowers, _, _ = _explore(source, target, zero, alpha, key, claim)
+    broken = lowers > claim * (1 + 1e-5)  # A claim that is exact up to its own rounding stands.
+    # The nearest one says the most about parameters that training might reach.
+    nearest = jnp.argmin(jnp.where(broken, jax.vmap(norm)(points - source.minimiser(zero)), jnp.inf))
+    best = jnp.where(broken.any(), nearest, jnp.nanargmax(lowers))
+    return Counterexample(broken.any(), points[best], lowers[best])
+
+
+def _explore(
+    source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array, claim: ArrayLike
+) -> tuple[Array, Array, Array, Array]:
+    """Points and their least r, whether the supremum is infinite, and its bound from above if it is not."""
+    source, target, alpha = lax.stop_gradient((source, target, alpha))
+    centre = source.minimiser(zero)
+    shift = norm(target.minimiser(centre) - centre)
+    unit = jnp.where(shift + claim > 0, shift + claim, 1)
+    randoms = jax.random.normal(key, (4 * _DIRECTIONS, *zero.shape), zero.dtype)
+
+    # Where the condition holds far away in every direction, shifting w by `shift` meets it everywhere.
+    if isinstance(source, Quadratic) and isinstance(target, Quadratic):
+        infinite, steepest, ceiling = *_quadratic_growth(source, target, alpha, randoms[0]), shift
+    elif isinstance(source, Cone) and isinstance(target, Cone):
+        infinite, steepest, ceiling = target.slope > alpha * source.slope * (1 + 1e-5), randoms[0], shift
+    else:
+        far = _FAR * (unit + norm(centre))
+        infinite, steepest, ceiling = *_searched_growth(source, target, alpha, randoms, far), jnp.inf * unit
+
+    directions = jax.vmap(_unit)(jnp.concatenate([steepest[None], randoms[: _DIRECTIONS - 1]]))
+    starts = centre + unit * jnp.concatenate([scale * directions for scale in _SCALES])
+
+    def lower(w: Array) -> Array:
+        return distance_to_level(target, w, level_at(source, w, alpha)).lower
+
+    def climb(w: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        value, gradient = jax.value_and_grad(lower)(w)
+        return w + (unit + norm(w - centre)) / 4 * _unit(gradient), (w, value)
+
+    points, lowers = jax.vmap(lambda w: lax.scan(climb, w, length=_CLIMBS)[1])(starts)
+    return points.reshape(-1, *zero.shape), lowers.ravel(), infinite, ceiling
+
+
+def _quadratic_growth(source: Quadratic, target: Quadratic, alpha: Array, like: Array) -> tuple[Array, Array]:
+    ours, theirs = (
+        jnp.diag(side.hessian) if side.axes is None else side.hessian for side in (target, source)
+    )
+    # With a unit diagonal, the margin for rounding does not hide a feature of small scale.
+    sizes = jnp.diag(ours + alpha * theirs)
+    scale = jnp.where(sizes > 0, sizes, 1) ** -0.5
+    values, vectors = jnp.linalg.eigh(scale[:, None] * (ours - alpha * theirs) * scale)
+    steepest = jnp.broadcast_to(scale * vectors[:, -1], like.T.shape).T
+    return values[-1] > 100 * jnp.finfo(values.dtype).eps, steepest
+
+
+def _searched_growth(
+    source: Landscape, target: Landscape, alpha: Array, starts: Array, far: Array
+) -> tuple[Array, Array]:
+    def lead(w: Array) -> Array:
+        """The share by which the target's excess risk leads α times the source's, from −1 to 1."""
+        ours, theirs = target.excess(w)[0], level_at(source, w, alpha).value + alpha * source.doubt
+        return (ours - theirs) / (ours + theirs + 1)
+
+    def turn(direction: Array, length: Array) -> tuple[Array, None]:
+        return _unit(direction + length * _unit(jax.grad(lambda d: lead(far * _unit(d)))(direction))), None
+
+    lengths = jnp.geomspace(0.5, 0.005, 100, dtype=starts.dtype)
+    directions = jax.vmap(lambda start: lax.scan(turn, _unit(start), lengths)[0])(starts)
+    best = directions[jnp.nanargmax(jax.vmap(lead)(far * directions))]
+    # A step of fixed length removes an ever smaller share of the risk, so a lasting lead means r = ∞.
+    return (lead(far * best) > 0.005) & (lead(100 * far * best) > 0.005), best
+
+
+def _unit(vector: Array) -> Array:
+    length = norm(vector)
+    return vector / jnp.where(length > 0, length, 1)
