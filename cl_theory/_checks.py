@@ -24,7 +24,9 @@ def numbers(name: str, value: Any) -> Any:
             array = np.asarray(value)  # type: ignore[assignment]
         except ValueError:
             raise ValueError(f"{name} has rows of unequal length. Pass a rectangular array.") from None
-        if array.dtype == object and not any(entry is None or isinstance(entry, str) for entry in array.flat):
+        if array.dtype == object and not any(
+            entry is None or isinstance(entry, str) for entry in np.ravel(array)
+        ):
             with contextlib.suppress(TypeError, ValueError):  # A data frame of mixed number types.
                 array = array.astype(float)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):

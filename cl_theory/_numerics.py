@@ -28,6 +28,15 @@ def select(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
+@jax.custom_jvp
+def change_in(value: Array) -> Array:
+    """Zero, with the derivative of `value`. Unless it is differentiated, `value` is never computed."""
+    return jnp.zeros_like(value)
+
+
+change_in.defjvp(lambda primals, tangents: (change_in(*primals), *tangents))
+
+
 @custom_vmap
 def any_lane(flag: Array) -> Array:
     """Whether `flag` is set in any lane of the enclosing vmaps.

@@ -33,6 +33,12 @@ def loopback_only(monkeypatch, tmp_path):
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
 
 
+@pytest.fixture(autouse=True)
+def quick_compiling(request):
+    """Most of the suite's time is compiling. Tests of rounding and long runs keep the real compiler."""
+    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):

@@ -9,7 +9,7 @@ from reference import LOSSES, cvxpy_solution, objective, real_problem
 
 import cl_theory as cl
 
-pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
 X, Y, ANCHOR, _ = real_problem("logistic", 80)
 KEY = jax.random.key(0)
 

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from cl_theory._cli import app
 
+pytestmark = pytest.mark.optimised
+
 
 def invoke(*args):
     return CliRunner().invoke(app, list(map(str, args)))

@@ -11,6 +11,7 @@ import pytest
 
 import cl_theory as cl
 
+pytestmark = pytest.mark.optimised
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page

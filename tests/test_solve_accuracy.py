@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 import cl_theory as cl
 
-pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
 MUS = [1.0, 1e-4, 100.0, 1e-2]
 TALL, WIDE = 170, 9
 

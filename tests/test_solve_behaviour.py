@@ -9,6 +9,7 @@ import cl_theory as cl
 X, Y, ANCHOR, WEIGHTS = real_problem("logistic", 60)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
 def test_bad_lanes_say_so_and_leave_the_others_alone(loss):
     good = {"x": X, "y": Y, "mu": 0.01, "anchor": ANCHOR, "weights": WEIGHTS}

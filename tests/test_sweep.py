@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -21,16 +23,20 @@ def build(margin=1.0, mu=1.0, n=20):
 
 def test_every_point_and_seed_equals_a_single_run():
     grid, solver = GRID | {"n": np.array([0, 15, 20])}, cl.Exact(tol=1e-11)
-    ds = cl.sweep(build, grid, seeds=[7, 2**31 + 5], solver=solver, keep_params=True)
+    ds = cl.sweep(build, grid, seeds=[7, 2**31 + 5], solver=solver, init=np.ones(8), keep_params=True)
     assert ds["error"].dims == ("margin", "mu", "n", "seed", "stage")
     for *values, seed in itertools.product(*grid.values(), ds["seed"].values):
         point = dict(zip(grid, values, strict=True))
-        result, cell = cl.run(build(**point), jax.random.key(seed), solver), ds.sel(**point, seed=seed)
+        result, cell = (
+            cl.run(build(**point), jax.random.key(seed), solver, init=np.ones(8)),
+            ds.sel(**point, seed=seed),
+        )
         np.testing.assert_allclose(cell["params"], result.stage_params, atol=1e-4)
         for name in ("error", "risk", "excess_risk", "stage_mu"):
             np.testing.assert_allclose(cell[name], getattr(result, name), atol=1e-4)
 
 
+@pytest.mark.optimised
 def test_a_seed_does_not_depend_on_the_other_seeds_or_the_chunk_size():
     many = cl.sweep(build, GRID, seeds=300)
     xr.testing.assert_identical(cl.sweep(build, GRID, seeds=3), many.isel(seed=slice(3)))
@@ -71,6 +77,15 @@ def test_the_number_of_stages_and_many_tasks_can_vary_in_float64(float64):
     for noise in noises[[0, 9, 10, 18]]:
         expected = cl.run(ramp(3, noise), jax.random.key(199)).error
         np.testing.assert_allclose(ds["error"].sel(count=3, noise=noise, seed=199), expected, atol=1e-9)
+
+
+def test_chunks_that_factorise_at_the_same_time_do_not_deadlock():
+    code = """
+import cl_theory as cl
+task = cl.tasks.GaussianMixture(60, loss="hinge")
+assert cl.sweep(cl.Curriculum([cl.Stage(task, 50)]), seeds=3000)["converged"].all()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=180)
 
 
 def test_failed_runs_are_kept_marked_and_warned_of():

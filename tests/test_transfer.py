@@ -12,7 +12,7 @@ from scipy import optimize
 
 import cl_theory as cl
 from cl_theory import transfer
-from cl_theory.experiments._rotation import rotated_tasks
+from cl_theory.experiments import rotated_tasks
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression, SphereRegression
 
 pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")

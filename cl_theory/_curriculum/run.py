@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, check_curriculum, params_like
+from cl_theory._curriculum.stage import Curriculum, check_curriculum, check_params
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
 from cl_theory._pytree import Stack, signature, stack
 from cl_theory._solvers.base import Solver
@@ -67,10 +67,7 @@ def run(
     check_curriculum(curriculum)
     _checks.key(key)
     if init is not None:
-        like = params_like(curriculum.stages[0].task)
-        init = jnp.asarray(_checks.finite("init", init), like.dtype)
-        if init.shape != like.shape:
-            raise ValueError(f"init has shape {init.shape}. Pass the tasks' parameter shape, {like.shape}.")
+        init = check_params("init", init, [curriculum.stages[0].task])
 
     kinds: dict[Hashable, tuple[int, list[Step]]] = {}
     places = []
@@ -95,6 +92,6 @@ def _scan(kinds: list[Stack[Step]], places: Array, init: Array | None, key: Arra
         outcome = lax.switch(kind, [functools.partial(train, each) for each in kinds], slot, position, anchor)
         return outcome.params, outcome
 
-    anchor = first_anchor(kinds[0].at(0).task, key) if init is None else init
+    anchor = first_anchor(kinds[0].at(0).task, init, key)
     params, outcomes = lax.scan(next_stage, anchor, (places, jnp.arange(len(places))))
     return Result(params, *outcomes[1:], stage_params=outcomes.params)

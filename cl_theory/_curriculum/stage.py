@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cl_theory import _checks
@@ -145,6 +146,15 @@ def common_params(tasks: Sequence[Task]) -> jax.ShapeDtypeStruct:
                 "Give every task the same dimension and the same number of classes."
             )
     return first
+
+
+def check_params(name: str, params: Any, tasks: Sequence[Task], stacked: bool = False) -> jax.Array:
+    """Finite parameters, or a stack of them, in the tasks' shape and dtype."""
+    like, params = common_params(tasks), _checks.finite(name, params)
+    if params.shape[stacked:] != like.shape or params.size == 0:
+        wanted = f"a stack of parameters, each of shape {like.shape}" if stacked else f"shape {like.shape}"
+        raise ValueError(f"{name} has shape {params.shape}, which does not fit the tasks. Pass {wanted}.")
+    return jnp.asarray(params, like.dtype)
 
 
 def params_like(task: Task) -> jax.ShapeDtypeStruct:

@@ -80,8 +80,8 @@ class Step:
         return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus)
 
 
-def first_anchor(task: Task, key: Array) -> Array:
-    return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM)))
+def first_anchor(task: Task, init: Array | None, key: Array) -> Array:
+    return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM))) if init is None else init
 
 
 def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> list[Step]:

@@ -33,8 +33,9 @@ def mean_loss(problem: Problem, w: Array) -> tuple[Array, Array]:
     """The weighted mean loss, and the size of its rounding error."""
     p = problem.predict(w)
     value = problem.mean(problem.loss.terms(p, problem.y))
-    slopes = jax.grad(lambda p: jnp.sum(problem.loss.terms(p, problem.y)))(p)
-    steepness = 1.0 if isinstance(problem.loss, KinkedLoss) else problem.mean(slopes**2)
+    # The mean square of the slopes. A smooth, non-negative loss has slope² ≤ 2Hℓ.
+    bounded = 2 * problem.loss.smoothness * value if isinstance(problem.loss, SmoothLoss) else jnp.inf
+    steepness = jnp.minimum(problem.loss.steepness**2, bounded)
     error = 2 * problem.eps * value + jnp.sqrt(steepness * predict_error(problem, w)) / 2
     return value, jax.lax.stop_gradient(error)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
+from cl_theory import _linalg
 from cl_theory._losses import SmoothLoss
 from cl_theory._numerics import any_lane, matmul
 from cl_theory._solve.problem import Problem
@@ -27,7 +27,7 @@ def row_space(x: Array) -> RowSpace:
         return RowSpace(x, None)
     # With the large columns first, the reflections keep the small ones' digits.
     order = jnp.argsort(-jnp.max(jnp.abs(x), axis=0))
-    basis, triangle = jnp.linalg.qr(x.T[order])
+    basis, triangle = _linalg.qr(x.T[order])
     return RowSpace(triangle.T, basis[jnp.argsort(order)])
 
 
@@ -46,7 +46,7 @@ def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
         lower, tries = state
         padded = matrix * (1 + eps * 8.0**tries * identity)
-        again = lax.linalg.cholesky(padded, symmetrize_input=False)
+        again = _linalg.cholesky(padded)
         return jnp.where(failed(state), again, lower), tries + 1
 
     start = jnp.full_like(matrix, jnp.nan), jnp.zeros((), gram.dtype)
@@ -55,8 +55,8 @@ def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array
 
 def apply_inverse(space: RowSpace, lower: Array, vector: Array) -> Array:
     if space.basis is None:
-        return cho_solve((lower, True), vector)
-    return matmul(space.basis, cho_solve((lower, True), matmul(space.basis.T, vector)))
+        return _linalg.cho_solve(lower, vector)
+    return matmul(space.basis, _linalg.cho_solve(lower, matmul(space.basis.T, vector)))
 
 
 class Preconditioner(NamedTuple):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
+from cl_theory import _linalg
 from cl_theory._losses import KinkedLoss, SmoothLoss
 from cl_theory._numerics import matmul
 from cl_theory._solve import hessian
@@ -91,7 +92,7 @@ def _kinked_response(problem: Problem, mu: Array, w: Array, slopes: Array, at_ki
     """Rows at their kink stay there, as equality constraints. The other rows keep their slopes."""
     low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
     slopes = jnp.where(at_kink, slopes, jnp.where(problem.predict(w) > problem.y, high, low))
-    left, singular, right = jnp.linalg.svd(problem.x * at_kink[:, None], full_matrices=False)
+    left, singular, right = _linalg.svd(problem.x * at_kink[:, None])
     used = singular > 30 * problem.eps * singular[0]
     reciprocal = jnp.where(used, 1 / jnp.where(used, singular, 1), 0)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cl_theory import _linalg
 from cl_theory._numerics import matmul
 from cl_theory._solve import certificate
 from cl_theory._solve.problem import Problem
@@ -30,9 +31,7 @@ def least_loss(problem: Problem) -> Least:
     problem = jax.lax.stop_gradient(problem)
     dtype = problem.x.dtype
     scale = jnp.where(problem.column_size > 0, problem.column_size, 1)
-    _, singular, basis = jnp.linalg.svd(
-        jnp.sqrt(problem.weights)[:, None] * problem.x / scale, full_matrices=False
-    )
+    _, singular, basis = _linalg.svd(jnp.sqrt(problem.weights)[:, None] * problem.x / scale)
     used = singular > 100 * problem.eps * singular[0]
     whiten = basis.T / scale[:, None] * jnp.where(used, 1 / singular, 0)
 

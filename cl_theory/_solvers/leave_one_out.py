@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from cl_theory import _linalg
 from cl_theory._numerics import matmul
 from cl_theory._pytree import assign, pytree
 from cl_theory._solve.api import check_mu
@@ -36,7 +37,7 @@ class LeaveOneOut:
         batch, anchor = jax.lax.stop_gradient((batch, anchor))
         root = jnp.sqrt(batch.weights / jnp.sum(batch.weights))[:, None]
         residual = root * (batch.y - matmul(batch.x, anchor)).reshape(len(root), -1)
-        basis, singular, _ = jnp.linalg.svd(root * batch.x, full_matrices=False)
+        basis, singular, _ = _linalg.svd(root * batch.x)
         inside = matmul(basis.T, residual)
         # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
         spare = 1 - jnp.sum(basis**2, axis=1)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from cl_theory import _checks
 from cl_theory._curriculum.stage import Curriculum, params_like
@@ -34,6 +35,7 @@ def sweep(
     seeds: int | Iterable[int] = 256,
     *,
     solver: Solver | None = None,
+    init: ArrayLike | None = None,
     keep_params: bool = False,
     chunk_size: int | None = None,
     progress: bool | None = None,
@@ -49,6 +51,7 @@ def sweep(
         grid: The values along each axis.
         seeds: A count, for the seeds 0, 1, …, or the seeds themselves.
         solver: As in `cl.run`.
+        init: As in `cl.run`.
         keep_params: Also return each stage's parameters, as `params`.
         chunk_size: Seeds vectorised together. None fits the cache and the memory.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
@@ -63,7 +66,7 @@ def sweep(
         >>> dict(cl.sweep(build, grid={"mu": [0.1, 1.0]}, seeds=8)["error"].sizes)
         {'mu': 2, 'seed': 8, 'stage': 1}
     """
-    results, failed = run_sweep(build, grid, seeds, solver, keep_params, chunk_size, progress, _WASTE)
+    results, failed = run_sweep(build, grid, seeds, solver, init, keep_params, chunk_size, progress, _WASTE)
     if failed:
         warnings.warn(
             f"{failed:,} of {results['converged'].size:,} stages did not converge; `converged` marks them. "
@@ -79,6 +82,7 @@ def run_sweep(
     grid: Any,
     seeds: Any,
     solver: Solver | None,
+    init: Any,
     keep_params: bool,
     chunk_size: int | None,
     progress: bool | None,
@@ -94,7 +98,7 @@ def run_sweep(
     if chunk_size is not None:
         chunk_size = min(_checks.whole("chunk_size", chunk_size, 1), len(seed_values))
     curricula = build_points(build, axes)
-    plan = make_plan(curricula, solver, waste)
+    plan = make_plan(curricula, solver, waste, init)
 
     sizes = {name: len(axis.values) for name, axis in axes.items()}
     shape = (math.prod(sizes.values()), len(seed_values), len(plan.levels))

@@ -25,9 +25,9 @@ _MAX_THREADS = 16
 
 
 @jax.jit
-def _start(task: Task, seeds: Array) -> tuple[Array, Array]:
+def _start(task: Task, init: Array | None, seeds: Array) -> tuple[Array, Array]:
     keys = jax.vmap(jax.random.key)(seeds)
-    return keys, jax.vmap(first_anchor, (None, 0))(task, keys)
+    return keys, jax.vmap(first_anchor, (None, None, 0))(task, init, keys)
 
 
 @jax.jit
@@ -59,7 +59,7 @@ def default_chunk_size(plan: Plan) -> int:
 
 
 def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcome]]:
-    starts = [_start(task, seeds) for task in plan.roots]
+    starts = [_start(task, plan.init, seeds) for task in plan.roots]
     keys, anchors = starts[0][0], {number: np.asarray(start[1]) for number, start in enumerate(starts)}
     for position, level in enumerate(plan.levels):
         solutions: dict[int, Any] = {}
@@ -114,7 +114,7 @@ def execute(
                 pass
 
     next_chunk()  # Alone, so that each program is compiled once.
-    threads = _thread_count()
+    threads = _thread_count(plan)
     with ThreadPoolExecutor(threads) as pool:
         try:
             for future in wait([pool.submit(work) for _ in range(threads)], return_when=FIRST_EXCEPTION).done:
@@ -123,9 +123,14 @@ def execute(
             stop.set()
 
 
-def _thread_count() -> int:
+def _thread_count(plan: Plan) -> int:
     """XLA spreads one program of small steps poorly over a CPU's cores, so each core runs its own chunks."""
     if jax.default_backend() != "cpu":
         return 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_THREADS)
+    # A user's own task or solver may call LAPACK in batches, which needs a thread to spare: see _linalg.
+    kinds = {
+        type(part) for job in plan.jobs() for part in (job.step.task, job.step.solver) if part is not None
+    }
+    foreign = any(not kind.__module__.startswith("cl_theory.") for kind in kinds)
+    return max(min(cores - foreign, _MAX_THREADS), 1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_theory._curriculum.stage import Curriculum, Stage, params_like
+from cl_theory._curriculum.stage import Curriculum, Stage, check_params, params_like
 from cl_theory._curriculum.step import Step, prepare
 from cl_theory._padding import padded_sizes
 from cl_theory._pytree import Stack, identity, signature, stack
@@ -21,7 +21,6 @@ from cl_theory._solvers.base import Solver
 from cl_theory.tasks import Task
 
 _TASKS_A_DRAW = 16
-_STACKABLE = 2**16  # Arrays larger than this are tables, which are not worth copying to share a draw.
 
 
 @dataclasses.dataclass
@@ -43,16 +42,17 @@ class Draw(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The tasks that give the first anchors, then the draws of each stage."""
+    """The tasks that give the first anchors unless `init` does, and the draws of each stage."""
 
     roots: list[Task]
     levels: list[list[Draw]]
+    init: Any
 
     def jobs(self) -> list[Job]:
         return [job for level in self.levels for draw in level for jobs in draw.jobs for job in jobs]
 
 
-def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: float) -> Plan:
+def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: float, init: Any = None) -> Plan:
     depth = max(map(len, curricula))
     stages: list[Stage] = []
     for curriculum in curricula:
@@ -70,7 +70,9 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: flo
     for position in range(depth):
         level, anchors = _plan_level(steps[position::depth], anchors)
         levels.append(level)
-    plan = Plan(list(roots.values()), levels)
+    for task in roots.values():
+        init = None if init is None else check_params("init", init, [task])
+    plan = Plan(list(roots.values()), levels, init)
     _share_path_lengths(plan.jobs())
     return plan
 
@@ -109,7 +111,8 @@ def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw],
 
     families: dict[Hashable, list[tuple[Step, list[Job]]]] = defaultdict(list)
     for source, jobs in sources.values():
-        tables = tuple(id(leaf) for leaf in jax.tree.leaves(source) if np.size(leaf) > _STACKABLE)
+        # A table is not worth copying to share a draw, and a stack of covariances meets the trap in _linalg.
+        tables = tuple(id(leaf) for leaf in jax.tree.leaves(source) if np.ndim(leaf) > 1)
         families[signature(source), tables].append((source, jobs))
     return [draw for family in families.values() for draw in _draws(family)], next_anchors
 

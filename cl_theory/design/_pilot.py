@@ -21,7 +21,9 @@ _PASSES = 2
 def pilot_sweep(build: Any, grid: Any, seeds: int, keep_params: bool = False) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = range(_FIRST_SEED, _FIRST_SEED + _checks.whole("seeds", seeds, 1, 1_000_000))
-    return run_sweep(build, grid, chosen, None, keep_params, chunk_size=None, progress=None, waste=8.0)[0]
+    return run_sweep(build, grid, chosen, None, None, keep_params, chunk_size=None, progress=None, waste=8.0)[
+        0
+    ]
 
 
 def for_validation(curriculum: Curriculum) -> Curriculum:

@@ -1,7 +1,8 @@
-"""The experiments behind the `cl-theory` commands. Each returns a `Report`."""
+"""The experiments behind the `cl-theory` commands, their reports, and the rotated tasks."""
 
 from cl_theory.experiments._gaussian import gaussian
 from cl_theory.experiments._report import Report
 from cl_theory.experiments._rotated_mnist import rotated_mnist
+from cl_theory.experiments._rotation import rotated_tasks
 
-__all__ = ["Report", "gaussian", "rotated_mnist"]
+__all__ = ["Report", "gaussian", "rotated_mnist", "rotated_tasks"]

@@ -29,7 +29,7 @@ class Report:
 
     Attributes:
         settings: What is needed to repeat it.
-        tables: Results of `cl.summarize` by name. Those with a `title` attribute are the ones shown.
+        tables: Tables by name. Results of `cl.summarize` with a `title` attribute are the ones shown.
         figures: Figures by name.
         findings: Sentences worked out from the tables.
     """
@@ -42,10 +42,11 @@ class Report:
     def show(self) -> None:
         """Print the main tables and the findings."""
         console = Console(markup=False, highlight=False)
-        for summary in self.tables.values():
-            if "title" in summary.attrs:
-                console.print(Text(summary.attrs["title"], style="bold"), _as_table(summary))
-        console.print(f"± spans the 95% interval of a mean over {self.settings['seeds']:,} seeds.\n")
+        shown = [summary for summary in self.tables.values() if "title" in summary.attrs]
+        for summary in shown:
+            console.print(Text(summary.attrs["title"], style="bold"), _as_table(summary))
+        if shown:
+            console.print(f"± spans the 95% interval of a mean over {shown[0].attrs['seeds']:,} seeds.\n")
         for finding in self.findings:
             console.print(finding)
 

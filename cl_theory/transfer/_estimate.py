@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import common_params
+from cl_theory._curriculum.stage import check_params
 from cl_theory._numerics import norm, select
 from cl_theory.tasks import Task
 
@@ -40,10 +40,7 @@ def estimate_radius(
     strengthens while a run meets the condition, and weakens while it does not. Where a task does not know its
     excess risk, its least risk is estimated by descents too, and the result is then not even a true bound.
     """
-    like = common_params([source, target])
-    w = jnp.asarray(_checks.finite("params", params), like.dtype)
-    if w.shape != like.shape:
-        raise ValueError(f"The parameters have shape {w.shape}, but these tasks need the shape {like.shape}.")
+    w = check_params("params", params, [source, target])
     numbers = _checks.size("alpha", alpha), _checks.size("learning_rate", learning_rate)
     sizes = _checks.whole("starts", starts, 1, 100_000), _checks.whole("steps", steps, 1)
     return _estimate(*sizes, source, target, w, _checks.key(key), *(jnp.asarray(x, w.dtype) for x in numbers))

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._numerics import matmul, norm, per_row
+from cl_theory import _linalg
+from cl_theory._numerics import change_in, matmul, norm, per_row
 from cl_theory._pytree import pytree
 from cl_theory._solve import certificate
 from cl_theory._solve.least import Least, least_loss
@@ -184,7 +185,7 @@ def landscape(task: Any, counts: Array | None = None) -> Landscape:
         least = least_loss(problem)
         # The least loss moves with the data as the loss of its minimiser does.
         moving = certificate.mean_loss(problem, least.params)[0]
-        return Sample(problem, least, least.upper + (moving - lax.stop_gradient(moving)))
+        return Sample(problem, least, least.upper + change_in(moving))
 
     dim = task.optimum.size
     if task.loss == "absolute":
@@ -192,14 +193,14 @@ def landscape(task: Any, counts: Array | None = None) -> Landscape:
     hessian = task.covariance if isinstance(task, LinearRegression) else jnp.full(dim, task.scale**2 / dim)
     if hessian.ndim == 1:
         return Quadratic(task.optimum, hessian, lax.stop_gradient(hessian), None)
-    curvatures, axes = jnp.linalg.eigh(lax.stop_gradient(hessian))
+    curvatures, axes = _linalg.eigh(hessian)
     flat = curvatures < 8 * _eps(hessian) * curvatures[-1]
     return Quadratic(task.optimum, hessian, jnp.where(flat, 0, curvatures), axes.T)
 
 
 def _least_squares(problem: Problem) -> Quadratic:
     rows = jnp.sqrt(lax.stop_gradient(problem.weights))[:, None] * problem.x
-    _, singular, axes = jnp.linalg.svd(lax.stop_gradient(rows), full_matrices=False)
+    _, singular, axes = _linalg.svd(rows)
     curvatures = jnp.where(singular > 30 * problem.eps * singular[0], singular**2, 0)
 
     def newton(w: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import common_params
+from cl_theory._curriculum.stage import check_params
 from cl_theory._numerics import norm
 from cl_theory.tasks import Dataset, Task
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
@@ -43,7 +43,7 @@ def radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5
         >>> print(f"{r.lower:.2f} {r.upper:.2f}")
         3.50 3.50
     """
-    w, alpha = check_arguments([source, target], params, alpha, leading=0)
+    w, alpha = _check([source, target], params, alpha)
     return _curve(landscape(source), landscape(target), w, alpha)
 
 
@@ -53,13 +53,13 @@ def rms_radius(source: Task, target: Task, runs: ArrayLike, alpha: ArrayLike = 0
     `runs` stacks the parameters of many runs, such as `results["params"].sel(stage=0)` from a sweep with
     `keep_params=True`. The other arguments are those of `radius`.
     """
-    ws, alpha = check_arguments([source, target], runs, alpha, leading=1)
+    ws, alpha = _check([source, target], runs, alpha, stacked=True)
     return root_mean_square(landscape(source), landscape(target), ws, alpha)
 
 
 def radius_matrix(tasks: Sequence[Task], params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
     """`radius` for all pairs: entry [i, j] goes from task i, at `params[i]`, to task j."""
-    ws, alpha = check_arguments(tasks, params, _checks.scalar("alpha", alpha), leading=1)
+    ws, alpha = _check(tasks, params, _checks.scalar("alpha", alpha), stacked=True)
     if len(ws) != len(tasks):
         raise ValueError(f"There are {len(tasks)} tasks but {len(ws)} sets of parameters. Give one a task.")
     landscapes = [landscape(task) for task in tasks]
@@ -84,7 +84,7 @@ def bootstrap_radius(
     It shows how much r depends on the sample. It does not remove the bias of a small one, whose least risk
     is too low: that needs many more rows than features.
     """
-    w, alpha = check_arguments([source, target], params, alpha, leading=0)
+    w, alpha = _check([source, target], params, alpha)
     if not any(isinstance(task, Dataset) for task in (source, target)):
         raise ValueError(
             "Neither task is a Dataset, so there is nothing to resample. Use cl.transfer.radius."
@@ -140,14 +140,7 @@ def _stack(trees: Sequence[Any], axis: int) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
 
 
-def check_arguments(tasks: Sequence[Task], params: Any, alpha: Any, leading: int) -> tuple[Array, Array]:
+def _check(tasks: Sequence[Task], params: Any, alpha: Any, stacked: bool = False) -> tuple[Array, Array]:
     check_convex(*tasks)
-    like = common_params(tasks)
-    params = _checks.finite("params", params)
-    if params.shape[leading:] != like.shape or params.size == 0:
-        wanted = (
-            f"a stack of parameters, each of shape {like.shape}" if leading else f"the shape {like.shape}"
-        )
-        raise ValueError(f"The parameters have shape {params.shape}, but these tasks need {wanted}.")
-    alpha = _checks.non_negative("alpha", _checks.finite("alpha", alpha))
-    return jnp.asarray(params, like.dtype), jnp.asarray(alpha, like.dtype)
+    params = check_params("params", params, tasks, stacked)
+    return params, jnp.asarray(_checks.non_negative("alpha", _checks.finite("alpha", alpha)), params.dtype)

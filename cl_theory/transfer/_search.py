@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._bracket import Bracket, End
-from cl_theory._numerics import any_lane, norm, select
+from cl_theory._numerics import any_lane, change_in, norm, select
 from cl_theory.transfer._landscapes import Landscape
 
 _WIDTH = 1e-3  # The search ends once the bracket is this narrow, relative to its upper end.
@@ -56,7 +56,7 @@ def distance_to_level(target: Landscape, w: Array, level: Level) -> Radius:
     moves = jnp.isfinite(found.upper) & (found.upper > 0)
     v = jnp.where(moves, found.witness, lax.stop_gradient(w))
     squared = jnp.sum((v - w) ** 2) + 2 * (target.excess(v)[0] - level.value) / strength
-    change = (squared - lax.stop_gradient(squared)) * jnp.where(moves, 0.5 / found.upper, 0)
+    change = change_in(squared) * jnp.where(moves, 0.5 / found.upper, 0)
     return Radius(found.lower + change, found.upper + change, found.witness)
 
 
@@ -81,7 +81,7 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
 
     def attempt(state: _State, passes: Array) -> _State:
         mu = jnp.exp(state.position)
-        tol = _WIDTH / 8 * mu * jnp.maximum(state.found.lower, guess) ** 2
+        tol = _WIDTH / 8 * mu * jnp.clip(guess, state.found.lower, state.found.upper) ** 2
         v, gap = target.proximal(w, mu, state.latest, tol, state.active)
         value, error = target.excess(v)
         squared = jnp.sum((v - w) ** 2) * (1 - 8 * jnp.finfo(w.dtype).eps)
@@ -101,9 +101,10 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
             state.active, _State(bracket, bracket.next_position(passes), v, found, strength, active), state
         )
 
-    # A linear risk would need this distance and this λ. A convex one needs a larger distance, a smaller λ.
-    guess = (top - aim) / norm(gradient)
-    position = jnp.log(norm(gradient) / guess / 2)
+    # Begin with the distance and the λ that would be exact for a round quadratic bowl.
+    remaining = jnp.clip(jnp.sqrt(aim / top), 1e-3, 1 - 1e-6)
+    guess = 2 * top * (1 - remaining) / norm(gradient)
+    position = jnp.log(norm(gradient) * remaining / guess)
     bracket = Bracket.between((target.minimiser(w), zero), (w, top))
     found = witnessed(Radius(zero, zero + jnp.inf, w * jnp.nan), bracket)
     found = select(top <= sure, Radius(zero, zero, w), found)

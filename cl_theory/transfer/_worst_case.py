@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory import _checks, _linalg
 from cl_theory._curriculum.stage import common_params
 from cl_theory._numerics import norm
 from cl_theory.tasks import Task
@@ -128,7 +128,7 @@ def _quadratic_growth(source: Quadratic, target: Quadratic, alpha: Array, like: 
     # With a unit diagonal, the margin for rounding does not hide a feature of small scale.
     sizes = jnp.diag(ours + alpha * theirs)
     scale = jnp.where(sizes > 0, sizes, 1) ** -0.5
-    values, vectors = jnp.linalg.eigh(scale[:, None] * (ours - alpha * theirs) * scale)
+    values, vectors = _linalg.eigh(scale[:, None] * (ours - alpha * theirs) * scale)
     steepest = jnp.broadcast_to(scale * vectors[:, -1], like.T.shape).T
     return values[-1] > 100 * jnp.finfo(values.dtype).eps, steepest
 
