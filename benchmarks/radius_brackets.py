@@ -76,7 +76,7 @@ def conic(z: np.ndarray) -> Callable[[np.ndarray, float], float]:
 
     def solve(w: np.ndarray, level: float) -> float:
         centre.value, bound.value = w, level
-        return problem.solve(cp.CLARABEL, tol_gap_rel=1e-4, tol_feas=1e-5)
+        return problem.solve(cp.CLARABEL, tol_gap_rel=1e-4, tol_feas=1e-5, max_step_fraction=0.9)
 
     return solve
 
@@ -131,9 +131,7 @@ def measure(dim: int) -> float:
             timed(functools.partial(misses, solve, count), 3) * COUNT / count / CORES,
         )
         ratios.append(theirs / ours)
-        print(
-            f"  {name}, one core's time over {CORES}: {theirs:.2f} s, within {miss:.2%}; ratio {ratios[-1]:.1f}"
-        )
+        print(f"  {name}, one core over {CORES}: {theirs:.2f} s, within {miss:.2%}; ratio {ratios[-1]:.1f}")
     return min(ratios)
 
 
