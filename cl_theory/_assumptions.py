@@ -19,7 +19,7 @@ def array_module(*values: Any) -> Any:
 
 def arguments(task: Task | None, alpha_below_one: bool = False, **named: Any) -> list[Any]:
     """The named values, checked and in order, with missing constants taken from the task."""
-    values = []
+    values: list[Any] = []
     for name, value in named.items():
         if name in _CONSTANTS and (value is None) == (task is None):
             raise ValueError(f"Pass either {name}= or task=, which gives its own.")
@@ -29,7 +29,9 @@ def arguments(task: Task | None, alpha_below_one: bool = False, **named: Any) ->
             name, value if name in ("radius", "previous") else _checks.finite(name, value)
         )
         if _checks.is_traced(value):
-            values.append(value.astype(float))
+            below_one = name == "failure" or (name == "alpha" and alpha_below_one)
+            valid = (value > 0 if name in _POSITIVE else value >= 0) & (value < 1 if below_one else True)
+            values.append(jnp.where(valid, value.astype(float), jnp.nan))
             continue
         value = np.asarray(value, np.float64)
         if name in _POSITIVE and (value == 0).any():

@@ -42,6 +42,6 @@ class Bracket(NamedTuple):
         share = jnp.nan_to_num(below.sign / (below.sign - above.sign), nan=0.5)
         inside = below.position + jnp.clip(share, 0.05, 0.95) * self.width
         known = select(jnp.isfinite(below.position), below, above)
-        stride = jnp.minimum(jnp.maximum(jnp.abs(known.sign), 0.1 * 2.0**passes), 4)
+        stride = jnp.minimum(jnp.maximum(1.25 * jnp.abs(known.sign), 0.1 * 2.0**passes), 4)
         outside = known.position + jnp.where(known.sign <= 0, stride, -stride)
         return jnp.where(jnp.isfinite(self.width), inside, outside).astype(below.position.dtype)

@@ -34,7 +34,7 @@ def change_in(value: Array) -> Array:
     return jnp.zeros_like(value)
 
 
-change_in.defjvp(lambda primals, tangents: (change_in(*primals), *tangents))
+change_in.defjvp(lambda primals, tangents: (change_in(*primals), tangents[0]))
 
 
 @custom_vmap

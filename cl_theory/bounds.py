@@ -3,7 +3,7 @@
 The bounds are the paper's. The values of μ and the non-convex constants come from our own derivation.
 
 Arguments broadcast, and the functions work under `jit`, `vmap` and `grad`. Concrete arguments are
-computed in float64 on the host. They share these names:
+computed in float64 on the host, and invalid traced ones give NaN. They share these names:
 
 - `radius`, `alpha`: the r and α of the (r, α) condition.
 - `previous`: the excess risk after the stage before.

@@ -76,7 +76,7 @@ ax = cl.plot.curves(table, "n", "solver", ax=figure.subplots())
 ax.plot(SIZES, bound, "k", label="bound, with probability 0.95")
 ax.axhline(untrained, color="k", linestyle="--", label="not training")
 ax.set(title="A network of four tanh units", yscale="log", ylabel="excess risk")
-ax.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.65))
+ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(0, 0.85), ncols=2)
 
 findings = [f"r is at most {radius:.2f}. Not training leaves an excess risk of {untrained:.3g}."]
 for label, means in [*zip(SOLVERS, table["mean"].values, strict=True), ("bound", bound)]:

@@ -77,6 +77,18 @@ def test_bounds_work_under_jit_vmap_and_grad():
     assert jax.jit(lambda goal: bounds.lipschitz_samples(**LIPSCHITZ, accuracy=goal))(0.05) == np.inf
 
 
+def test_invalid_traced_arguments_give_nan():
+    values = jax.vmap(lambda alpha: bounds.smooth(**SMOOTH | {"alpha": alpha}, n=10))(
+        jnp.array([0.5, 1.5, -1])
+    )
+    assert np.isnan(values).tolist() == [False, True, True]
+
+
+def test_sgd_reports_divergence():
+    curriculum = cl.Curriculum(cl.Stage(LinearRegression(np.ones(20)), 100, mu) for mu in (1.0, 0.05))
+    assert cl.run(curriculum, jax.random.key(0), cl.SGD()).converged.tolist() == [True, False]
+
+
 def test_a_tables_constants():
     x, y = np.array([[3.0, 4], [0, 1], [0, 1], [3, 4]]), np.array([1, 0, 1, 0])
     task = Dataset(x, y, x, y)

@@ -38,6 +38,7 @@ def test_large_budgets_follow_the_two_thirds_rule_and_jit_agrees():
         design.allocate(c, 10**7, prices=prices), 1e7 * shares / (shares @ prices), rtol=2e-3
     )
     assert design.allocate(c, 10**10).sum() == 10**10
+    assert not jax.jit(design.allocate)(c, 3).any()
     totals = jnp.array([4, 57, 10_000])
     batch = jax.jit(jax.vmap(design.allocate, (None, 0)))(c, totals)
     np.testing.assert_array_equal(batch, [design.allocate(c, total) for total in totals])

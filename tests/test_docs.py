@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import operator
 import pkgutil
 import re
 from pathlib import Path
@@ -11,7 +12,6 @@ import pytest
 
 import cl_theory as cl
 
-pytestmark = pytest.mark.optimised
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page
@@ -23,6 +23,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":
+        jax.config.update("jax_disable_most_optimizations", False)  # Its sweep is long.
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
@@ -41,3 +43,15 @@ def test_the_examples_in_docstrings_print_what_they_show():
     ]
     assert sum(outcome.attempted for outcome in outcomes) > 10
     assert sum(outcome.failed for outcome in outcomes) == 0
+
+
+def test_the_docs_name_only_functions_tests_and_files_that_exist():
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text("utf-8")
+        for name in re.findall(r"`cl\.([\w.]+)", text):
+            operator.attrgetter(name)(cl)
+        for name in re.findall(r"`(test_\w+)`", text):
+            assert f"def {name}(" in tests
+        for link in re.findall(r"\]\(([\w/.-]+)[#)]", text):
+            assert (page.parent / link).exists(), link

@@ -121,6 +121,27 @@ def test_the_gradient_is_the_closed_forms():
     assert not jax.grad(ours)(B + 0.01, B, 0.5).any()
 
 
+@pytest.mark.parametrize("offset", [0.0, 1e-4, 1e-2])
+def test_the_gradient_survives_near_the_sources_optimum(offset):
+    source = LinearRegression(np.zeros(2))
+    gradient = jax.grad(lambda b: transfer.radius(source, LinearRegression(b), np.full(2, offset)).upper)
+    np.testing.assert_allclose(gradient(jnp.array([3.0, 4.0])), [0.6, 0.8], atol=0.02)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e-3])
+def test_features_of_very_different_sizes_keep_a_true_narrow_bracket(offset):
+    sizes = np.array([1, 8, 64, 512, 4096])
+    covariance = sizes * 0.5 ** np.abs(np.arange(5) - np.arange(5)[:, None]) * sizes[:, None]
+    w = np.float64(np.float32(A + offset * W))
+    values, axes = np.linalg.eigh(covariance)
+    along, level = axes.T @ (w - B), np.sum((w - A) ** 2)
+    mu = optimize.brentq(
+        lambda mu: np.sum(values * (mu / (values + mu) * along) ** 2) - level, 0, 1e12, xtol=1e-14
+    )
+    exact = np.linalg.norm(values / (values + mu) * along)
+    assert_brackets(transfer.radius(SOURCE, LinearRegression(B, covariance), w), exact)
+
+
 def test_the_bootstrap_covers_the_true_radius_and_narrows_with_more_rows():
     def interval(key, rows):
         x, y = LinearRegression(B, noise=1.0).sample(key, rows)

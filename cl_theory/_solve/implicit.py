@@ -1,5 +1,6 @@
 """Derivatives of a solution from its optimality conditions, so that no iteration is stored."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from cl_theory._losses import KinkedLoss, SmoothLoss
 from cl_theory._numerics import matmul
 from cl_theory._solve import hessian
 from cl_theory._solve.problem import Problem, Solution
+from cl_theory._solve.unconstrained import solve_one
 
 _MAX_STEPS = 1000
 # Maps a change in the problem and one in μ to the change in the solution.
@@ -32,7 +34,13 @@ def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
     if radius is not None:
         mu = _once(solution.multiplier, w)
     if isinstance(problem.loss, KinkedLoss):
-        response = _kinked_response(problem, mu, w, _once(solution.slopes, w), solution.at_kink)
+        # A gap of 1e-5 does not always tell which rows sit at their kink, so settle them further.
+        fixed, m = lax.stop_gradient((problem, mu))
+        tol = max(4 * problem.eps, 1e-12) * lax.stop_gradient(problem.objective(w, problem.predict(w), mu))
+        fine = solve_one(dataclasses.replace(fixed, tol=tol), m, jnp.isfinite(tol), fixed.anchor)
+        response = _kinked_response(
+            problem, mu, fine.fit.params, _once(fine.slopes, w), cast(Array, fine.at_kink)
+        )
     else:
         response = _smooth_response(problem, mu, w)
     if radius is None:

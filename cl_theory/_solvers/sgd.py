@@ -20,7 +20,7 @@ class SGD:
     """One pass from the anchor, a fresh example a step, returning the mean of the iterates before each step.
 
     There is no penalty: short steps keep the iterates near the anchor. It minimises no objective of the
-    sample, so its gap is NaN, and it counts as converged while its iterates stay finite.
+    sample, so its gap is NaN, and it counts as converged unless it diverges.
 
     Attributes:
         step_size: η. None takes the theory's from the stage's μ: 2/(μn) for the hinge and absolute losses,
@@ -53,6 +53,8 @@ class SGD:
 
         zero = jnp.zeros_like(anchor)
         w = anchor + lax.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
+        # A Lipschitz loss has bounded steps, so it cannot diverge.
+        limit = jnp.inf if objective.loss.steepness < jnp.inf else 10 * objective.mean_loss(anchor) + 1e-5
         return objective.finish(
-            w, jnp.full_like(mu, jnp.nan), jnp.isfinite(objective.value(w)), n.astype(jnp.int32)
+            w, jnp.full_like(mu, jnp.nan), objective.mean_loss(w) < limit, n.astype(jnp.int32)
         )

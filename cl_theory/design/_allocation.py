@@ -24,7 +24,7 @@ def allocate(
     """Whole numbers n ≥ 1 that minimise Σ c/√n while Σ price·n ≤ total.
 
     For the unrolled Lipschitz bound, stage t of T has c = α^(T − t)·2rρ. Without prices this works under
-    `jit` and `vmap`.
+    `jit` and `vmap`, where invalid arguments, or a total too large for the precision, give all zeros.
 
     Args:
         coefficients: The c of each stage.
@@ -59,13 +59,16 @@ def allocate(
         )
 
     c, total, most = (xp.asarray(value, float) for value in (c, total, most))
+    valid = (
+        (c >= 0).all() & (total * (1 + 1e-12) >= price.sum()) & (total * xp.finfo(c.dtype).eps < price.min())
+    )
     # A stage with c = 0 gets only what the others cannot use.
     c = xp.maximum(c / xp.maximum(c.max(), 1e-30), 1e-20 if xp is np else 1e-12)
     total, most = total * (1 + 1e-14), xp.floor(xp.minimum(most, total / price + 1))
     n, worth = _by_margins(xp, c, total, price, most)
     if price.min() < price.max():
         n = _exactly(c, total, price, most, n, worth)
-    return n.astype(int)
+    return xp.where(valid, n, 0).astype(int)
 
 
 def check_prices(prices: Any, count: int) -> np.ndarray:

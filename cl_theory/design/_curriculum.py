@@ -27,7 +27,7 @@ def source_scores(
     """How far each source is from the target. Lower is better.
 
     Pilot models are trained on n examples of each source. `by="loss"` gives their mean excess risk on the
-    target, and `by="radius"` the root mean square of r. The loss ranks sources better in our measurements.
+    target, and `by="radius"` the root mean square of r. The loss ranks better when the target has few labels.
     """
     tasks = _check_tasks(sources, target, by)
     alpha = float(_checks.size("alpha", alpha))

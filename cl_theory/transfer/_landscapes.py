@@ -39,9 +39,6 @@ class Landscape:
         """How far the least risk may lie below that of the best parameters known."""
         return 0.0
 
-    def _gap(self, v: Array, w: Array, mu: Array) -> Array:
-        return jnp.sum((jax.grad(lambda v: self.excess(v)[0])(v) + mu * (v - w)) ** 2) / (2 * mu)
-
 
 def _eps(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps)
@@ -59,11 +56,13 @@ class Quadratic(Landscape):
     def excess(self, w: Array) -> tuple[Array, Array]:
         offset = w - self.centre
         gradient = self.hessian * offset if self.axes is None else matmul(self.hessian, offset)
-        spread = (
-            jnp.sum(offset * gradient) if self.axes is None else jnp.max(self.curvatures) * jnp.sum(offset**2)
+        diagonal = self.hessian if self.axes is None else jnp.diag(self.hessian)
+        sizes = (
+            per_row(diagonal, offset) * offset**2
+            + jnp.abs(offset * gradient)
+            + jnp.abs(gradient * self.centre)
         )
-        error = 2 * _eps(w) * (spread + norm(gradient) * norm(self.centre))
-        return jnp.sum(offset * gradient) / 2, lax.stop_gradient(error)
+        return jnp.sum(offset * gradient) / 2, lax.stop_gradient(2 * _eps(w) * jnp.sum(sizes))
 
     def _approach(self, w: Array, shares: Array) -> Array:
         """Go this share of the way to the centre along each axis."""
@@ -72,11 +71,28 @@ class Quadratic(Landscape):
         return w - matmul(self.axes.T, per_row(shares, w) * matmul(self.axes, w - self.centre))
 
     def minimiser(self, near: Array) -> Array:
-        return self._approach(near, (self.curvatures > 0).astype(near.dtype))
+        if self.axes is None:
+            return jnp.where(self.curvatures > 0, self.centre, near)
+        flat = (self.curvatures == 0).any() | (len(self.axes) < len(near))
+        nearest = self._approach(near, (self.curvatures > 0).astype(near.dtype))
+        value, error = self.excess(nearest)
+        return jnp.where(flat & (value <= error), nearest, self.centre)
 
     def proximal(self, w: Array, mu: Array, start: Array, tol: Array, wanted: Array) -> tuple[Array, Array]:
+        def gradient(v: Array) -> Array:
+            return jax.grad(lambda v: self.excess(v)[0])(v) + mu * (v - w)
+
+        def newton(g: Array) -> Array:
+            if self.axes is None:
+                return g / (self.curvatures + mu)
+            along = matmul(self.axes, g)
+            step = matmul(self.axes.T, along / per_row(self.curvatures + mu, along))
+            return step if len(self.axes) == len(w) else step + (g - matmul(self.axes.T, along)) / mu
+
         v = self._approach(w, self.curvatures / (self.curvatures + mu))
-        return v, self._gap(v, w, mu)
+        v = v - newton(gradient(v))  # Removes most of the rounding in the axes.
+        # Newton's decrement is exact for a quadratic. It is doubled, for the rounding that is left.
+        return v, jnp.abs(jnp.sum(gradient(v) * newton(gradient(v))))
 
 
 @pytree
@@ -193,20 +209,28 @@ def landscape(task: Any, counts: Array | None = None) -> Landscape:
     hessian = task.covariance if isinstance(task, LinearRegression) else jnp.full(dim, task.scale**2 / dim)
     if hessian.ndim == 1:
         return Quadratic(task.optimum, hessian, lax.stop_gradient(hessian), None)
-    curvatures, axes = _linalg.eigh(hessian)
-    flat = curvatures < 8 * _eps(hessian) * curvatures[-1]
-    return Quadratic(task.optimum, hessian, jnp.where(flat, 0, curvatures), axes.T)
+    scale = jnp.sqrt(lax.stop_gradient(jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), 1)))
+    values, vectors = _linalg.eigh(hessian / scale / scale[:, None])
+    roots = jnp.sqrt(jnp.where(values > 8 * _eps(hessian) * values[-1], values, 0))
+    return Quadratic(task.optimum, hessian, *_curvatures_and_axes(roots, vectors.T, scale))
+
+
+def _curvatures_and_axes(roots: Array, basis: Array, scale: Array) -> tuple[Array, Array]:
+    """From a factorisation on features of unit size, where a small feature is not mistaken for a flat one."""
+    _, singular, axes = _linalg.svd(roots[:, None] * basis * scale)
+    return jnp.where(jnp.arange(len(singular)) < jnp.sum(roots > 0), singular**2, 0), axes
 
 
 def _least_squares(problem: Problem) -> Quadratic:
     rows = jnp.sqrt(lax.stop_gradient(problem.weights))[:, None] * problem.x
-    _, singular, axes = _linalg.svd(rows)
-    curvatures = jnp.where(singular > 30 * problem.eps * singular[0], singular**2, 0)
+    scale = jnp.where(problem.column_size > 0, problem.column_size, 1)
+    _, roots, basis = _linalg.svd(rows / scale)
+    roots = jnp.where(roots > 30 * problem.eps * roots[0], roots, 0)
+    whiten = jnp.where(roots > 0, 1 / roots, 0)[:, None] * basis / scale
 
     def newton(w: Array) -> Array:
-        along = matmul(axes, problem.pull(problem.predict(w) - problem.y))
-        return w - matmul(axes.T, per_row(jnp.where(curvatures > 0, 1 / curvatures, 0), along) * along)
+        return w - matmul(whiten.T, matmul(whiten, problem.pull(problem.predict(w) - problem.y)))
 
     # Further steps remove the rounding of the first, and the last one carries the derivative.
     centre = newton(lax.stop_gradient(newton(newton(problem.anchor))))
-    return Quadratic(centre, matmul(rows.T, rows), curvatures, axes)
+    return Quadratic(centre, matmul(rows.T, rows), *_curvatures_and_axes(roots, basis, scale))

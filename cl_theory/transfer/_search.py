@@ -31,7 +31,6 @@ class _State(NamedTuple):
     position: Array
     latest: Array
     found: Radius
-    strength: Array  # The λ that gave the lower bound.
     active: Array
 
 
@@ -51,16 +50,20 @@ def level_at(source: Landscape, w: Array, alpha: Array) -> Level:
 
 @jax.jit
 def distance_to_level(target: Landscape, w: Array, level: Level) -> Radius:
-    found, strength = _search(*lax.stop_gradient((target, w, level)))
+    found, v, strength = _search(*lax.stop_gradient((target, w, level)))
     # By the envelope theorem, r² has the derivative of the lower bound's formula with v and λ held still.
-    moves = jnp.isfinite(found.upper) & (found.upper > 0)
-    v = jnp.where(moves, found.witness, lax.stop_gradient(w))
-    squared = jnp.sum((v - w) ** 2) + 2 * (target.excess(v)[0] - level.value) / strength
+    # At a level of zero there is no such λ, and r is the distance to the minimiser.
+    moves, crossed = jnp.isfinite(found.upper) & (found.upper > 0), strength > 0
+    v = jnp.where(crossed, v, target.minimiser(w))
+    squared = jnp.sum((v - w) ** 2) + jnp.where(crossed, 2 / strength, 0) * (
+        target.excess(v)[0] - level.value
+    )
     change = change_in(squared) * jnp.where(moves, 0.5 / found.upper, 0)
     return Radius(found.lower + change, found.upper + change, found.witness)
 
 
-def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
+def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array, Array]:
+    """The bracket, and the v and λ at which the path of solutions crosses the level."""
     # A witness must be within `sure`. No point above `possible` can be one.
     sure, possible = level.least - target.doubt, level.most
     (at_w, error_at_w), gradient = jax.value_and_grad(target.excess, has_aux=True)(w)
@@ -86,9 +89,7 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
         value, error = target.excess(v)
         squared = jnp.sum((v - w) ** 2) * (1 - 8 * jnp.finfo(w.dtype).eps)
         lower = jnp.sqrt(jnp.maximum(squared + 2 * (value - error - gap - possible) / mu, 0))
-        found, strength = select(
-            lower > state.found.lower, (state.found._replace(lower=lower), mu), (state.found, state.strength)
-        )
+        found = state.found._replace(lower=jnp.fmax(state.found.lower, lower))
 
         sign = jnp.abs(jnp.nan_to_num(odds(value + error) - odds(aim), posinf=jnp.inf, neginf=-jnp.inf))
         sign = jnp.where(value + error <= aim, -sign, jnp.maximum(sign, 1e-30))
@@ -96,10 +97,10 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
         found = witnessed(found, bracket)
         # Once the excess is lost in its rounding, a smaller λ adds nothing.
         spent = ~jnp.isfinite(bracket.below.position) & (value <= error + gap / 4) & (passes > 2)
-        active = (found.lower < (1 - _WIDTH) * found.upper) & (bracket.width > _WIDTH) & ~spent
-        return select(
-            state.active, _State(bracket, bracket.next_position(passes), v, found, strength, active), state
-        )
+        # The derivative needs trials near the crossing, even if the bracket on r is already narrow.
+        far = (aim > 0) & (jnp.minimum(-bracket.below.sign, bracket.above.sign) > 0.2)
+        active = ((found.lower < (1 - _WIDTH) * found.upper) | far) & (bracket.width > _WIDTH) & ~spent
+        return select(state.active, _State(bracket, bracket.next_position(passes), v, found, active), state)
 
     # Begin with the distance and the λ that would be exact for a round quadratic bowl.
     remaining = jnp.clip(jnp.sqrt(aim / top), 1e-3, 1 - 1e-6)
@@ -108,7 +109,7 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
     bracket = Bracket.between((target.minimiser(w), zero), (w, top))
     found = witnessed(Radius(zero, zero + jnp.inf, w * jnp.nan), bracket)
     found = select(top <= sure, Radius(zero, zero, w), found)
-    start = _State(bracket, position, w, found, zero + 1, (found.upper > 0) & jnp.isfinite(position))
+    start = _State(bracket, position, w, found, (found.upper > 0) & jnp.isfinite(position))
     end, _ = lax.while_loop(
         lambda carry: any_lane(carry[0].active) & (carry[1] < _MAX_TRIALS),
         lambda carry: (attempt(*carry), carry[1] + 1),
@@ -116,8 +117,11 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array]:
     )
     found = end.found._replace(lower=jnp.minimum(end.found.lower, end.found.upper))
     valid = jnp.isfinite(top + possible) & (possible >= 0)
-    # The ends' interpolation gives the multiplier more accurately than any one trial.
     below, above = end.bracket
-    crossing = below.position + end.bracket.width * below.sign / (below.sign - above.sign)
-    strength = jnp.where(jnp.isfinite(crossing), jnp.exp(crossing), end.strength)
-    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), found), strength
+    rise = end.bracket.width * below.sign / (below.sign - above.sign)
+    share = jnp.expm1(rise) / jnp.expm1(end.bracket.width)  # v is nearer to linear in λ than in log λ.
+    between = End(below.position + rise, zero, below.params + share * (above.params - below.params), aim)
+    nearest = select(-below.sign < above.sign, below, above)
+    crossing = select(jnp.isfinite(between.position), between, nearest)
+    strength = jnp.where((aim > 0) & (jnp.abs(crossing.sign) < 1), jnp.exp(crossing.position), 0)
+    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), found), crossing.params, strength

@@ -43,7 +43,7 @@ def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5
 
     It is infinite if, along some direction, the target's excess risk grows faster than α times the
     source's. For two squared losses, or two `SphereRegression`s with the same loss, that test and the
-    finite value are exact. For other pairs, directions and parameters are searched from random starts.
+    finite value are exact up to rounding. For other pairs, they are searched for from random starts.
     """
     return _global_radius(*_prepare(source, target, key, alpha))
 
