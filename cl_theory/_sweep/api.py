@@ -106,8 +106,9 @@ def run_sweep(
     with progress_bar("Sweeping", len(seed_values) * len(plan.jobs()), progress) as advance:
         execute(plan, seed_values, chunk_size or default_chunk_size(plan), results, advance)
 
-    failed = np.count_nonzero(~results["converged"])
+    failed = 0
     for point, curriculum in enumerate(curricula):
+        failed += int(np.count_nonzero(~results["converged"][point, :, : len(curriculum)]))
         for array in results.values():
             array[point, :, len(curriculum) :] = array[point, :, len(curriculum) - 1, None]
 
@@ -119,7 +120,7 @@ def run_sweep(
         coords={**labels, "seed": seed_values, "stage": np.arange(len(plan.levels))},
         attrs={"format_version": FORMAT_VERSION},
     )
-    return dataset, int(failed)
+    return dataset, failed
 
 
 def _allocate(shape: tuple[int, ...], params: set[Any], keep_params: bool) -> dict[str, np.ndarray]:
