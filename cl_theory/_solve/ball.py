@@ -23,7 +23,8 @@ _MAX_TRIALS = 50
 class _State(NamedTuple):
     bracket: Bracket
     position: Array
-    latest: Solution
+    latest: Array
+    multiplier: Array
     best: Fit
     lower: Array
     upper: Array
@@ -47,21 +48,18 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
     anchor = problem.anchor
     radius = jnp.minimum(radius, 1e18)  # Its square must stay finite.
 
-    def solve_at(m: Array, tol: Array, wanted: Array, start: Array) -> Solution:
-        return solve_one(dataclasses.replace(problem, tol=tol / 4), m, wanted, start)
-
     def attempt(state: _State, passes: Array) -> _State:
         # Below this, the lower bound is already within a third of the tolerance of its limit.
         least = jnp.maximum(mu, state.tol / 1.5 / radius**2)
         m = jnp.maximum(jnp.exp(state.position), least)
-        latest = solve_at(m, state.tol, state.active, state.latest.fit.params)
-        w = latest.fit.params
+        fit = solve_one(dataclasses.replace(problem, tol=state.tol / 4), m, state.active, state.latest).fit
+        w = fit.params
         distance = jnp.linalg.norm(w - anchor)
         value, error = certificate.mean_loss(problem, w)
         bound = (
             value - error + mu / 2 * distance**2 - (m - mu) / 2 * (radius - distance) * (radius + distance)
         )
-        lower = jnp.fmax(state.lower, bound - latest.fit.gap)
+        lower = jnp.fmax(state.lower, bound - fit.gap)
 
         bracket = state.bracket.add(End(jnp.log(m), jnp.log(radius / distance), w, distance))
         candidate = _candidate(bracket, anchor, radius)
@@ -74,27 +72,25 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
         tol = problem.tolerance(objective)
         tol = jnp.maximum(tol, 4 * error) if problem.tol is None else tol
         gap = jnp.maximum(upper - lower, 0)
-        best = Fit(params, gap, gap <= tol, state.best.steps + latest.fit.steps)
+        best = Fit(params, gap, gap <= tol, state.best.steps + fit.steps)
 
         outside = jnp.isfinite(bracket.below.position)
         # Inside the ball, a smaller m is of no use at its limit or once rounding defeats the solver.
-        spent = ~outside & (((m <= least) & (tol > state.tol / 2)) | (latest.fit.gap > 30 * tol))
+        spent = ~outside & (((m <= least) & (tol > state.tol / 2)) | (fit.gap > 30 * tol))
         active = ~best.converged & ~spent & (bracket.width > 8 * problem.eps)
-        new = _State(bracket, bracket.next_position(passes), latest, best, lower, upper, tol, active)
+        new = _State(bracket, bracket.next_position(passes), w, m, best, lower, upper, tol, active)
         return select(state.active, new, state)
 
     # The solution for m lies within ‖gradient‖/m of the anchor, so the search begins near that m.
     value, gradient = jax.value_and_grad(lambda w: certificate.mean_loss(problem, w)[0])(anchor)
     tol, zero = jnp.asarray(problem.tolerance(value), mu.dtype), jnp.zeros_like(mu)
-    shapes = jax.eval_shape(solve_at, mu, tol, wanted, anchor)
     unsolved = Fit(anchor, zero + jnp.inf, jnp.bool_(False), jnp.int32(0))
-    blank = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
-    latest = blank._replace(fit=unsolved, multiplier=zero + 1)
     position = jnp.log(jnp.linalg.norm(gradient) / radius / 2)
     start = _State(
         Bracket.between((anchor, zero), (anchor, zero)),
         position,
-        latest,
+        anchor,
+        zero + 1,
         unsolved,
         zero,
         zero + jnp.inf,
@@ -106,7 +102,5 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
         lambda carry: (attempt(*carry), carry[1] + 1),
         (start, jnp.int32(0)),
     )
-    held = jnp.isfinite(end.bracket.below.position) | (end.bracket.above.sign < 1e-3) & (
-        end.latest.multiplier > mu
-    )
-    return end.latest._replace(fit=end.best, on_boundary=held)
+    touching = (end.bracket.above.sign < 1e-3) & (end.multiplier > mu)
+    return Solution(end.best, end.multiplier, jnp.isfinite(end.bracket.below.position) | touching)
