@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from cl_theory import bounds, design, optim, tasks, transfer
+from cl_theory import attacks, bounds, design, optim, tasks, transfer
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._diagnosis import diagnose
@@ -18,7 +18,7 @@ from cl_theory._statistics import paired_difference, summarize
 from cl_theory._sweep.api import ConvergenceWarning, sweep
 
 if TYPE_CHECKING:
-    from cl_theory import data, experiments, plot
+    from cl_theory import data, experiments, models, plot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,11 +33,13 @@ __all__ = [
     "Result",
     "Solver",
     "Stage",
+    "attacks",
     "bounds",
     "data",
     "design",
     "diagnose",
     "experiments",
+    "models",
     "optim",
     "paired_difference",
     "plot",
@@ -52,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These load Matplotlib, xarray or the network stack, so they wait until they are used.
-    if name in ("data", "experiments", "plot"):
+    # These load Flax, Matplotlib, xarray or the network stack, so they wait until they are used.
+    if name in ("data", "experiments", "models", "plot"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -83,10 +83,10 @@ def whole(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
     return number
 
 
-def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y") -> tuple[Any, Any]:
-    """Finite features of shape (n, d), and one finite label or row of outputs for each row."""
+def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y", flat: bool = True) -> tuple[Any, Any]:
+    """Finite features of shape (n, d), or with more axes unless `flat`, and a label or outputs for each row."""
     x, y = finite(x_name, x), finite(y_name, y)
-    if x.ndim != 2:
+    if x.ndim < 2 or (flat and x.ndim > 2):
         raise ValueError(
             f"{x_name} must have shape (rows, features), but has {x.shape}. Reshape it, for example with "
             f"{x_name}.reshape(len({x_name}), -1), or use vmap for a batch of data sets."
@@ -115,3 +115,15 @@ def key(value: Any) -> Any:
 def coverage(level: float) -> None:
     if not 0 < level < 1:
         raise ValueError(f"level is {level}. Pass a coverage between 0 and 1, such as 0.95.")
+
+
+def member(name: str, value: Any, protocol: type, example: str) -> None:
+    """A pytree of numbers that follows a protocol."""
+    if isinstance(value, type) or not isinstance(value, protocol):
+        raise ValueError(f"{value!r} is not a {name}. Pass one such as {example}.")
+    numeric = (int, float, np.number, np.ndarray, jax.Array)
+    if not all(isinstance(leaf, numeric) for leaf in jax.tree.leaves(value)):
+        raise ValueError(
+            f"A {name} must be a pytree of numbers, and {type(value).__name__} is not. Register it with "
+            "jax.tree_util.register_dataclass, and mark fields that are not numbers as static."
+        )

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, check_curriculum, check_params
+from cl_theory._curriculum.params import check_params
+from cl_theory._curriculum.stage import Curriculum, check_curriculum
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
 from cl_theory._pytree import Stack, signature, stack
 from cl_theory._solvers.base import Solver
+from cl_theory._weights import Params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
 _WASTE = 8.0
 
 
 class Result(NamedTuple):
-    """The outcome of a curriculum. All but `params` have one entry a stage, on that stage's own task.
+    """The outcome of a curriculum. All but `params` and `init` have one entry a stage, on that stage's own task.
 
     Attributes:
         params: The parameters after the last stage.
@@ -31,21 +32,25 @@ class Result(NamedTuple):
         gap: The solver's bound on its error, or NaN if it has none. Zero for a skipped stage.
         converged: Whether the solver succeeded.
         stage_mu: The μ used: the one chosen if there was a choice, and infinity for a skipped stage.
+        anchor_distance: How far the stage moved its trainable parameters, in the ℓ2 norm.
         stage_params: The parameters after each stage.
+        init: The first stage's anchor.
     """
 
-    params: Array
+    params: Params
     error: Array
     risk: Array
     excess_risk: Array
     gap: Array
     converged: Array
     stage_mu: Array
-    stage_params: Array
+    anchor_distance: Array
+    stage_params: Params
+    init: Params
 
 
 def run(
-    curriculum: Curriculum, key: Array, solver: Solver | None = None, *, init: ArrayLike | None = None
+    curriculum: Curriculum, key: Array, solver: Solver | None = None, *, init: Params | None = None
 ) -> Result:
     """Train the stages in turn, each anchored to the solution before it.
 
@@ -56,7 +61,7 @@ def run(
         curriculum: The stages.
         key: Decides all draws. `jax.random.key(s)` gives seed s of a sweep.
         solver: Trains the stages that name no solver of their own. None is `cl.Exact()`.
-        init: The first stage's anchor. None takes the first task's, which is zero for the built-in tasks.
+        init: The first stage's anchor. None takes the first task's, which is zero for a linear model.
 
     Example:
         >>> task = cl.tasks.GaussianMixture(dim=10, margin=2.0)
@@ -79,19 +84,19 @@ def run(
 
 
 @jax.jit
-def _scan(kinds: list[Stack[Step]], places: Array, init: Array | None, key: Array) -> Result:
+def _scan(kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array) -> Result:
     """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
 
-    def train(kind: Stack[Step], slot: Array, position: Array, anchor: Array) -> Outcome:
+    def train(kind: Stack[Step], slot: Array, position: Array, anchor: Params) -> Outcome:
         step = kind.at(slot)
         outcomes = step.train(step.draw(key, position), anchor, key, position)
         return jax.tree.map(lambda stacked: stacked[0], outcomes)
 
-    def next_stage(anchor: Array, where: tuple[Array, Array]) -> tuple[Array, Outcome]:
+    def next_stage(anchor: Params, where: tuple[Array, Array]) -> tuple[Params, Outcome]:
         (kind, slot), position = where
         outcome = lax.switch(kind, [functools.partial(train, each) for each in kinds], slot, position, anchor)
         return outcome.params, outcome
 
     anchor = first_anchor(kinds[0].at(0).task, init, key)
     params, outcomes = lax.scan(next_stage, anchor, (places, jnp.arange(len(places))))
-    return Result(params, *outcomes[1:], stage_params=outcomes.params)
+    return Result(params, *outcomes[1:], stage_params=outcomes.params, init=anchor)

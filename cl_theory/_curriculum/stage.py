@@ -1,21 +1,17 @@
 """How a user describes a curriculum."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from cl_theory import _checks
+from cl_theory._curriculum.params import common_params
 from cl_theory._losses import get_loss
-from cl_theory._pytree import as_leaf, assign, pytree, signature, static
+from cl_theory._pytree import as_leaf, assign, pytree, static
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory.tasks import Dataset, Task
-from cl_theory.tasks._base import is_linear
+from cl_theory.tasks._base import check_task, has_plain_loss, innermost, input_size
 
 MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
 
@@ -40,17 +36,20 @@ class Stage:
     replay: tuple["Stage", ...] = ()
 
     def __post_init__(self) -> None:
-        dim = common_params([self.task]).shape[0]
+        check_task(self.task)
+        dim, data = input_size(self.task), innermost(self.task)
         if self.solver is not None:
-            check_member("solver", self.solver, Solver, "cl.Exact()")
+            _checks.member("solver", self.solver, Solver, "cl.Exact()")
         assign(self, n=_checks.whole("n", self.n, 0), replay=tuple(self.replay))
         loss = get_loss(self.task.loss).name
         if not isinstance(self.mu, LeaveOneOut):
             assign(self, mu=as_leaf(_checks.non_negative("mu", _checks.scalar("mu", self.mu))))
-        elif loss != "squared" or not is_linear(self.task):
-            raise ValueError("LeaveOneOut needs a linear model and the squared loss. Give mu as a number.")
+        elif loss != "squared" or not has_plain_loss(self.task):
+            raise ValueError(
+                "LeaveOneOut needs a linear model and the plain squared loss. Give mu as a number."
+            )
 
-        rows = self.task.rows if isinstance(self.task, Dataset) else self.n
+        rows = data.rows if isinstance(data, Dataset) else self.n
         if not _checks.is_traced(rows) and self.n > rows:
             raise ValueError(f"n is {self.n}, but the data set has {rows} training rows. Use n ≤ {rows}.")
         if self.examples * dim > MAX_ENTRIES:
@@ -120,49 +119,3 @@ def check_curriculum(value: Any) -> Curriculum:
     if not isinstance(value, Curriculum):
         raise ValueError(f"Expected a Curriculum, not a {type(value).__name__}. Use cl.Curriculum(stages).")
     return value
-
-
-def check_member(name: str, value: Any, protocol: type, example: str) -> None:
-    if isinstance(value, type) or not isinstance(value, protocol):
-        raise ValueError(f"{value!r} is not a {name}. Pass one such as {example}.")
-    numeric = (int, float, np.number, np.ndarray, jax.Array)
-    if not all(isinstance(leaf, numeric) for leaf in jax.tree.leaves(value)):
-        raise ValueError(
-            f"A {name} must be a pytree of numbers, and {type(value).__name__} is not. Register it with "
-            "jax.tree_util.register_dataclass, and mark fields that are not numbers as static."
-        )
-
-
-def common_params(tasks: Sequence[Task]) -> jax.ShapeDtypeStruct:
-    """The shape and dtype of the parameters, on which all the tasks must agree."""
-    if not tasks:
-        raise ValueError("There are no tasks. Pass at least one.")
-    for index, task in enumerate(tasks):
-        check_member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
-        first, like = params_like(tasks[0]), params_like(task)
-        if like.shape != first.shape:
-            raise ValueError(
-                f"Task 0 has parameters of shape {first.shape}, but task {index} has {like.shape}. "
-                "Give every task the same dimension and the same number of classes."
-            )
-    return first
-
-
-def check_params(name: str, params: Any, tasks: Sequence[Task], stacked: bool = False) -> jax.Array:
-    """Finite parameters, or a stack of them, in the tasks' shape and dtype."""
-    like, params = common_params(tasks), _checks.finite(name, params)
-    if params.shape[stacked:] != like.shape or params.size == 0:
-        wanted = f"a stack of parameters, each of shape {like.shape}" if stacked else f"shape {like.shape}"
-        raise ValueError(f"{name} has shape {params.shape}, which does not fit the tasks. Pass {wanted}.")
-    return jnp.asarray(params, like.dtype)
-
-
-def params_like(task: Task) -> jax.ShapeDtypeStruct:
-    return _params_like(signature(task), jax.dtypes.canonicalize_dtype(float))
-
-
-@functools.lru_cache(maxsize=1024)
-def _params_like(task_signature: Any, default_float: Any) -> jax.ShapeDtypeStruct:
-    structure, leaves = task_signature
-    task = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
-    return jax.eval_shape(lambda task: task.init(jax.random.key(0)), task)

@@ -1,5 +1,6 @@
 """A stage in the form that is compiled. Stages of similar size are padded to share one program."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory._curriculum.stage import Stage, check_member
+from cl_theory import _checks, _weights
+from cl_theory._curriculum.stage import Stage
 from cl_theory._losses import get_loss
 from cl_theory._padding import padded_sizes
 from cl_theory._pytree import identity, pytree, signature, static
@@ -16,7 +18,9 @@ from cl_theory._solve import Fit
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._base import is_linear, params_like
 from cl_theory.tasks._dataset import pad_rows
 
 _FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
@@ -26,13 +30,14 @@ _SOLVER_STREAM, _INIT_STREAM = 2**31, 2**32 - 1  # Folded into a run's key, clea
 class Outcome(NamedTuple):
     """What one stage leaves behind. See `Result`."""
 
-    params: Array
+    params: Params
     error: Array
     risk: Array
     excess_risk: Array
     gap: Array
     converged: Array
     stage_mu: Array
+    anchor_distance: Array
 
 
 @pytree
@@ -61,26 +66,44 @@ class Step:
             ys = tuple(y > 0 for y in ys)  # One table may write the negative class as 0, another as −1.
         return jnp.concatenate(xs), jnp.concatenate(ys)
 
-    def train(self, sample: Any, anchor: Array, key: Array, position: ArrayLike) -> Outcome:
+    def batch(self, sample: Any, anchor: Params) -> Batch:
+        (x, y), dtype = sample, _weights.float_type(anchor)
+        # Whole numbers may be a network's tokens.
+        x = x.astype(dtype) if is_linear(self.task) or jnp.issubdtype(x.dtype, jnp.floating) else x
+        return Batch(x, y, (jnp.arange(len(x)) < self.examples).astype(dtype))
+
+    def train(self, sample: Any, anchor: Params, key: Array, position: ArrayLike) -> Outcome:
         """The outcomes, stacked over μ."""
-        dtype = anchor.dtype
+        dtype = _weights.float_type(anchor)
         if self.solver is None:
             mus = jnp.full(1, jnp.inf, dtype)
-            fits = Fit(anchor[None], jnp.zeros(1), jnp.all(jnp.isfinite(anchor))[None], jnp.zeros(1, int))
+            unchanged = Fit(anchor, jnp.zeros(()), _weights.is_finite(anchor), jnp.int32(0))
+            fits = jax.tree.map(lambda leaf: leaf[None], unchanged)
         else:
-            x, y = sample
-            batch = Batch(x.astype(dtype), y, (jnp.arange(len(x)) < self.examples).astype(dtype))
+            batch = self.batch(sample, anchor)
             mu = self.mu.choose(batch, anchor) if isinstance(self.mu, LeaveOneOut) else self.mu
             mus = jnp.asarray(mu, dtype).reshape(-1)
-            key = jax.random.fold_in(key, jnp.uint32(_SOLVER_STREAM) + jnp.uint32(position))
-            one_by_one = jax.vmap(self.solver.fit, in_axes=(None, None, None, 0, None))
-            fits = getattr(self.solver, "fit_path", one_by_one)(self.task, batch, anchor, mus, key)
-        params = fits.params.astype(dtype)
-        error, risk, excess = (score.astype(dtype) for score in jax.vmap(self.task.evaluate)(params))
-        return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus)
+            key = solver_key(key, position)
+            if hasattr(self.solver, "fit_path"):
+                fits = self.solver.fit_path(self.task, batch, anchor, mus, key)
+            else:
+                fits = self.each(functools.partial(self.solver.fit, self.task, batch, anchor, key=key), mus)
+        params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, anchor)
+        error, risk, excess = (score.astype(dtype) for score in self.each(self.task.evaluate, params))
+        moved = jax.vmap(_weights.distance, (0, None))(params, anchor)
+        return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus, moved)
+
+    def each(self, function: Callable[[Any], Any], stacked: Any) -> Any:
+        """Map over μ or seeds. A network's products are large already, and on a CPU a batch of them is slower."""
+        looped = not _weights.is_array(params_like(self.task)) and jax.default_backend() == "cpu"
+        return jax.lax.map(function, stacked) if looped else jax.vmap(function)(stacked)
 
 
-def first_anchor(task: Task, init: Array | None, key: Array) -> Array:
+def solver_key(key: Array, position: ArrayLike) -> Array:
+    return jax.random.fold_in(key, jnp.uint32(_SOLVER_STREAM) + jnp.uint32(position))
+
+
+def first_anchor(task: Task, init: Params | None, key: Array) -> Params:
     return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM))) if init is None else init
 
 
@@ -90,18 +113,21 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
     Padding multiplies the rows of a group of stages by at most about `waste`.
     """
     solver = Exact() if solver is None else solver
-    check_member("solver", solver, Solver, "cl.Exact()")
+    _checks.member("solver", solver, Solver, "cl.Exact()")
     tasks = _pad_tables([stage.task for stage in stages], waste)
-    capacities = padded_sizes(
-        [stage.n for stage in stages], [signature(task) for task in tasks], waste, _FREE_ROWS
-    )
+    solvers = [solver if stage.solver is None else stage.solver for stage in stages]
+    # A network that is shown all rows at once would count the padding in its batch statistics.
+    kinds = [
+        (signature(task), 0 if is_linear(task) or getattr(chosen, "batch_size", None) else stage.n)
+        for stage, task, chosen in zip(stages, tasks, solvers, strict=True)
+    ]
+    capacities = padded_sizes([stage.n for stage in stages], kinds, waste, _FREE_ROWS)
 
     prepared: list[Step] = []
-    for stage, task, capacity in zip(stages, tasks, capacities, strict=True):
+    for stage, task, chosen, capacity in zip(stages, tasks, solvers, capacities, strict=True):
         if stage.examples == 0:
             prepared.append(Step(task))
             continue
-        chosen = solver if stage.solver is None else stage.solver
         check: Callable[[Stage], None] = getattr(chosen, "check", lambda stage: None)
         check(stage)
         prepared.append(Step(task, capacity, stage.replay, stage.examples, stage.mu, chosen))

@@ -1,6 +1,6 @@
 """One anchored stage as the algorithms see it, and what they return."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -24,7 +24,7 @@ class Fit(NamedTuple):
         steps: The iterations taken.
     """
 
-    params: Array
+    params: Any
     gap: Array
     converged: Array
     steps: Array

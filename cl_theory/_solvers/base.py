@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from jax import Array
 
 from cl_theory._solve import Fit
+from cl_theory._weights import Params
 from cl_theory.tasks import Task
 
 
@@ -24,5 +25,5 @@ class Solver(Protocol):
     and `check(stage)`, which raises `ValueError` for a stage that it cannot train.
     """
 
-    def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
+    def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:
         """Minimise the batch's weighted mean loss + mu/2 · ‖w − anchor‖²."""

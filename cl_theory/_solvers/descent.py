@@ -1,14 +1,14 @@
 """Training a stage with an optax optimiser."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
@@ -17,8 +17,18 @@ from cl_theory._solve import Fit
 from cl_theory._solve.api import check_radius, check_tol
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.objective import StageObjective
+from cl_theory._weights import Params, trainable, with_trainable
 from cl_theory.optim import project_to_anchor
-from cl_theory.tasks import Task
+from cl_theory.tasks._base import Task, has_plain_loss
+
+_PROBE_ROWS = 256  # Enough to tell a diverged network, at the cost of a step or two.
+
+
+class Progress(NamedTuple):
+    """Where a descent has got to."""
+
+    params: Params
+    optimizer_state: optax.OptState
 
 
 @pytree
@@ -27,14 +37,15 @@ class Descent:
 
     The optimiser sees the gradient of the whole objective, so give it no anchor of its own. It also gets
     `value`, `grad` and `value_fn`, which line searches need. μ may be zero. The gap is NaN
-    for a non-linear model, and for μ = 0 without a radius.
+    for a non-linear model, for a robust loss, and for μ = 0 without a radius.
 
     Args:
         optimizer: An optax optimiser, or a function such as `optax.adam` that makes one from `settings`.
         steps: The number of updates in each stage.
         batch_size: Examples an update, drawn with replacement. None uses all of them.
         tol: The gap that counts as converged. None asks only that the stage does not diverge, that is,
-            end with an objective that is not finite or is more than double the anchor's.
+            end with an objective that is not finite or is more than double the anchor's (and, for a
+            non-linear model, double that of predicting zero).
         radius: Projects each update onto the ball of this radius around the anchor.
         restarts: Extra descents, vectorised, from random points of the ball. The one that ends with the
             least objective is kept. For a non-convex model this only approximates the best in the ball.
@@ -88,45 +99,76 @@ class Descent:
         if not (hasattr(made, "init") and hasattr(made, "update")):
             raise ValueError(f"{optimizer!r} is not an optax optimiser. Pass one such as optax.adam(0.01).")
 
-    def _made(self) -> optax.GradientTransformation:
-        made = (
-            self.optimizer(**self.settings, **dict(self.options))
-            if callable(self.optimizer)
-            else self.optimizer
+    def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:
+        objective = self.objective(task, batch, anchor, mu)
+
+        def descend(start: Params) -> Params:
+            return self.advance(objective, self.begin(start), key, 0, self.steps).params
+
+        if not self.restarts:
+            return self.judge(objective, descend(anchor))
+        centre, unravel = ravel_pytree(trainable(anchor))
+        offsets = jax.random.ball(
+            jax.random.split(key)[1], centre.size, shape=(self.restarts,), dtype=centre.dtype
         )
-        return made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
+        starts = centre + self.radius * jnp.pad(offsets, [(1, 0), (0, 0)])
+        ends = jax.vmap(lambda start: descend(with_trainable(anchor, unravel(start))))(starts)
+        best = jnp.nanargmin(jax.vmap(objective.value)(ends))
+        return self.judge(objective, jax.tree.map(lambda leaf: leaf[best], ends))
 
-    def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
-        objective = StageObjective(task, batch, anchor, mu)
-        optimizer = self._made()
-        if self.radius is not None:
-            optimizer = optax.chain(optimizer, project_to_anchor(self.radius, anchor))
-        optimizer = optax.with_extra_args_support(optimizer)
-        batch_key, start_key = jax.random.split(key)
+    # `fit` in pieces, for a driver that stops between them to write checkpoints.
 
-        def update(carry: tuple[Array, Any], step: Array) -> tuple[tuple[Array, Any], None]:
-            (w, state), rows = carry, None
+    def objective(self, task: Task, batch: Batch, anchor: Params, mu: Array) -> StageObjective:
+        cheap = self.batch_size is None or has_plain_loss(task)
+        return StageObjective(
+            task, batch, anchor, mu, None if cheap else max(self.batch_size or 0, _PROBE_ROWS)
+        )
+
+    def begin(self, params: Params) -> Progress:
+        return Progress(params, self._made(params).init(trainable(params)))
+
+    def advance(
+        self, objective: StageObjective, progress: Progress, key: Array, first: ArrayLike, last: ArrayLike
+    ) -> Progress:
+        """Take the steps from `first` up to `last`. Each one's draws depend only on its number."""
+        optimizer = self._made(objective.anchor)
+        batch_key, _, model_key = jax.random.split(key, 3)
+
+        def update(step: Array, progress: Progress) -> Progress:
+            (params, state), rows = progress, None
             if self.batch_size is not None:
-                examples = jnp.sum(batch.weights > 0)
-                rows = jax.random.randint(
-                    jax.random.fold_in(batch_key, step), (self.batch_size,), 0, examples
+                draw = jax.random.fold_in(batch_key, step)
+                rows = jax.random.randint(draw, (self.batch_size,), 0, objective.examples)
+
+            def forward(w: Any) -> tuple[Array, Params]:
+                return objective.penalised(
+                    with_trainable(params, w), rows, jax.random.fold_in(model_key, step)
                 )
-            value_fn = functools.partial(objective.value, rows=rows)
-            value, grad = jax.value_and_grad(value_fn)(w)
-            updates, state = optimizer.update(grad, state, w, value=value, grad=grad, value_fn=value_fn)
-            return (optax.apply_updates(w, updates), state), None
 
-        def descend(start: Array) -> Array:
-            return lax.scan(update, (start, optimizer.init(start)), jnp.arange(self.steps))[0][0]
+            w = trainable(params)
+            (value, params), grad = jax.value_and_grad(forward, has_aux=True)(w)
+            updates, state = optimizer.update(
+                grad, state, w, value=value, grad=grad, value_fn=lambda w: forward(w)[0]
+            )
+            return Progress(with_trainable(params, optax.apply_updates(w, updates)), state)
 
-        if self.restarts:
-            offsets = jax.random.ball(start_key, anchor.size, shape=(self.restarts,), dtype=anchor.dtype)
-            starts = anchor + self.radius * jnp.pad(offsets, [(1, 0), (0, 0)]).reshape(-1, *anchor.shape)
-            ends = jax.vmap(descend)(starts)
-            w = ends[jnp.nanargmin(jax.vmap(objective.value)(ends))]
-        else:
-            w = descend(anchor)
+        return lax.fori_loop(first, last, update, progress)
 
-        gap = objective.gap(w, self.radius)
-        converged = objective.stable(w) if self.tol is None else gap <= self.tol
-        return objective.finish(w, gap, converged, jnp.int32(self.steps))
+    def judge(self, objective: StageObjective, params: Params) -> Fit:
+        gap = objective.gap(params, self.radius)
+        converged = objective.stable(params) if self.tol is None else gap <= self.tol
+        return objective.finish(params, gap, converged, jnp.int32(self.steps))
+
+    def check(self, stage: Any) -> None:
+        if self.tol is not None and not has_plain_loss(stage.task):
+            raise ValueError(
+                "Descent has no gap for a network or a robust loss, so it cannot meet tol. Leave it out."
+            )
+
+    def _made(self, anchor: Params) -> optax.GradientTransformationExtraArgs:
+        made = self.optimizer
+        made = made(**self.settings, **dict(self.options)) if callable(made) else made
+        made = made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
+        if self.radius is not None:
+            made = optax.chain(made, project_to_anchor(self.radius, trainable(anchor)))
+        return optax.with_extra_args_support(made)

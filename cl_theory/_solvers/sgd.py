@@ -12,7 +12,9 @@ from cl_theory._pytree import as_leaf, assign, pytree
 from cl_theory._solve import Fit
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.objective import StageObjective
-from cl_theory.tasks import Task
+from cl_theory._weights import is_array
+from cl_theory.tasks import Adversarial, Task
+from cl_theory.tasks._base import params_like
 
 
 @pytree
@@ -23,7 +25,7 @@ class SGD:
     sample, so its gap is NaN, and it counts as converged unless it diverges.
 
     Attributes:
-        step_size: η. None takes the theory's from the stage's μ: 2/(μn) for the hinge and absolute losses,
+        step_size: η. None takes the theory's from the stage's μ: 2/(μn) for the hinge, absolute and robust losses,
             which is r/(ρ√n) at `bounds.lipschitz_mu`, and 1/(μn) for smooth ones. Each meets its bound.
     """
 
@@ -34,18 +36,25 @@ class SGD:
             assign(self, step_size=as_leaf(_checks.size("step_size", self.step_size)))
 
     def check(self, stage: Any) -> None:
+        if not is_array(params_like(stage.task)):
+            raise ValueError(
+                "SGD averages one array of parameters. For a network, use cl.Descent(optax.sgd(0.1))."
+            )
         if self.step_size is None and isinstance(stage.mu, float) and stage.mu == 0:
             raise ValueError("mu = 0 gives SGD an infinite step. Use a positive mu, or set step_size.")
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         objective, n = StageObjective(task, batch, anchor, mu), jnp.sum(batch.weights)
-        factor = 2 if isinstance(objective.loss, KinkedLoss) else 1
+        factor = 2 if isinstance(objective.loss, KinkedLoss) or isinstance(task, Adversarial) else 1
         step_size = factor / (objective.mu * n) if self.step_size is None else self.step_size
+
+        def mean_loss(w: Array, rows: Array | None = None, key: Array = key) -> Array:
+            return objective.mean_loss(w, rows, key)[0]
 
         # Sums of offsets from the anchor keep their digits when the anchor is large.
         def step(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
             (offset, total), weight = carry, batch.weights[row]
-            gradient = jax.grad(objective.mean_loss)(anchor + offset, row[None])
+            gradient = jax.grad(mean_loss)(anchor + offset, row[None], jax.random.fold_in(key, row))
             return (
                 offset - (weight * step_size * gradient).astype(anchor.dtype),
                 total + weight * offset,
@@ -54,7 +63,5 @@ class SGD:
         zero = jnp.zeros_like(anchor)
         w = anchor + lax.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
         # A Lipschitz loss has bounded steps, so it cannot diverge.
-        limit = jnp.inf if objective.loss.steepness < jnp.inf else 10 * objective.mean_loss(anchor) + 1e-5
-        return objective.finish(
-            w, jnp.full_like(mu, jnp.nan), objective.mean_loss(w) < limit, n.astype(jnp.int32)
-        )
+        limit = jnp.inf if objective.loss.steepness < jnp.inf else 10 * mean_loss(anchor) + 1e-5
+        return objective.finish(w, jnp.full_like(mu, jnp.nan), mean_loss(w) < limit, n.astype(jnp.int32))

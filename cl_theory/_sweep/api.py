@@ -5,16 +5,18 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
-from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, params_like
+from cl_theory import _checks, _weights
+from cl_theory._curriculum.stage import Curriculum
 from cl_theory._curriculum.step import Outcome
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.execute import default_chunk_size, execute
 from cl_theory._sweep.grid import build_points, read_axes, read_seeds
 from cl_theory._sweep.plan import make_plan
+from cl_theory._weights import Params
+from cl_theory.tasks._base import params_like
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,7 +37,7 @@ def sweep(
     seeds: int | Iterable[int] = 256,
     *,
     solver: Solver | None = None,
-    init: ArrayLike | None = None,
+    init: Params | None = None,
     keep_params: bool = False,
     chunk_size: int | None = None,
     progress: bool | None = None,
@@ -52,13 +54,15 @@ def sweep(
         seeds: A count, for the seeds 0, 1, …, or the seeds themselves.
         solver: As in `cl.run`.
         init: As in `cl.run`.
-        keep_params: Also return each stage's parameters, as `params`.
+        keep_params: Also return each stage's parameters, as `params`. A pytree's are laid end to end,
+            as by `jax.flatten_util.ravel_pytree`.
         chunk_size: Seeds vectorised together. None fits the cache and the memory.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
 
     Returns:
-        `error`, `risk`, `excess_risk`, `gap`, `converged` and `stage_mu`, as in `cl.Result`, over the
-        grid's axes, `seed` and `stage`. A shorter curriculum repeats its last stage's results to the end.
+        `error`, `risk`, `excess_risk`, `gap`, `converged`, `stage_mu` and `anchor_distance`, as in
+        `cl.Result`, over the grid's axes, `seed` and `stage`. A shorter curriculum repeats its last stage's
+        results to the end.
 
     Example:
         >>> task = cl.tasks.GaussianMixture(dim=10)
@@ -102,7 +106,7 @@ def run_sweep(
 
     sizes = {name: len(axis.values) for name, axis in axes.items()}
     shape = (math.prod(sizes.values()), len(seed_values), len(plan.levels))
-    results = _allocate(shape, {params_like(task) for task in plan.roots}, keep_params)
+    results = _allocate(shape, {_stored_like(params_like(task)) for task in plan.roots}, keep_params)
     with progress_bar("Sweeping", len(seed_values) * len(plan.jobs()), progress) as advance:
         execute(plan, seed_values, chunk_size or default_chunk_size(plan), results, advance)
 
@@ -121,6 +125,12 @@ def run_sweep(
         attrs={"format_version": FORMAT_VERSION},
     )
     return dataset, failed
+
+
+def _stored_like(like: Params) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        like.shape if _weights.is_array(like) else (_weights.count(like),), _weights.float_type(like)
+    )
 
 
 def _allocate(shape: tuple[int, ...], params: set[Any], keep_params: bool) -> dict[str, np.ndarray]:

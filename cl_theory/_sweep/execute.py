@@ -1,6 +1,7 @@
 """Carry out a plan, a chunk of seeds at a time."""
 
 import contextlib
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -12,20 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cl_theory._curriculum.stage import params_like
+from cl_theory import _weights
 from cl_theory._curriculum.step import Outcome, Step, first_anchor
 from cl_theory._pytree import Stack
 from cl_theory._sweep.plan import Job, Plan
+from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._base import input_size, params_like
 
 _CACHE_BYTES = 4 << 20  # One chunk's examples, which a solver reads many times.
 _MEMORY_BYTES = 128 << 20  # One chunk's largest temporary array.
 _MAX_CPU_CHUNK, _MAX_ACCELERATOR_CHUNK = 64, 1024
+_MAX_NETWORK_CHUNK = 8  # On an accelerator. A network's activations cannot be sized from outside.
 _MAX_THREADS = 16
 
 
 @jax.jit
-def _start(task: Task, init: Array | None, seeds: Array) -> tuple[Array, Array]:
+def _start(task: Task, init: Params | None, seeds: Array) -> tuple[Array, Params]:
     keys = jax.vmap(jax.random.key)(seeds)
     return keys, jax.vmap(first_anchor, (None, None, 0))(task, init, keys)
 
@@ -39,28 +43,34 @@ def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
     return [jax.tree.map(lambda stacked, i=i: stacked[i], samples) for i in range(sources.size)]
 
 
-_train = jax.jit(jax.vmap(Step.train, in_axes=(None, 0, 0, 0, None)))
+@jax.jit
+def _train(step: Step, samples: Any, anchors: Params, keys: Array, position: int) -> Outcome:
+    return step.each(lambda run: step.train(*run, position), (samples, anchors, keys))
 
 
 def default_chunk_size(plan: Plan) -> int:
     """A size that follows the experiment but not the number of seeds, so that it cannot move a result."""
-    examples = largest = 1
+    on_cpu = jax.default_backend() == "cpu"
+    most = _MAX_CPU_CHUNK if on_cpu else _MAX_ACCELERATOR_CHUNK
     for job in plan.jobs():
         task, rows = job.step.task, job.step.capacity
-        like = params_like(task)
+        like, inputs = params_like(task), input_size(task)
+        width = _weights.float_type(like).itemsize
         scored = len(task.x_test) if isinstance(task, Dataset) else 0
-        outputs = np.size(job.step.mu) * like.size // like.shape[0]
-        examples = max(examples, rows * like.shape[0] * like.dtype.itemsize)
-        largest = max(largest, examples, max(rows, scored, like.shape[0]) * outputs * like.dtype.itemsize)
-    on_cpu = jax.default_backend() == "cpu"
-    most = min(_CACHE_BYTES // examples, _MAX_CPU_CHUNK) if on_cpu else _MAX_ACCELERATOR_CHUNK
+        outputs = np.size(job.step.mu) * _weights.count(like) // inputs
+        examples = max(rows * inputs * width, 1)
+        most = min(most, _MEMORY_BYTES // max(examples, max(rows, scored, inputs) * outputs * width))
+        if on_cpu:
+            most = min(most, _CACHE_BYTES // examples)
+        if not _weights.is_array(like):
+            most = min(most, 1 if on_cpu else _MAX_NETWORK_CHUNK)
     # A power of two lets experiments of similar size share compiled programs.
-    return 1 << (int(max(min(most, _MEMORY_BYTES // largest), 1)).bit_length() - 1)
+    return 1 << (int(max(most, 1)).bit_length() - 1)
 
 
 def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcome]]:
     starts = [_start(task, plan.init, seeds) for task in plan.roots]
-    keys, anchors = starts[0][0], {number: np.asarray(start[1]) for number, start in enumerate(starts)}
+    keys, anchors = starts[0][0], {number: jax.device_get(start[1]) for number, start in enumerate(starts)}
     for position, level in enumerate(plan.levels):
         solutions: dict[int, Any] = {}
         for draw in level:
@@ -68,9 +78,9 @@ def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcom
                 for job in jobs:
                     outcome = _train(job.step, sample, anchors[job.anchor], keys, position)
                     outcome = jax.device_get(outcome)
-                    solutions.update(
-                        enumerate(outcome.params.swapaxes(0, 1)[: job.columns.max() + 1], job.first)
-                    )
+                    for column in range(job.columns.max() + 1):
+                        pick = operator.itemgetter(np.s_[:, column])
+                        solutions[job.first + column] = jax.tree.map(pick, outcome.params)
                     yield job, position, outcome
         anchors = solutions
 
@@ -95,7 +105,7 @@ def execute(
         # The last chunk is filled up, so that every seed runs through the same compiled programs.
         for job, position, outcome in _run_chunk(plan, np.resize(real, chunk_size).astype(np.uint32)):
             for name, array in results.items():
-                values = getattr(outcome, name)[: len(real), job.columns]
+                values = _joined(getattr(outcome, name))[: len(real), job.columns]
                 array[job.points, start : start + len(real), position] = values.swapaxes(0, 1)
             advance(len(real))
             if stop.is_set():
@@ -121,6 +131,13 @@ def execute(
                 future.result()
         finally:
             stop.set()
+
+
+def _joined(field: Any) -> np.ndarray:
+    """An outcome's field as one array over seeds and μ."""
+    if isinstance(field, np.ndarray):
+        return field
+    return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(field)], axis=2)
 
 
 def _thread_count(plan: Plan) -> int:

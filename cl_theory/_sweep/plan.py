@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_theory._curriculum.stage import Curriculum, Stage, check_params, params_like
+from cl_theory._curriculum.params import check_params
+from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._curriculum.step import Step, prepare
 from cl_theory._padding import padded_sizes
 from cl_theory._pytree import Stack, identity, signature, stack
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks import Task
+from cl_theory.tasks._base import input_size
 
 _TASKS_A_DRAW = 16
 
@@ -120,7 +122,7 @@ def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw],
 def _draws(family: list[tuple[Step, list[Job]]]) -> list[Draw]:
     """Cut a family into draws of one size, repeating a source if need be, so that they compile once."""
     source = family[0][0]
-    entries = max(source.capacity, 1) * params_like(source.task).shape[0]
+    entries = max(source.capacity, 1) * input_size(source.task)
     most = min(_TASKS_A_DRAW, max(2**26 // entries, 1))
     size = math.ceil(len(family) / math.ceil(len(family) / most))
     spare: list[Any] = [(source, [])] * (-len(family) % size)

@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, Stage, common_params
+from cl_theory._curriculum.params import common_params
+from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory.design._allocation import allocate, check_prices
 from cl_theory.design._order import best_of_each_length, check_search
 from cl_theory.design._pilot import input_square, pilot_sweep, tune_each

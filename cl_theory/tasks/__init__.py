@@ -1,9 +1,22 @@
 """Tasks: where a stage's examples come from, and how its solution is scored."""
 
+from cl_theory._weights import Weights
+from cl_theory.tasks._adversarial import Adversarial
 from cl_theory.tasks._base import Score, Task
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._linear_regression import LinearRegression
+from cl_theory.tasks._network import Network
 from cl_theory.tasks._sphere_regression import SphereRegression
 
-__all__ = ["Dataset", "GaussianMixture", "LinearRegression", "Score", "SphereRegression", "Task"]
+__all__ = [
+    "Adversarial",
+    "Dataset",
+    "GaussianMixture",
+    "LinearRegression",
+    "Network",
+    "Score",
+    "SphereRegression",
+    "Task",
+    "Weights",
+]

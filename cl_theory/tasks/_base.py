@@ -1,13 +1,19 @@
 """What a task must offer."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+import functools
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from cl_theory import _checks
 from cl_theory._losses import SmoothLoss, get_loss
+from cl_theory._numerics import matmul
+from cl_theory._pytree import signature
+from cl_theory._weights import Params, is_array
 
 MAX_DIM = 10_000_000
 
@@ -30,7 +36,9 @@ class Score(NamedTuple):
 class Task(Protocol):
     """A pytree with these members. Its leaves are the numbers that can change without compiling anew.
 
-    The model is linear unless the task also has `predict(params, x)`. For `cl.bounds` it may have the
+    The model is linear unless the task also has `predict(params, x)`; its parameters may then be any
+    pytree. If training needs more than the loss of that prediction, `training_loss(params, x, y, key)`
+    returns one loss a row and the parameters with their new state. For `cl.bounds` it may have the
     attributes `lipschitz`, `smoothness` and `optimal_loss`.
     """
 
@@ -38,18 +46,72 @@ class Task(Protocol):
     def loss(self) -> str:
         """The name of one of `cl.solve`'s losses."""
 
-    def init(self, key: Array) -> Array:
+    def init(self, key: Array) -> Params:
         """The first stage's anchor, which also gives the parameters' shape."""
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
         """n examples (x, y). With the same key, a smaller n must give a prefix of a larger one's."""
 
-    def evaluate(self, params: Array) -> Score:
+    def evaluate(self, params: Params) -> Score:
         """Score parameters on examples that were not trained on, or exactly."""
 
 
 def is_linear(task: Task) -> bool:
     return not hasattr(task, "predict")
+
+
+def has_plain_loss(task: Task) -> bool:
+    """Whether a stage of this task is a problem for `cl.solve`."""
+    return is_linear(task) and not hasattr(task, "training_loss")
+
+
+def predict(task: Task, params: Params, x: Array) -> Array:
+    return matmul(x, params) if is_linear(task) else task.predict(params, x)  # type: ignore[attr-defined]
+
+
+def training_loss(task: Task, params: Params, x: Array, y: Array, key: Array) -> tuple[Array, Params]:
+    if hasattr(task, "training_loss"):
+        return task.training_loss(params, x, y, key)
+    loss, p = get_loss(task.loss), predict(task, params, x)
+    return loss.value(p, loss.encode(y, p)), params
+
+
+def check_task(task: Any) -> None:
+    _checks.member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
+
+
+def params_like(task: Task) -> Params:
+    """The shapes and dtypes of the parameters."""
+    return _shapes(signature(task), jax.dtypes.canonicalize_dtype(float), "init")
+
+
+def input_size(task: Task) -> int:
+    """The number of entries in one input."""
+    if is_linear(task) and is_array(like := params_like(task)):
+        return like.shape[0]
+    return math.prod(_shapes(signature(task), jax.dtypes.canonicalize_dtype(float), "sample", 1)[0].shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shapes(task_signature: Any, default_float: Any, method: str, *arguments: Any) -> Any:
+    structure, leaves = task_signature
+    task = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    return jax.eval_shape(lambda task: getattr(task, method)(jax.random.key(0), *arguments), task)
+
+
+class Wrapper:
+    """A task that takes its examples and its loss from another."""
+
+    task: Task
+
+    @property
+    def loss(self) -> str:
+        return self.task.loss
+
+
+def innermost(task: Task) -> Task:
+    """The task that the examples come from."""
+    return innermost(task.task) if isinstance(task, Wrapper) else task
 
 
 class Constants:

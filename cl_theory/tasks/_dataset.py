@@ -16,6 +16,7 @@ from cl_theory._pytree import as_array, assign, pytree, static
 from cl_theory._solve.least import least_loss
 from cl_theory._solve.problem import Problem, make_problem
 from cl_theory.tasks._base import Constants, Score
+from cl_theory.tasks._scoring import HeldOut, score_predictions
 from cl_theory.tasks._shuffle import shuffled_prefix
 
 
@@ -27,7 +28,8 @@ class Dataset(Constants):
     the training rows stand for the distribution.
 
     Args:
-        x: Features, (rows, d). Add a constant column for an intercept.
+        x: Features, (rows, d). Add a constant column for an intercept. Inputs with more axes, such as
+            images, are flattened for a linear model and keep their shape for a `Network`.
         y: Labels, as for `cl.solve`.
         x_test: Held-out features. Without them, a share of `x` is held out.
         y_test: Held-out labels.
@@ -46,6 +48,7 @@ class Dataset(Constants):
     test_rows: Any
     loss: str = static()
     classes: int | None = static()
+    shape: tuple[int, ...] = static()
 
     def __init__(
         self,
@@ -59,13 +62,13 @@ class Dataset(Constants):
         held_out: float = 0.3,
         seed: int = 0,
     ) -> None:
-        train = _checks.table(x, y)
+        train = _checks.table(x, y, flat=False)
         if x_test is None and y_test is None:
             train, test = _split(*train, held_out, seed)
         elif x_test is None or y_test is None:
             raise ValueError("x_test and y_test belong together. Pass both, or neither to hold out a share.")
         else:
-            test = _checks.table(x_test, y_test, "x_test", "y_test")
+            test = _checks.table(x_test, y_test, "x_test", "y_test", flat=False)
         if any(a.shape[1:] != b.shape[1:] for a, b in zip(train, test, strict=True)):
             raise ValueError(
                 f"x and y have shapes {train[0].shape} and {train[1].shape}, but x_test and y_test have "
@@ -76,6 +79,8 @@ class Dataset(Constants):
         rules = get_loss("softmax" if one_hot else loss)
         join = jnp.concatenate if _checks.is_traced((train[1], test[1])) else np.concatenate
         outputs = output_shape(rules, join([train[1], test[1]]), classes)
+        assign(self, shape=train[0].shape[1:])
+        train, test = ((x if x.ndim == 2 else x.reshape(len(x), -1), y) for x, y in (train, test))
         assign(self, **dict(zip(("x", "y", "x_test", "y_test"), map(as_array, (*train, *test)), strict=True)))
         assign(self, rows=len(train[0]), test_rows=len(test[0]), loss=loss)
         assign(self, classes=outputs[0] if rules.labels == "classes" else None)
@@ -101,23 +106,12 @@ class Dataset(Constants):
         return self.x[chosen], self._targets(self.y[chosen])
 
     def evaluate(self, params: Array) -> Score:
-        params = jnp.asarray(params)
-        loss, p, y = get_loss(self.loss), matmul(self.x_test, params), self.y_test
+        return score_predictions(
+            get_loss(self.loss), matmul(self.x_test, jnp.asarray(params)), self._held_out()
+        )
 
-        def mean(values: Array) -> Array:
-            return jnp.sum(jnp.where(jnp.arange(len(p)) < self.test_rows, values, 0)) / self.test_rows
-
-        if self.classes:
-            # A tie counts as a random guess among the tied classes.
-            best = p == jnp.max(p, axis=1, keepdims=True)
-            right = jnp.any(best & (y[:, None] == jnp.arange(self.classes)), axis=1)
-            error = mean(1 - right.astype(p.dtype) / jnp.sum(best, axis=1))
-        elif loss.labels == "binary":
-            error = mean((1 - jnp.sign(p) * loss.encode(y, params)) / 2)
-        else:
-            error = jnp.sqrt(mean(((p - y) ** 2).reshape(len(p), -1).mean(axis=1)))
-        risk = mean(loss.value(p, loss.encode(self._targets(y), params)))
-        return Score(error, risk, jnp.full_like(risk, jnp.nan))
+    def _held_out(self) -> HeldOut:
+        return HeldOut(self.x_test, self._targets(self.y_test), self.test_rows, self.classes is not None)
 
     def _targets(self, y: Array) -> Array:
         if self.classes and self.loss == "squared":

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import check_params
+from cl_theory._curriculum.params import check_params
 from cl_theory._numerics import norm, select
 from cl_theory.tasks import Task
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import check_params
+from cl_theory._curriculum.params import check_params
 from cl_theory._numerics import norm
 from cl_theory.tasks import Dataset, Task
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape

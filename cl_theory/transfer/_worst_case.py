@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory import _checks, _linalg
-from cl_theory._curriculum.stage import common_params
+from cl_theory._curriculum.params import common_params
 from cl_theory._numerics import norm
 from cl_theory.tasks import Task
 from cl_theory.transfer._landscapes import Cone, Landscape, Quadratic, check_convex, landscape

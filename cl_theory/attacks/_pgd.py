@@ -1,0 +1,99 @@
+"""Steepest ascent with a fixed step."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory.attacks._region import Bounds, Region, make_region
+from cl_theory.attacks._victim import Attempt, Logits, Objective, Victim, log_odds, make_victim
+
+
+def fgsm(
+    logits: Logits,
+    x: ArrayLike,
+    y: ArrayLike,
+    budget: ArrayLike,
+    norm: str = "linf",
+    bounds: Bounds = (0.0, 1.0),
+) -> Array:
+    """One full step up the cross-entropy's gradient (Goodfellow, Shlens and Szegedy, 2015).
+
+    Example:
+        >>> x = jnp.array([[0.5, 0.9]])
+        >>> print(cl.attacks.fgsm(lambda x: x[:, 0] - x[:, 1], x, jnp.array([1]), budget=0.25))
+        [[0.25 1.  ]]
+    """
+    region = make_region(x, budget, norm, bounds)
+    victim, _ = make_victim(logits, region.centre, y)
+    return lax.stop_gradient(region.farthest(victim.attempt_and_gradient(log_odds, region.centre)[1]))
+
+
+def pgd(
+    logits: Logits,
+    x: ArrayLike,
+    y: ArrayLike,
+    key: Array,
+    budget: ArrayLike,
+    norm: str = "linf",
+    steps: int = 40,
+    bounds: Bounds = (0.0, 1.0),
+    *,
+    step_size: ArrayLike | None = None,
+    restarts: int = 0,
+) -> Array:
+    """Projected gradient ascent on the cross-entropy, from a random start (Madry et al., 2018).
+
+    Of all the points visited, each example gets one that is misclassified if there is any, and
+    otherwise the one of highest loss.
+
+    Args:
+        steps: The number of steps from each start.
+        step_size: None is 2.5·budget/steps for ℓ∞, and twice that for ℓ2, where projecting shortens a step.
+        restarts: Further random starts, run one after another.
+    """
+    region = make_region(x, budget, norm, bounds)
+    victim, _ = make_victim(logits, region.centre, y)
+    steps, starts = _checks.whole("steps", steps, 1), _checks.whole("restarts", restarts, 0, 100_000) + 1
+    length = None if step_size is None else _checks.size("step_size", step_size)
+    victim, region = lax.stop_gradient((victim, region))
+
+    def restart(index: Array, best: Attempt) -> Attempt:
+        return best.or_better(ascend(victim, log_odds, region, jax.random.fold_in(key, index), steps, length))
+
+    _checks.key(key)
+    return lax.stop_gradient(lax.fori_loop(0, starts, restart, victim.attempt(log_odds, region.centre)).x)
+
+
+def ascend(
+    victim: Victim, objective: Objective, region: Region, key: Array, steps: int, length: Array | None = None
+) -> Attempt:
+    """The best point on one path."""
+    length = _length(region, steps, length)
+
+    def step(_: Array, carry: tuple[Array, Attempt]) -> tuple[Array, Attempt]:
+        x, best = carry
+        attempt, gradient = victim.attempt_and_gradient(objective, x)
+        return region.step(x, gradient, length), best.or_better(attempt)
+
+    start = region.random_point(key)
+    nothing = Attempt(start, jnp.full(len(start), -jnp.inf, start.dtype), jnp.zeros(len(start), bool))
+    # The last pass only scores the last point. It costs less than compiling the model once more.
+    return lax.fori_loop(0, steps + 1, step, (start, nothing))[1]
+
+
+def climb(
+    values: Callable[[Array], Array], region: Region, key: Array, steps: int, length: Array | None = None
+) -> Array:
+    """The last point on one path, for any function with one value an example. This is what training uses."""
+    gradient, length = jax.grad(lambda x: jnp.sum(values(x))), _length(region, steps, length)
+    return lax.fori_loop(0, steps, lambda _, x: region.step(x, gradient(x), length), region.random_point(key))
+
+
+def _length(region: Region, steps: int, length: Array | None) -> Array:
+    if length is None:
+        return (2.5 if region.norm == "linf" else 5.0) * region.budget / steps
+    return jnp.asarray(length, region.centre.dtype)

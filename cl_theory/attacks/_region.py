@@ -1,0 +1,120 @@
+"""The inputs that an attacker may choose from: a ball around each example, cut by bounds."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cl_theory import _checks
+from cl_theory._numerics import per_row
+from cl_theory._pytree import pytree, static
+
+Bounds = tuple[Any, Any] | None
+_NEWTON_STEPS = 6
+
+
+@pytree
+class Region:
+    """Axis 0 of `centre` runs over the examples. `low` and `high` may be infinite."""
+
+    centre: Array
+    budget: Array
+    low: Array
+    high: Array
+    norm: str = static()
+
+    def project(self, x: Array) -> Array:
+        """The nearest allowed point."""
+        if self.norm == "linf":
+            x = jnp.clip(x, self.centre - self.budget, self.centre + self.budget)
+            return jnp.clip(x, self.low, self.high)
+        # The answer is the offset, scaled and then clipped. Its squared length is concave in the squared
+        # scale, so Newton's method from zero stays inside the ball at every step.
+        offset = x - self.centre
+        wanted, room = offset**2, jnp.where(offset > 0, self.high - self.centre, self.centre - self.low) ** 2
+        scale = jnp.zeros_like(total(wanted))
+        for _ in range(_NEWTON_STEPS):
+            free = scale * wanted < room
+            moving, left = (
+                total(jnp.where(free, wanted, 0)),
+                self.budget**2 - total(jnp.where(free, 0, room)),
+            )
+            scale = jnp.where(moving > 0, jnp.clip(left / jnp.where(moving > 0, moving, 1), 0, 1), scale)
+        return jnp.clip(self.centre + jnp.sqrt(scale) * offset, self.low, self.high)
+
+    def random_point(self, key: Array) -> Array:
+        """Uniform in an ℓ∞ ball, or on an ℓ2 sphere, before the bounds cut it."""
+        shape, dtype = self.centre.shape, self.centre.dtype
+        if self.norm == "linf":
+            return self.project(self.centre + self.budget * jax.random.uniform(key, shape, dtype, -1, 1))
+        return self.project(self.centre + self.budget * unit(jax.random.normal(key, shape, dtype)))
+
+    def step(self, x: Array, gradient: Array, length: Array) -> Array:
+        """Move `length` along the steepest ascent in this norm, and project. A zero gradient stays put."""
+        gradient = jnp.nan_to_num(gradient)
+        if self.norm == "linf":
+            return self.project(x + length * jnp.sign(gradient))
+        # Entries that a bound holds back would otherwise use up the step.
+        blocked = jnp.where(gradient > 0, x >= self.high, x <= self.low)
+        free = total(jnp.where(blocked, 0, unit(gradient)) ** 2)
+        return self.project(x + length * unit(gradient) / jnp.sqrt(jnp.maximum(free, 1e-4)))
+
+    def farthest(self, gradient: Array) -> Array:
+        """The allowed point at which a linear function with this gradient is greatest."""
+        return self.step(self.centre, gradient, self.budget * (1 if self.norm == "linf" else 1000))
+
+
+def total(values: Array) -> Array:
+    """Each example's sum, shaped to broadcast against it."""
+    return per_row(values.reshape(len(values), -1).sum(axis=1), values)
+
+
+def unit(vectors: Array) -> Array:
+    """Each example scaled to length 1, however short it was. Zero stays zero."""
+    largest = per_row(jnp.abs(vectors).reshape(len(vectors), -1).max(axis=1), vectors)
+    vectors = vectors / jnp.where(largest > 0, largest, 1)
+    return vectors / jnp.sqrt(jnp.where(largest > 0, total(vectors**2), 1))
+
+
+def make_region(x: Any, budget: Any, norm: str, bounds: Bounds) -> Region:
+    """Check the arguments that are concrete."""
+    x = _checks.finite("x", x)
+    if x.ndim < 2 or 0 in x.shape:
+        raise ValueError(f"x has shape {x.shape}. Pass a batch of one or more inputs, such as x[None].")
+    budget, (low, high) = _checks.size("budget", budget), check_bounds(bounds, x)
+    x = jnp.asarray(x)
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    # A traced budget cannot be refused, so a negative one allows no change.
+    budget, low, high = (jnp.asarray(value, x.dtype) for value in (jnp.maximum(budget, 0), low, high))
+    return Region(x, budget, low, high, check_norm(norm))
+
+
+def check_norm(norm: str) -> str:
+    if not isinstance(norm, str) or norm not in ("linf", "l2"):
+        raise ValueError(f"Unknown norm {norm!r}. Use 'linf' or 'l2'.")
+    return norm
+
+
+def check_bounds(bounds: Bounds, *inputs: Any) -> tuple[Any, Any]:
+    """The two limits, which all of `inputs` must respect."""
+    if bounds is None:
+        return -np.inf, np.inf
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise ValueError(f"bounds is {bounds!r}. Pass a pair such as (0.0, 1.0), or None for no limits.")
+    low, high = (_checks.scalar("Each bound", bound) for bound in bounds)
+    if _checks.is_traced((low, high)):
+        return low, high
+    if not float(low) < float(high):
+        raise ValueError(f"bounds is {bounds!r}. Put the lower limit first, as in (0.0, 1.0).")
+    for x in inputs:
+        if _checks.is_traced(x):
+            continue
+        least, most = np.min(np.asarray(x)), np.max(np.asarray(x))
+        if np.float32(least) < np.float32(low) or np.float32(most) > np.float32(high):
+            raise ValueError(
+                f"The inputs run from {least:g} to {most:g}, outside the bounds ({low:g}, {high:g}). Rescale "
+                "them, or pass their true bounds (None for no limits) and a budget in the same units."
+            )
+    return low, high

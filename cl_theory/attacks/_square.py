@@ -1,0 +1,125 @@
+"""The Square attack: a random search that reads scores, never gradients."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._numerics import any_lane
+from cl_theory.attacks._region import Bounds, Region, make_region, total, unit
+from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, margin
+
+_FIRST_SHARE = 0.8  # Of the pixels, in a window. It halves at each of these fractions of the queries.
+_HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
+
+
+def square(
+    logits: Logits,
+    x: ArrayLike,
+    y: ArrayLike,
+    key: Array,
+    budget: ArrayLike,
+    norm: str = "linf",
+    queries: int = 5000,
+    bounds: Bounds = (0.0, 1.0),
+) -> Array:
+    """The Square attack (Andriushchenko, Croce, Flammarion and Hein, 2020).
+
+    It changes one random window at a time, and keeps the change if the margin worsens. Inputs of shape
+    (batch, features) count as images one pixel high. It stops early once all examples are misclassified.
+
+    Args:
+        queries: The most changes to try.
+    """
+    region = make_region(x, budget, norm, bounds)
+    victim, _ = make_victim(logits, region.centre, y)
+    victim, region = lax.stop_gradient((victim, region))
+    queries = _checks.whole("queries", queries, 1)
+    found = search(victim, region, first_guess(region, _checks.key(key)), key, 0, queries, queries)
+    return lax.stop_gradient(victim.attempt(margin, region.centre).or_better(found).x)
+
+
+def first_guess(region: Region, key: Array) -> Array:
+    """Vertical stripes for ℓ∞, and tiles for ℓ2, of random sign. All examples get the same ones."""
+    _, height, width, channels = shape = _as_images(region.centre).shape
+    signs = jax.random.rademacher(key, (height, width, channels), region.centre.dtype)
+    if region.norm == "linf":
+        offset = signs[:1]
+    else:
+        offset = unit(signs[np.arange(height) * 5 // height][:, np.arange(width) * 5 // width][None])
+    return region.project(
+        region.centre + region.budget * jnp.broadcast_to(offset, shape).reshape(region.centre.shape)
+    )
+
+
+def search(
+    victim: Victim,
+    region: Region,
+    x: Array,
+    key: Array,
+    first: ArrayLike,
+    last: ArrayLike,
+    queries: ArrayLike,
+) -> Attempt:
+    """Go on from `x` with the queries from `first` up to `last`, out of `queries` in all."""
+    change = _repaint if region.norm == "linf" else _move_mass
+
+    def query(carry: tuple[Array, Attempt]) -> tuple[Array, Attempt]:
+        index, best = carry
+        share = _FIRST_SHARE * 0.5 ** jnp.sum(index > _HALVINGS * jnp.asarray(queries))
+        offset = change(region, _as_images(best.x - region.centre), share, jax.random.fold_in(key, index))
+        proposal = region.project(region.centre + offset.reshape(x.shape))
+        kept = jnp.where(best.fooled.reshape(total(x).shape), best.x, proposal)
+        return index + 1, best.or_better(victim.attempt(margin, kept))
+
+    def unfinished(carry: tuple[Array, Attempt]) -> Array:
+        return any_lane(~carry[1].fooled) & (carry[0] < last)
+
+    return lax.while_loop(unfinished, query, (jnp.asarray(first, jnp.int32), victim.attempt(margin, x)))[1]
+
+
+def _as_images(x: Array) -> Array:
+    if x.ndim <= 3:
+        return x.reshape(len(x), -1, x.shape[-1], 1)
+    return x.reshape(len(x), math.prod(x.shape[1:-2]), *x.shape[-2:])
+
+
+def _window(shape: tuple[int, ...], share: Array, key: Array) -> tuple[Array, Array, Array]:
+    """A mask of shape (height, width, 1), and each pixel's row and column from the window's centre."""
+    _, height, width, _ = shape
+    area = share * height * width
+    tall = jnp.clip(jnp.round(jnp.maximum(jnp.sqrt(area), area / width)), 1, height)
+    sides = jnp.stack([tall, jnp.clip(jnp.round(jnp.maximum(jnp.sqrt(area), area / height)), 1, width)])
+    corner = jnp.floor(jax.random.uniform(key, (2,)) * (jnp.array([height, width]) - sides + 1))
+    middle = corner + (sides - 1) / 2
+    rows, columns = jnp.arange(height)[:, None, None] - middle[0], jnp.arange(width)[:, None] - middle[1]
+    return (jnp.abs(rows) < sides[0] / 2) & (jnp.abs(columns) < sides[1] / 2), rows, columns
+
+
+def _repaint(region: Region, offset: Array, share: Array, key: Array) -> Array:
+    """Set a window to ±budget in each channel."""
+    place, colour = jax.random.split(key)
+    inside, _, _ = _window(offset.shape, share, place)
+    signs = jax.random.rademacher(colour, offset.shape[-1:], offset.dtype)
+    # Where the window has that colour already, the query is better spent on the opposite one.
+    centre = _as_images(region.centre)
+    aim = jnp.clip(centre + signs * region.budget, region.low, region.high) - centre
+    same = total(inside & (jnp.abs(aim - offset) > region.budget / 1000)) == 0
+    return jnp.where(inside, jnp.where(same, -signs, signs) * region.budget, offset)
+
+
+def _move_mass(region: Region, offset: Array, share: Array, key: Array) -> Array:
+    """Empty one window, and spend what that frees on a bump in another."""
+    place, source, colour, split = jax.random.split(key, 4)
+    inside, rows, columns = _window(offset.shape, share, place)
+    touched = inside | _window(offset.shape, share, source)[0]
+    halves = jnp.where(jnp.where(jax.random.bernoulli(split), rows, columns) > 0, -1, 1)
+    bump = inside * halves / (1 + jnp.maximum(jnp.abs(rows), jnp.abs(columns)))
+    bump = (bump * jax.random.rademacher(colour, offset.shape[-1:]))[None].astype(offset.dtype)
+    rest = jnp.where(touched, 0, offset)
+    freed = jnp.sqrt(jnp.maximum(region.budget**2 - total(rest**2), 0))
+    return rest + freed * unit(unit(bump) + unit(inside * offset))

@@ -1,0 +1,106 @@
+"""Convolutions as patches times a matrix, which XLA runs several times faster on a CPU than its own."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Layers = Sequence[tuple[Array, Array]]  # Kernels of shape (height, width, in, out), with their biases.
+_CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+_CHANNELS_LAST = lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWIO", "NHWC"))
+
+
+def conv_general_dilated(
+    lhs: Array,
+    rhs: Array,
+    window_strides: Sequence[int],
+    padding: Any,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Any = None,
+    feature_group_count: int = 1,
+    **options: Any,
+) -> Array:
+    """A stand-in for `jax.lax.conv_general_dilated`, to give to `nnx.Conv` or `linen.Conv` under that name.
+
+    On a CPU, a plain two-dimensional convolution with channels last becomes patches times a matrix. That
+    holds one copy of the input for each position in the kernel. All else goes to JAX's own.
+    """
+    dilations = lhs_dilation, rhs_dilation
+
+    def stock(x: Array, kernel: Array) -> Array:
+        return lax.conv_general_dilated(
+            x, kernel, window_strides, padding, *dilations, dimension_numbers, feature_group_count, **options
+        )
+
+    def patches(x: Array, kernel: Array) -> Array:
+        pads = padding
+        if isinstance(padding, str):
+            pads = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], window_strides, padding)
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*pad, 0) for pad in pads), (0, 0, 0)])
+        for axis in (2, 1):
+            size, stride = kernel.shape[axis - 1], window_strides[axis - 1]
+            reach = x.shape[axis] - size + 1
+            x = jnp.concatenate([lax.slice_in_dim(x, i, i + reach, stride, axis) for i in range(size)], -1)
+        rows = x.reshape(-1, x.shape[-1])
+        product = jnp.matmul(rows, kernel.reshape(x.shape[-1], -1), precision=options.get("precision"))
+        return product.reshape(*x.shape[:-1], -1)
+
+    plain = (
+        lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers) == _CHANNELS_LAST
+        and feature_group_count == options.get("batch_group_count", 1) == 1
+        and all(factor == 1 for dilation in dilations for factor in dilation or ())
+        and options.get("preferred_element_type") is None
+        and jax.eval_shape(stock, lhs, rhs).size > 0
+    )
+    return lax.platform_dependent(lhs, rhs, cpu=patches, default=stock) if plain else stock(lhs, rhs)
+
+
+def pooled_by_stock(x: Array, layers: Layers) -> Array:
+    """For each layer, convolve without padding, max-pool 2×2 and rectify. Then flatten."""
+    for kernel, bias in layers:
+        z = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=_CHANNELS_LAST)
+        batch, height, width, channels = z.shape
+        z = z[:, : height // 2 * 2, : width // 2 * 2].reshape(batch, height // 2, 2, width // 2, 2, channels)
+        corners = z.transpose(0, 1, 3, 2, 4, 5).reshape(batch, height // 2, width // 2, 4, channels)
+        x = jax.nn.relu(_largest(corners, 3) + bias)
+    return x.reshape(len(x), -1)
+
+
+def pooled_by_patches(x: Array, layers: Layers) -> Array:
+    """The same, with the batch as the last axis, so that every copy and comparison is one long vector.
+
+    The four outputs that a pool compares come from one patch, a pixel wider than the kernel. That takes
+    44% more arithmetic for a 5×5 kernel, but a third of the copying, which is what costs more.
+    """
+    x = x.transpose(3, 1, 2, 0)
+    for kernel, bias in layers:
+        (channels, height, width, batch), (tall, wide, _, out) = x.shape, kernel.shape
+        rows, columns = (height - tall + 1) // 2, (width - wide + 1) // 2
+        places = np.arange(channels * height * width).reshape(channels, height, width)
+        index = [places[:, i::2, j::2][:, :rows, :columns] for i, j in np.ndindex(tall + 1, wide + 1)]
+        patches = x.reshape(-1, batch).at[np.ravel(index)].get(mode="promise_in_bounds")
+        shifted = [jnp.pad(kernel, [(i, 1 - i), (j, 1 - j), (0, 0), (0, 0)]) for i, j in _CORNERS]
+        matrix = jnp.stack(shifted, axis=-2).reshape(-1, 4 * out)
+        z = _largest((matrix.T @ patches.reshape(len(matrix), -1)).reshape(4, -1), 0)
+        x = jax.nn.relu(z.reshape(out, rows, columns, batch) + bias[:, None, None, None])
+    return x.transpose(1, 2, 0, 3).reshape(-1, x.shape[-1]).T
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _largest(z: Array, axis: int) -> Array:
+    """The maximum of four. In a tie the first gets the whole derivative, as it does in `max_pool`."""
+    return functools.reduce(jnp.maximum, jnp.unstack(z, axis=axis))
+
+
+@_largest.defjvp
+def _largest_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    z, largest = primals[0], _largest(primals[0], axis)
+    a, b, c, _ = (corner == largest for corner in jnp.unstack(z, axis=axis))
+    winner = jnp.expand_dims(jnp.where(a, 0, jnp.where(b, 1, jnp.where(c, 2, 3))).astype(z.dtype), axis)
+    chosen = winner == lax.broadcasted_iota(z.dtype, z.shape, axis)
+    return largest, jnp.sum(jnp.where(chosen, tangents[0], 0), axis)

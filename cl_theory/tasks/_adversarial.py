@@ -1,0 +1,171 @@
+"""A task whose inputs an adversary may move."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._losses import get_loss
+from cl_theory._pytree import as_leaf, assign, pytree, static
+from cl_theory._solve.robust_loss import dual_norm, worst_predictions
+from cl_theory._weights import Params, float_type, is_array
+from cl_theory.attacks._pgd import climb
+from cl_theory.attacks._region import Bounds, Region, check_bounds, check_norm
+from cl_theory.attacks._victim import log_odds
+from cl_theory.tasks._base import (
+    Score,
+    Task,
+    Wrapper,
+    check_task,
+    innermost,
+    is_linear,
+    params_like,
+    predict,
+    training_loss,
+)
+from cl_theory.tasks._dataset import Dataset
+from cl_theory.tasks._gaussian_mixture import GaussianMixture
+from cl_theory.tasks._robust_mixture import RobustMixture
+from cl_theory.tasks._scoring import held_out, in_batches, score_predictions
+
+
+@pytree
+class Adversarial(Wrapper):
+    """Another task, with each example's loss replaced by its worst within a ball around the input.
+
+    For a linear model with one output and no bounds, that worst case has a closed form (`exact` is True):
+    `cl.Exact` then certifies its solution, and a Gaussian mixture's risks are exact. Otherwise PGD attacks
+    each batch inside `cl.Descent`'s step, in evaluation mode. The same PGD then gives the scores, which
+    flatter the model: judge it with `cl.attacks.robust_accuracy`.
+
+    Args:
+        task: Any task, a `Network` included.
+        budget: The ball's radius, in the inputs' own units.
+        norm: "linf" or "l2".
+        bounds: The least and the greatest value of an input's entries, such as (0.0, 1.0) for images.
+        steps: PGD's steps, from one random start.
+        step_size: As in `cl.attacks.pgd`.
+
+    Example:
+        >>> task = cl.tasks.Adversarial(cl.tasks.GaussianMixture(dim=10, margin=2.0), budget=1.0, norm="l2")
+        >>> print(f"{task.evaluate(task.optimum).error:.4f}")
+        0.1587
+    """
+
+    task: Task
+    budget: Any
+    bounds: Any
+    step_size: Any
+    norm: str = static()
+    steps: int = static()
+
+    def __init__(
+        self,
+        task: Task,
+        budget: ArrayLike,
+        norm: str = "linf",
+        *,
+        bounds: Bounds = None,
+        steps: int = 10,
+        step_size: ArrayLike | None = None,
+    ) -> None:
+        check_task(task)
+        if isinstance(task, Adversarial):
+            raise ValueError("This task is already Adversarial. Wrap its own .task, with one budget.")
+        data = innermost(task)
+        limits = check_bounds(bounds, *((data.x, data.x_test) if isinstance(data, Dataset) else ()))
+        assign(
+            self,
+            task=task,
+            budget=as_leaf(_checks.size("budget", budget)),
+            bounds=None if bounds is None else tuple(map(as_leaf, limits)),
+            step_size=None if step_size is None else as_leaf(_checks.size("step_size", step_size)),
+            norm=check_norm(norm),
+            steps=_checks.whole("steps", steps, 1),
+        )
+
+    @property
+    def exact(self) -> bool:
+        """Whether the worst case has a closed form, so that no attack is run."""
+        like = params_like(self.task)
+        return self.bounds is None and is_linear(self.task) and is_array(like) and like.ndim == 1
+
+    @property
+    def predict(self) -> Any:
+        """The wrapped model's `predict`. A linear one has none."""
+        return self.task.predict  # type: ignore[attr-defined]
+
+    @property
+    def lipschitz(self) -> Array:
+        """ρ of a linear model: the wrapped task's, with ‖x‖ raised by the most that an attack can add."""
+        reach = self.budget * (params_like(self.task).shape[0] ** 0.5 if self.norm == "linf" else 1)
+        own, steepness = self.task.lipschitz, get_loss(self.loss).steepness  # type: ignore[attr-defined]
+        return own if steepness == jnp.inf else own + steepness * reach
+
+    @property
+    def optimum(self) -> Array:
+        """The parameters of least risk, for a Gaussian mixture."""
+        return self._mixture().optimum
+
+    @property
+    def optimal_loss(self) -> Array:
+        """L*, the least risk, for a Gaussian mixture."""
+        return self._mixture().optimal_loss
+
+    def init(self, key: Array) -> Params:
+        return self.task.init(key)
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        return self.task.sample(key, n)
+
+    def training_loss(self, params: Params, x: Array, y: Array, key: Array) -> tuple[Array, Params]:
+        if self.exact:
+            loss = get_loss(self.loss)
+            return loss.value(self._worst(params, x, y, key), loss.encode(y, params)), params
+        attack_key, model_key = jax.random.split(key)
+        return training_loss(self.task, params, self._attack(params, x, y, attack_key), y, model_key)
+
+    def evaluate(self, params: Params) -> Score:
+        if self._is_mixture():
+            return self._mixture().evaluate(params)
+        examples = held_out(self.task)
+
+        def worst(batch: Array, x: Array, y: Array) -> Array:
+            return self._worst(params, x, y, jax.random.fold_in(jax.random.key(0), batch))
+
+        return score_predictions(get_loss(self.loss), in_batches(worst, examples.x, examples.y), examples)
+
+    def _is_mixture(self) -> bool:
+        return self.exact and isinstance(self.task, GaussianMixture)
+
+    def _mixture(self) -> RobustMixture:
+        if not self._is_mixture():
+            raise AttributeError("Only a Gaussian mixture without bounds knows its best robust risk.")
+        return RobustMixture(self.task, self.budget, self.norm)  # type: ignore[arg-type]
+
+    def _worst(self, params: Params, x: Array, y: Array, key: Array) -> Array:
+        """The predictions at the worst inputs."""
+        if not self.exact:
+            return predict(self.task, params, self._attack(params, x, y, key))
+        loss, p = get_loss(self.loss), predict(self.task, params, x)
+        return worst_predictions(loss, p, loss.encode(y, p), self.budget * dual_norm(params, self.norm))
+
+    def _attack(self, params: Params, x: Array, y: Array, key: Array) -> Array:
+        task, params, x, length = lax.stop_gradient((self.task, params, x, self.step_size))
+        loss, x = get_loss(self.loss), x.astype(float_type(params))
+        numbers = (self.budget, *(self.bounds or (-jnp.inf, jnp.inf)))
+        budget, low, high = (lax.stop_gradient(jnp.asarray(number, x.dtype)) for number in numbers)
+
+        def badness(x: Array) -> Array:
+            """Rises with the loss, but has a gradient where the loss is flat."""
+            p = predict(task, params, x)
+            target = loss.encode(y, p)
+            if loss.labels == "classes":
+                return log_odds(p, target > 0)
+            return -target * p if loss.labels == "binary" else (p - target) ** 2
+
+        found = climb(badness, Region(x, budget, low, high, self.norm), key, self.steps, length)
+        return lax.stop_gradient(jnp.where(budget >= 0, found, jnp.nan))
