@@ -7,6 +7,7 @@ import numpy as np
 
 from cl_theory import _checks
 from cl_theory._losses import SmoothLoss, get_loss
+from cl_theory.tasks import Adversarial
 from cl_theory.tasks._base import Task, is_linear
 
 _CONSTANTS = ("lipschitz", "smoothness", "optimal_loss")
@@ -53,6 +54,8 @@ def constant(task: Task, name: str) -> Any:
         raise ValueError(f"The {loss.name} loss is not Lipschitz. Use the smooth bound, or another loss.")
     if name == "smoothness" and not isinstance(loss, SmoothLoss):
         raise ValueError(f"The {loss.name} loss is not smooth. Use the Lipschitz bound.")
+    if name == "smoothness" and isinstance(task, Adversarial):
+        raise ValueError("A robust loss is not smooth. Use the Lipschitz bound.")
     value = getattr(task, name, None)
     if value is None:
         raise ValueError(f"{kind} does not know its {name}. Give it that attribute, or pass {name}=.")

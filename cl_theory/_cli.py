@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -44,6 +44,46 @@ def rotated_mnist(
 ) -> None:
     """Digits that turn from 0° to 90° in small steps, against controls."""
     _report(lambda: cl.experiments.rotated_mnist(seeds, dataset, out=out), out)
+
+
+@app.command()
+def adversarial_mnist(
+    preset: Annotated[
+        str,
+        typer.Option(help="smoke (a minute), cpu (an hour or two on two cores) or full (an accelerator)."),
+    ] = "cpu",
+    dataset: Annotated[str, typer.Option(help="mnist or fashion-mnist.")] = "mnist",
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            help="The folder for results and checkpoints.", show_default="results/adversarial-DATASET/PRESET"
+        ),
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(help="Full runs of each arm.", show_default="the preset's")
+    ] = None,
+    short_runs: Annotated[
+        int | None,
+        typer.Option(help="Short runs of each arm, to count collapses.", show_default="the preset's"),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="Steps a stage.", show_default="the preset's")] = None,
+    budget: Annotated[
+        list[float] | None,
+        typer.Option(help="An ℓ∞ budget. Repeat it for several.", show_default="0.1, 0.3, 0.4"),
+    ] = None,
+) -> None:
+    """Adversarial training at once, by a ramp, and by an anchored ramp. Run it again to resume."""
+    folder = out or Path("results", f"adversarial-{dataset}", preset)
+    given = {"seeds": seeds, "short_runs": short_runs, "steps": steps, "budgets": budget or None}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    try:
+        _report(
+            lambda: cl.experiments.adversarial_mnist(preset, dataset, out=folder, progress=True, **changes),
+            folder,
+        )
+    except KeyboardInterrupt:
+        typer.echo("Stopped. The same command resumes from the last checkpoint.", err=True)
+        raise typer.Exit(130) from None
 
 
 def _report(experiment: Callable[[], "cl.experiments.Report"], out: Path) -> None:

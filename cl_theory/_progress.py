@@ -1,6 +1,8 @@
 """A progress bar that appears only once work has lasted a while."""
 
 import contextlib
+import datetime
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -8,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 _QUIET_SECONDS = 2.0
+_LINE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
@@ -15,14 +18,18 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
     """Give a function to call with each amount of work done. It may be called from any thread.
 
     The bar goes to standard error. `show=None` draws it after two seconds, in a terminal or a notebook.
+    Elsewhere, as in a cluster's log, `show=True` prints a line now and then.
     """
     console = Console(stderr=True)
-    if show is False or (show is None and not (console.is_terminal or console.is_jupyter)):
-        yield lambda amount: None
+    live = console.is_terminal or console.is_jupyter
+    if show is False or not live:
+        yield _log_lines(console, label, total) if show else lambda amount: None
         return
 
     columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=console, transient=show is None, redirect_stdout=False)
+    bar = Progress(
+        *columns, console=console, transient=show is None, redirect_stdout=False, speed_estimate_period=3600
+    )
     task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else _QUIET_SECONDS)
 
     def advance(amount: int) -> None:
@@ -35,3 +42,19 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def _log_lines(console: Console, label: str, total: int) -> Callable[[int], None]:
+    lock, start = threading.Lock(), time.monotonic()
+    done, printed = 0, start
+
+    def advance(amount: int) -> None:
+        nonlocal done, printed
+        with lock:
+            done, now = done + amount, time.monotonic()
+            if amount and (done >= total or now - printed >= _LINE_SECONDS):
+                left = datetime.timedelta(seconds=round((now - start) * max(total - done, 0) / done))
+                console.print(f"{label} {done / total:.0%}, {left} left", markup=False, highlight=False)
+                printed = now
+
+    return advance

@@ -21,7 +21,7 @@ def common_params(tasks: Sequence[Task]) -> Params:
         if _shapes(like) != _shapes(first):
             raise ValueError(
                 f"Task 0 has parameters of shape {_describe(first)}, but task {index} has {_describe(like)}. "
-                "Give every task the same model, dimension and number of classes."
+                "Give every task the same dimension, number of classes and model."
             )
     return first
 

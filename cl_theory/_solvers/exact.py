@@ -11,14 +11,16 @@ from cl_theory._pytree import as_leaf, assign, pytree
 from cl_theory._solve import Fit
 from cl_theory._solve.api import check_mu, check_radius, check_tol
 from cl_theory._solve.path import fit_path
+from cl_theory._solve.robust import MAX_FEATURES, fit_robust
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory.tasks._base import Task, is_linear
+from cl_theory.tasks import Adversarial
+from cl_theory.tasks._base import Task, has_plain_loss, input_size, is_linear
 
 
 @pytree
 class Exact:
-    """Train each stage with `cl.solve`.
+    """Train each stage with `cl.solve`, or with its counterpart for an `Adversarial` task's robust loss.
 
     Attributes:
         tol: The gap to reach, as in `cl.solve`.
@@ -34,6 +36,12 @@ class Exact:
     def check(self, stage: Any) -> None:
         if not is_linear(stage.task):
             raise ValueError("Exact needs a linear model, but this task has its own predict. Use cl.Descent.")
+        if isinstance(stage.task, Adversarial):
+            self._check_robust(stage.task)
+        elif not has_plain_loss(stage.task):
+            raise ValueError(
+                "Exact solves the plain losses, but this task has its own training_loss. Use cl.Descent."
+            )
         if not isinstance(stage.mu, LeaveOneOut):
             check_mu(stage.mu, self.radius)
 
@@ -42,4 +50,21 @@ class Exact:
 
     def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
         radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
+        if isinstance(task, Adversarial):
+            budget = jnp.asarray(task.budget, anchor.dtype)
+            return fit_robust(get_loss(task.loss), task.norm, *batch, anchor, mus, budget, tol)
         return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol)
+
+    def _check_robust(self, task: Adversarial) -> None:
+        if not task.exact:
+            raise ValueError(
+                "With bounds, or with several outputs as for softmax, the robust loss has no closed form for "
+                "Exact to solve. Use cl.Descent, which attacks each batch."
+            )
+        if self.radius is not None:
+            raise ValueError("Exact cannot keep a robust loss's solution in a ball. Use cl.Descent(radius=).")
+        if input_size(task) > MAX_FEATURES:
+            raise ValueError(
+                f"Exact solves robust losses of up to {MAX_FEATURES:,} features, not {input_size(task):,}. "
+                "Use cl.Descent."
+            )

@@ -4,6 +4,19 @@ from cl_theory.design._allocation import allocate
 from cl_theory.design._curriculum import curriculum, source_scores
 from cl_theory.design._gradient import Tuned, tune
 from cl_theory.design._order import Order, best_order
+from cl_theory.design._pacing import paced
 from cl_theory.design._pilot import choose_mu
+from cl_theory.design._ramp import ramp
 
-__all__ = ["Order", "Tuned", "allocate", "best_order", "choose_mu", "curriculum", "source_scores", "tune"]
+__all__ = [
+    "Order",
+    "Tuned",
+    "allocate",
+    "best_order",
+    "choose_mu",
+    "curriculum",
+    "paced",
+    "ramp",
+    "source_scores",
+    "tune",
+]

@@ -29,7 +29,7 @@ class Report:
 
     Attributes:
         settings: What is needed to repeat it.
-        tables: Tables by name. Results of `cl.summarize` with a `title` attribute are the ones shown.
+        tables: Tables by name. Those with a `title` attribute are the ones shown.
         figures: Figures by name.
         findings: Sentences worked out from the tables.
     """
@@ -44,8 +44,11 @@ class Report:
         console = Console(markup=False, highlight=False)
         shown = [summary for summary in self.tables.values() if "title" in summary.attrs]
         for summary in shown:
-            console.print(Text(summary.attrs["title"], style="bold"), _as_table(summary))
-        if shown:
+            console.print(
+                Text(summary.attrs["title"], style="bold"),
+                _as_table(summary) if "mean" in summary else _as_rows(summary),
+            )
+        if shown and "mean" in shown[0]:
             console.print(f"± spans the 95% interval of a mean over {shown[0].attrs['seeds']:,} seeds.\n")
         for finding in self.findings:
             console.print(finding)
@@ -103,4 +106,19 @@ def _as_table(summary: xr.Dataset) -> Table:
     means, highs = (summary[name].values.reshape(-1, len(headers)) for name in ("mean", "high"))
     for label, mean, half in zip(summary[rows].values, means, np.abs(highs - means), strict=True):
         table.add_row(str(label), *(f"{m:.2f} ± {h:.2f}" for m, h in zip(mean, half, strict=True)))
+    return table
+
+
+def _as_rows(records: xr.Dataset) -> Table:
+    """One row for each combination of labels, and one column for each variable."""
+    frame = records.to_dataframe(dim_order=list(records[next(iter(records))].dims))
+    table = Table(*frame.index.names, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in frame:
+        table.add_column(
+            records[name].attrs.get("heading", name),
+            justify="left" if records[name].dtype.kind in "OU" else "right",
+        )
+    for labels, *values in frame.itertuples():
+        cells = (("" if np.isnan(v) else f"{v:.2f}") if isinstance(v, float) else str(v) for v in values)
+        table.add_row(*map(str, labels), *cells)
     return table

@@ -1,5 +1,6 @@
 """What a task must offer."""
 
+import copy
 import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from cl_theory import _checks
 from cl_theory._losses import SmoothLoss, get_loss
 from cl_theory._numerics import matmul
-from cl_theory._pytree import signature
+from cl_theory._pytree import assign, signature
 from cl_theory._weights import Params, is_array
 
 MAX_DIM = 10_000_000
@@ -107,6 +108,12 @@ class Wrapper:
     @property
     def loss(self) -> str:
         return self.task.loss
+
+    def around(self, task: Task) -> Any:
+        """The same wrapper around another task of the same shapes."""
+        wrapper = copy.copy(self)
+        assign(wrapper, task=task)
+        return wrapper
 
 
 def innermost(task: Task) -> Task:

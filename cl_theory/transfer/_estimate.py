@@ -8,49 +8,66 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
 from cl_theory._curriculum.params import check_params
 from cl_theory._numerics import norm, select
-from cl_theory.tasks import Task
+from cl_theory._weights import Params, float_type, is_array, trainable, with_trainable
+from cl_theory.tasks import Score, Task
 
 
 class Estimate(NamedTuple):
     """The distance to the nearest witness found, or infinity, and that witness. There is no lower bound."""
 
     upper_estimate: Array
-    witness: Array
+    witness: Params
 
 
 def estimate_radius(
     source: Task,
     target: Task,
-    params: ArrayLike,
+    params: Params,
     key: Array,
     alpha: ArrayLike = 0.5,
     *,
-    starts: int = 16,
-    steps: int = 1000,
-    learning_rate: ArrayLike = 0.05,
+    starts: int | None = None,
+    steps: int | None = None,
+    learning_rate: ArrayLike | None = None,
 ) -> Estimate:
     """An upper estimate of r(params; α) for any tasks whose `evaluate` can be differentiated.
 
     Adam runs from many starts around `params`, on the target's risk plus a pull towards `params`. The pull
     strengthens while a run meets the condition, and weakens while it does not. Where a task does not know its
     excess risk, its least risk is estimated by descents too, and the result is then not even a true bound.
+
+    For one array of parameters the defaults are 16 starts of 1,000 steps at a rate of 0.05. For a network,
+    whose every step reads all its held-out rows, they are one start of 200 steps at 0.003.
     """
     w = check_params("params", params, [source, target])
+    defaults = (16, 1000, 0.05) if is_array(w) else (1, 200, 0.003)
+    starts, steps, learning_rate = (
+        default if given is None else given
+        for given, default in zip((starts, steps, learning_rate), defaults, strict=True)
+    )
     numbers = _checks.size("alpha", alpha), _checks.size("learning_rate", learning_rate)
     sizes = _checks.whole("starts", starts, 1, 100_000), _checks.whole("steps", steps, 1)
-    return _estimate(*sizes, source, target, w, _checks.key(key), *(jnp.asarray(x, w.dtype) for x in numbers))
+    return _estimate(
+        *sizes, source, target, w, _checks.key(key), *(jnp.asarray(x, float_type(w)) for x in numbers)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _estimate(
-    starts: int, steps: int, source: Task, target: Task, w: Array, key: Array, alpha: Array, rate: Array
+    starts: int, steps: int, source: Task, target: Task, params: Params, key: Array, alpha: Array, rate: Array
 ) -> Estimate:
-    source, target, w, alpha = lax.stop_gradient((source, target, w, alpha))
+    source, target, params, alpha = lax.stop_gradient((source, target, params, alpha))
+    w, unravel = ravel_pytree(trainable(params))
+
+    def evaluate(task: Task, v: Array) -> Score:
+        return task.evaluate(with_trainable(params, unravel(v)))
+
     optimizer = optax.chain(optax.adam(optax.cosine_decay_schedule(1.0, steps)), optax.scale(rate))
     spread = jnp.linspace(0, 1, starts, dtype=w.dtype) ** 2 * jnp.maximum(norm(w), 1) / w.size**0.5
     origins = jax.vmap(lambda size, noise: w + size * noise)(
@@ -70,18 +87,18 @@ def _estimate(
 
     def least_risk(task: Task) -> Array:
         def rule(v: Array, least: Array) -> tuple[Array, Array]:
-            risk, gradient = jax.value_and_grad(lambda v: task.evaluate(v).risk)(v)
+            risk, gradient = jax.value_and_grad(lambda v: evaluate(task, v).risk)(v)
             return gradient, jnp.fmin(least, risk)
 
-        score = task.evaluate(w)
+        score = evaluate(task, w)
         return lax.cond(
             jnp.isnan(score.excess_risk),
             lambda: jnp.min(jax.vmap(lambda origin: descend(origin, rule, score.risk))(origins)),
             lambda: score.risk - score.excess_risk,
         )
 
-    level = least_risk(target) + alpha * (source.evaluate(w).risk - least_risk(source))
-    risk_and_gradient = jax.value_and_grad(lambda v: target.evaluate(v).risk)
+    level = least_risk(target) + alpha * (evaluate(source, w).risk - least_risk(source))
+    risk_and_gradient = jax.value_and_grad(lambda v: evaluate(target, v).risk)
 
     def rule(v: Array, record: tuple[Array, Estimate]) -> tuple[Array, tuple[Array, Estimate]]:
         pull, best = record
@@ -93,4 +110,5 @@ def _estimate(
     pull = jnp.sum(gradient**2) / jnp.maximum(risk - level, 1e-12) / 4
     nothing = Estimate(jnp.full_like(pull, jnp.inf), w * jnp.nan)
     found = jax.vmap(lambda origin: descend(origin, rule, (pull, nothing))[1])(origins)
-    return jax.tree.map(lambda leaf: leaf[jnp.argmin(found.upper_estimate)], found)
+    distance, witness = (leaf[jnp.argmin(found.upper_estimate)] for leaf in found)
+    return Estimate(distance, with_trainable(params, unravel(witness)))

@@ -1,0 +1,119 @@
+"""One step of PGD-10 training at batch 128, against PyTorch; and the memory that training peaks at."""
+
+import functools
+import resource
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+from _common import describe_machine
+
+import cl_theory as cl
+
+BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
+ON_CPU = jax.default_backend() == "cpu"
+STEPS, ROUNDS = (20, 5) if ON_CPU else (500, 5)
+Timed = Callable[[], object]
+
+
+def ours(data: cl.tasks.Dataset, channels: tuple[int, int], convolution: str, steps: int) -> Timed:
+    """A whole `cl.run`, so the draw of the stage's rows and its closing checks count against it."""
+    network = cl.tasks.Network(data, functools.partial(cl.models.CNN, channels, convolution=convolution))
+    task = cl.tasks.Adversarial(network, BUDGET, bounds=(0, 1), steps=ATTACK_STEPS)
+    curriculum = cl.Curriculum([cl.Stage(task, data.rows, MU)])
+    solver = cl.Descent(optax.adam, steps, batch_size=BATCH, learning_rate=1e-3)
+    return lambda: jax.block_until_ready(cl.run(curriculum, jax.random.key(0), solver))
+
+
+def peer(
+    x: np.ndarray, y: np.ndarray, channels: tuple[int, int], channels_last: bool, compiled: bool
+) -> Timed:
+    import torch
+    from _torch_peer import as_torch, torch_cnn
+    from flax import nnx
+    from torch.nn.functional import cross_entropy
+
+    # Both sides may use TF32 on a GPU.
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    device, layout = (
+        "cpu" if ON_CPU else "cuda",
+        torch.channels_last if channels_last else torch.contiguous_format,
+    )
+    model = torch_cnn(nnx.to_pure_dict(nnx.state(cl.models.CNN(channels, rngs=nnx.Rngs(0)))))
+    model = model.to(device, memory_format=layout)
+    images, labels = as_torch(x).to(device), torch.from_numpy(y).long().to(device)
+    anchor = [weight.detach().clone() for weight in model.parameters()]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True, capturable=not ON_CPU)
+    forward = torch.compile(model) if compiled and ON_CPU else model
+
+    def step() -> None:
+        rows = torch.randint(len(images), (BATCH,), device=device)
+        clean, targets = images[rows].contiguous(memory_format=layout), labels[rows]
+        low, high = (clean - BUDGET).clamp_(min=0), (clean + BUDGET).clamp_(max=1)
+        moved = (clean + torch.empty_like(clean).uniform_(-BUDGET, BUDGET)).clamp_(low, high)
+        model.requires_grad_(False)
+        for _ in range(ATTACK_STEPS):
+            (gradient,) = torch.autograd.grad(cross_entropy(forward(moved.requires_grad_()), targets), moved)
+            moved = moved.detach().add(gradient.sign_(), alpha=2.5 * BUDGET / ATTACK_STEPS).clamp_(low, high)
+        model.requires_grad_(True)
+        optimizer.zero_grad()
+        cross_entropy(forward(moved), targets).backward()
+        for weight, centre in zip(model.parameters(), anchor, strict=True):
+            weight.grad.add_(weight.detach() - centre, alpha=MU)
+        optimizer.step()
+
+    if compiled and not ON_CPU:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+
+    def train() -> float:
+        for _ in range(STEPS):
+            graph.replay() if compiled and not ON_CPU else step()
+        return next(model.parameters()).sum().item()  # Waits for the device.
+
+    return train
+
+
+def race(entries: dict[str, tuple[Timed, int]]) -> dict[str, float]:
+    """Median seconds a step, taking turns after one call each to compile."""
+    times: dict[str, list[float]] = {name: [] for name in entries}
+    for _ in range(ROUNDS + 1):
+        for name, (call, steps) in entries.items():
+            start = time.perf_counter()
+            call()
+            times[name].append((time.perf_counter() - start) / steps)
+    return {name: float(np.median(each[1:])) for name, each in times.items()}
+
+
+if __name__ == "__main__":
+    describe_machine()
+    rng = np.random.default_rng(0)
+    x, y = rng.random((ROWS, 28, 28, 1), np.float32), rng.integers(10, size=ROWS)
+    data = cl.tasks.Dataset(x, y, x[:8], y[:8], loss="softmax")
+    ours(data, (32, 64), "auto", STEPS)()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"Training on {ROWS:,} images, the process peaked at {peak / 2**30:.2f} GiB")
+
+    for channels in [(32, 64), (16, 32)]:
+        entries = {"cl-theory": (ours(data, channels, "auto", STEPS), STEPS)}
+        if not ON_CPU or "--stock" in sys.argv:
+            other = "stock" if ON_CPU else "patches"
+            entries[f"cl-theory, {other} convolution"] = ours(data, channels, other, STEPS), STEPS
+        entries["PyTorch"] = peer(x, y, channels, False, False), STEPS
+        entries["PyTorch, channels last"] = peer(x, y, channels, True, False), STEPS
+        entries[f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}"] = (
+            peer(x, y, channels, True, True),
+            STEPS,
+        )
+        seconds = race(entries)
+        fastest = min(value for name, value in seconds.items() if name.startswith("PyTorch"))
+        print(f"\nChannels {channels}: milliseconds a step, and speed over the fastest PyTorch")
+        for name, value in seconds.items():
+            print(f"  {name:40} {1000 * value:8.2f} {fastest / value:6.2f}")

@@ -1,0 +1,77 @@
+"""One stage of `run` with `Descent`, driven from the host so that it can be stopped and resumed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._checkpoints import Checkpoints
+from cl_theory._curriculum.stage import Stage
+from cl_theory._curriculum.step import Step, prepare, solver_key
+from cl_theory._pytree import assign
+from cl_theory._solve import Fit
+from cl_theory._solvers.descent import Progress
+from cl_theory._weights import Params, float_type
+
+_STEPS_A_CALL = 20  # Short enough for a progress bar and for Ctrl-C.
+
+
+def train_stage(
+    stage: Stage,
+    anchor: Params,
+    key: Array,
+    position: int,
+    advance: Callable[[int], None],
+    checkpoint: tuple[Checkpoints, str, int] | None = None,
+) -> Fit:
+    """What `run` gives for this stage, which names its own `Descent`, at this position.
+
+    `advance` hears of all steps taken. `checkpoint` is a store, a name in it, and the steps between saves.
+    """
+    (step,) = prepare([stage], None, 1.0)
+    solver: Any = copy.copy(step.solver)
+    steps = solver.steps
+    assign(solver, steps=0)  # The host counts the steps, so stages of any length share one program.
+    assign(step, solver=solver)
+
+    sample, done, progress = _draw(step, key, position), 0, _begin(step, anchor)
+    store, name, every = checkpoint or (None, "", steps)
+    if store is not None:
+        done, progress = store.latest(name, progress)
+    while done < steps:
+        until = min(done + _STEPS_A_CALL, (done // every + 1) * every, steps)
+        progress = _advance(step, sample, anchor, progress, solver_key(key, position), done, until)
+        jax.block_until_ready(progress)
+        if store is not None and (until == steps or until % every == 0):
+            store.save(name, until, progress)
+        advance(until - done)
+        done = until
+    return _judge(step, sample, anchor, progress.params)._replace(steps=jnp.int32(steps))
+
+
+_draw = jax.jit(Step.draw)
+
+
+def _objective(step: Any, sample: Any, anchor: Params) -> Any:
+    mu = jnp.asarray(step.mu, float_type(anchor))
+    return step.solver.objective(step.task, step.batch(sample, anchor), anchor, mu)
+
+
+@jax.jit
+def _begin(step: Any, anchor: Params) -> Progress:
+    return step.solver.begin(anchor)
+
+
+@jax.jit
+def _advance(
+    step: Any, sample: Any, anchor: Params, progress: Progress, key: Array, first: int, last: int
+) -> Progress:
+    return step.solver.advance(_objective(step, sample, anchor), progress, key, first, last)
+
+
+@jax.jit
+def _judge(step: Any, sample: Any, anchor: Params, params: Params) -> Fit:
+    return step.solver.judge(_objective(step, sample, anchor), params)

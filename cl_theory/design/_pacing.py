@@ -1,0 +1,102 @@
+"""A curriculum that admits a table's rows from the easiest to the hardest."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from cl_theory import _checks
+from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._pytree import as_array, assign
+from cl_theory.design._ramp import MAX_STAGES, strengths
+from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._base import Wrapper, innermost
+
+# The share of the rows in use, from the first stage's share and the progress from 0 to 1.
+_PACINGS: dict[str, Callable[[float, float], float]] = {
+    "linear": lambda start, t: start + (1 - start) * t,
+    "root": lambda start, t: (start**2 + (1 - start**2) * t) ** 0.5,
+    "quadratic": lambda start, t: start + (1 - start) * t**2,
+    "exponential": lambda start, t: start ** (1 - t),
+}
+_ORDERS = ("easy first", "reversed", "shuffled")
+
+
+def paced(
+    task: Task,
+    difficulty: ArrayLike,
+    stages: int,
+    mu: Any = 1.0,
+    *,
+    pacing: str | Callable[[float], float] = "linear",
+    start: float = 0.2,
+    order: str = "easy first",
+    seed: int = 0,
+    first_mu: Any = None,
+) -> Curriculum:
+    """Train on a growing share of a `Dataset`'s rows, the easiest first, and on all of them at the end.
+
+    Every stage is scored on all the held-out rows.
+
+    Args:
+        task: A `Dataset`, which may be inside a `Network` or an `Adversarial`.
+        difficulty: A score for each training row, in the order of the Dataset's own `x`. Lower is easier.
+        stages: The number of stages.
+        mu: Each stage's μ.
+        pacing: "linear", "root", "quadratic" or "exponential", from `start` to 1. Or your own function from
+            the progress, which runs from 0 at the first stage to 1 at the last, to the share.
+        start: The first stage's share of the rows.
+        order: "easy first", or one of its controls with the same sizes: "reversed" or "shuffled".
+        seed: Breaks ties, and decides the shuffled order.
+        first_mu: The first stage's μ, if it differs.
+
+    Example:
+        >>> x = jnp.arange(100.0)[:, None]
+        >>> task = cl.tasks.Dataset(x, x[:, 0], x, x[:, 0], loss="squared")
+        >>> [stage.n for stage in cl.design.paced(task, x[:, 0], stages=3, pacing="exponential", start=0.25)]
+        [25, 50, 100]
+    """
+    table = innermost(task)
+    if not isinstance(table, Dataset):
+        raise ValueError(
+            f"Pacing sorts fixed rows, and a {type(table).__name__} has none. Use a Dataset, or a ramp."
+        )
+    if order not in _ORDERS:
+        raise ValueError(f"Unknown order {order!r}. Choose one of: {', '.join(map(repr, _ORDERS))}.")
+    scores = np.asarray(_checks.finite("difficulty", difficulty), np.float64)
+    if scores.shape != (table.rows,):
+        raise ValueError(
+            f"difficulty has shape {scores.shape}, but the Dataset has {table.rows} training rows. Score the "
+            "rows of its own .x, which leaves out those that it held out."
+        )
+    rows = np.random.default_rng(seed).permutation(table.rows)
+    if order != "shuffled":
+        rows = rows[np.argsort(scores[rows] if order == "easy first" else -scores[rows], kind="stable")]
+    x, y = (as_array(np.asarray(array)[rows]) for array in (table.x, table.y))
+
+    def first(count: int, task: Any) -> Task:
+        if isinstance(task, Wrapper):
+            return task.around(first(count, task.task))
+        # All stages hold the same arrays, and differ only in how many rows they may draw from.
+        part = copy.copy(task)
+        assign(part, x=x, y=y, rows=count)
+        return part
+
+    counts = [max(round(share * table.rows), 1) for share in _shares(pacing, start, stages)]
+    mus = strengths(mu, first_mu, len(counts))
+    return Curriculum(Stage(first(count, task), count, each) for count, each in zip(counts, mus, strict=True))
+
+
+def _shares(pacing: Any, start: float, stages: int) -> list[float]:
+    stages = _checks.whole("stages", stages, 1, MAX_STAGES)
+    if not callable(pacing) and pacing not in _PACINGS:
+        raise ValueError(f"Unknown pacing {pacing!r}. Pass a function, or one of: {', '.join(_PACINGS)}.")
+    if not 0 < start <= 1:
+        raise ValueError(f"start is {start}. Pass a share above 0 and at most 1.")
+    progress = np.linspace(0, 1, stages).tolist() if stages > 1 else [1.0]
+    shares = [float(pacing(t) if callable(pacing) else _PACINGS[pacing](start, t)) for t in progress]
+    if not all(0 < share <= 1 + 1e-9 for share in shares):
+        raise ValueError(f"The pacing function gave the shares {shares}. Keep each above 0 and at most 1.")
+    return shares

@@ -1,0 +1,125 @@
+"""Set the experiment up, and share its runs among threads."""
+
+import dataclasses
+import functools
+import hashlib
+import statistics
+import tempfile
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import cl_theory as cl
+from cl_theory._checkpoints import open_checkpoints
+from cl_theory._progress import progress_bar
+from cl_theory._weights import count
+from cl_theory.experiments._adversarial.presets import ANCHORED, Preset, read_preset
+from cl_theory.experiments._adversarial.report import make_report
+from cl_theory.experiments._adversarial.runs import Runs
+from cl_theory.experiments._report import Folder, Report, produce
+from cl_theory.tasks._base import params_like
+
+_VALIDATION_IMAGES = 5000  # The last of the training set. No preset trains on them.
+_THREADS = 2  # One run leaves a CPU's cores idle between its products, and a second fills the gaps.
+
+
+def adversarial_mnist(
+    preset: str = "cpu",
+    dataset: str = "mnist",
+    *,
+    out: Folder | None = None,
+    model: Any = None,
+    progress: bool | None = None,
+    **changes: Any,
+) -> Report:
+    """Train against an ℓ∞ adversary at once, by a ramp of three stages, and by the same ramp anchored.
+
+    All arms take the same number of steps from the same start.
+
+    Args:
+        preset: "smoke", "cpu" or "full".
+        dataset: "mnist" or "fashion-mnist".
+        out: A folder for the report and the checkpoints. A second call resumes from it.
+        model: Your own network for (batch, 28, 28, 1) images and ten classes, as for `cl.tasks.Network`.
+        progress: Whether to show progress and the time left. None does so in a terminal or notebook.
+        **changes: Settings that replace the preset's, such as `seeds`, `steps`, `budgets` or `mus`.
+    """
+    settings = read_preset(preset, changes)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch if out is None else out).expanduser() / "checkpoints"
+        return produce(lambda: _experiment(preset, settings, dataset, model, folder, progress), out)
+
+
+def _experiment(
+    name: str, preset: Preset, dataset: str, model: Any, folder: Path, show: bool | None
+) -> Report:
+    x, y, x_test, y_test = cl.data.load(dataset)
+    split = len(x) - min(_VALIDATION_IMAGES, len(x) // 6)
+    train = [array[:split][: preset.train_images] for array in (x, y)]
+    validation = x[split:][: preset.validation_images].copy(), y[split:][: preset.validation_images]
+    test = x_test[: preset.test_images], y_test[: preset.test_images]
+    images = cl.tasks.Dataset(*train, *validation, loss="softmax", classes=10)
+    network = cl.tasks.Network(images, _cnn(tuple(preset.channels)) if model is None else model)
+
+    digest = hashlib.sha256()
+    for array in (*train, *validation, *test):
+        digest.update(np.ascontiguousarray(array).data)
+    identity = {
+        "dataset": dataset,
+        "data": digest.hexdigest()[:16],
+        "parameters": count(params_like(network)),
+    }
+    probe = jax.jit(lambda task, x: task.predict(task.init(jax.random.key(0)), x))(network, validation[0][:2])
+    with open_checkpoints(folder, preset.fixed() | identity, np.asarray(probe)) as store:
+        full, short = _run_all(Runs(preset, network, validation, test, store), show)
+    settings = {
+        "preset": name,
+        **dataclasses.asdict(preset),
+        **identity,
+        "device": jax.devices()[0].device_kind,
+    }
+    return make_report(settings, full, short)
+
+
+@functools.cache
+def _cnn(channels: tuple[int, ...]) -> Any:
+    """One object for equal channels, so that a second call compiles nothing."""
+    return functools.partial(cl.models.CNN, channels)
+
+
+def _run_all(runs: Runs, show: bool | None) -> tuple[list[list[Any]], list[list[Any]]]:
+    """The full runs' records and the short ones', each by budget and then by seed."""
+    preset, stop = runs.preset, threading.Event()
+    total = sum(map(runs.work_left, preset.budgets))
+    with progress_bar("Training and attacking", total, show) as tell, ThreadPoolExecutor(_THREADS) as pool:
+
+        def advance(steps: int) -> None:
+            if stop.is_set():
+                raise InterruptedError
+            tell(steps)
+
+        def short_run(row: int, run: int) -> Any:
+            mu = statistics.mode(seed.result()[ANCHORED]["mu"] for seed in full[row])
+            return runs.short(preset.budgets[row], run, mu)
+
+        runs = dataclasses.replace(runs, advance=advance)
+        full = [
+            [pool.submit(runs.full, budget, seed) for seed in range(preset.seeds)]
+            for budget in preset.budgets
+        ]
+        short = [
+            [pool.submit(short_run, row, run) for run in range(preset.short_runs)] for row in range(len(full))
+        ]
+        try:
+            for future in wait(
+                [each for row in full + short for each in row], return_when=FIRST_EXCEPTION
+            ).done:
+                future.result()
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+    return [[f.result() for f in row] for row in full], [[f.result() for f in row] for row in short]
