@@ -78,17 +78,37 @@ def pooled_by_patches(x: Array, layers: Layers) -> Array:
     44% more arithmetic for a 5×5 kernel, but a third of the copying, which is what costs more.
     """
     x = x.transpose(3, 1, 2, 0)
-    for kernel, bias in layers:
+    for number, (kernel, bias) in enumerate(layers):
+        if number:
+            # XLA would pool the layer below anew for every copy of a pixel, but it cannot fuse across a branch.
+            x = lax.cond(jnp.isnan(bias[0]), lambda x: x * jnp.nan, lambda x: x, x)
         (channels, height, width, batch), (tall, wide, _, out) = x.shape, kernel.shape
         rows, columns = (height - tall + 1) // 2, (width - wide + 1) // 2
         places = np.arange(channels * height * width).reshape(channels, height, width)
         index = [places[:, i::2, j::2][:, :rows, :columns] for i, j in np.ndindex(tall + 1, wide + 1)]
         patches = x.reshape(-1, batch).at[np.ravel(index)].get(mode="promise_in_bounds")
-        shifted = [jnp.pad(kernel, [(i, 1 - i), (j, 1 - j), (0, 0), (0, 0)]) for i, j in _CORNERS]
-        matrix = jnp.stack(shifted, axis=-2).reshape(-1, 4 * out)
-        z = _largest((matrix.T @ patches.reshape(len(matrix), -1)).reshape(4, -1), 0)
+        z = _largest(_product(kernel, patches.reshape(len(index) * channels, -1)).reshape(4, -1), 0)
         x = jax.nn.relu(z.reshape(out, rows, columns, batch) + bias[:, None, None, None])
     return x.transpose(1, 2, 0, 3).reshape(-1, x.shape[-1]).T
+
+
+def _shifted(kernel: Array, first: int) -> list[Array]:
+    """The kernel in each corner of a patch. `first` is its axis for the height."""
+    before, after = [(0, 0)] * first, [(0, 0)] * (2 - first)
+    return [jnp.pad(kernel, [*before, (i, 1 - i), (j, 1 - j), *after]) for i, j in _CORNERS]
+
+
+@jax.custom_jvp
+def _product(kernel: Array, patches: Array) -> Array:
+    return jnp.stack(_shifted(kernel, 0), axis=-2).reshape(len(patches), -1).T @ patches
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """XLA's product is faster when its left side is stored transposed, so the backward pass gets its own."""
+    (kernel, patches), (d_kernel, d_patches) = primals, tangents
+    matrix = jnp.stack(_shifted(kernel.transpose(3, 0, 1, 2), 1)).reshape(-1, len(patches))
+    return _product(kernel, patches), matrix @ d_patches + _product.fun(d_kernel, patches)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
