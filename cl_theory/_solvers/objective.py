@@ -55,9 +55,11 @@ class StageObjective:
         usual = self.at_anchor
         if not is_linear(self.task):
             # Noisy steps can double a loss that began near zero, so predicting nothing sets a floor.
-            zero = jnp.zeros((len(self.batch.y), *self.output.shape[1:]), self.output.dtype)
-            idle = self.loss.value(zero, self.loss.encode(self.batch.y, zero))
-            usual = jnp.maximum(usual, jnp.average(idle, weights=self.batch.weights))
+            y, weights = self.batch[1:] if self.probe is None else (self.batch.y[self.probe], None)
+            zero = jnp.zeros((len(y), *self.output.shape[1:]), self.output.dtype)
+            usual = jnp.maximum(
+                usual, jnp.average(self.loss.value(zero, self.loss.encode(y, zero)), weights=weights)
+            )
         return is_finite(params) & (self.value(params) <= 2 * usual + DEFAULT_TOL)
 
     def gap(self, w: Any, radius: Array | None) -> Array:

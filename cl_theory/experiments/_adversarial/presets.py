@@ -29,7 +29,7 @@ class Preset:
     queries: int
     checkpoint_every: int
     budgets: Sequence[float] = (0.1, 0.3, 0.4)
-    learning_rate: float = 2e-3
+    learning_rate: float = 4e-3
     attack_steps: int = 10
     train_images: int = 55_000
 
@@ -57,7 +57,7 @@ PRESETS = {
     ),
     "cpu": Preset(
         channels=(16, 32),
-        steps=2000,
+        steps=1800,
         batch_size=64,
         mus=(1e-4, 1e-3),
         seeds=1,
@@ -67,7 +67,7 @@ PRESETS = {
         test_images=10_000,
         worst_case_images=500,
         queries=3000,
-        checkpoint_every=500,
+        checkpoint_every=600,
     ),
     "full": Preset(
         channels=(32, 64),
@@ -82,6 +82,7 @@ PRESETS = {
         worst_case_images=2000,
         queries=5000,
         checkpoint_every=5000,
+        learning_rate=2e-3,
     ),
 }
 

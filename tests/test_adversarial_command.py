@@ -1,0 +1,142 @@
+import functools
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import filelock
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pandas as pd
+import pytest
+from flax import nnx
+from typer.testing import CliRunner
+
+import cl_theory as cl
+from cl_theory._checkpoints import Checkpoints
+from cl_theory._cli import app
+from cl_theory._curriculum.resumable import train_stage
+
+pytestmark = pytest.mark.optimised
+SMOKE = ["adversarial-mnist", "--preset", "smoke"]
+TINY_MODEL = functools.partial(cl.models.MLP, [784, 4, 10])
+TINY = {"steps": 6, "budgets": [0.3], "mus": [0.1], "short_steps": 2, "train_images": 200, "queries": 0}
+
+
+def invoke(*args):
+    return CliRunner().invoke(app, list(map(str, args)))
+
+
+def checkpoints(folder):
+    found = sorted(path for path in folder.glob("checkpoints/budget-0.3/seed-0/*/*") if path.name.isdigit())
+    reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+    return {str(path.relative_to(folder)): reader.restore(path) for path in found}
+
+
+def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_data):
+    real_data("mnist")
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    command = [sys.executable, "-c", "from cl_theory._cli import app; app()", *SMOKE, "--budget", "0.3"]
+    with subprocess.Popen([*command, "--short-runs", "0", "--out", broken]) as process:
+        # The direct arm saves after 20, 40 and 60 steps, so this lands inside a stage.
+        while process.poll() is None and not (broken / "checkpoints/budget-0.3/seed-0/direct-1/20").exists():
+            time.sleep(0.002)
+        process.kill()
+    assert Checkpoints(broken / "checkpoints").last_step("budget-0.3/seed-0/direct-1") in (20, 40)
+
+    result = invoke(*SMOKE, "--out", whole)
+    assert result.exit_code == 0, result.output
+    assert "left" in result.stderr
+    assert "95.63" in result.stdout
+    table = pd.read_csv(whole / "accuracy.csv", index_col=["budget", "arm"])
+    assert len(table) == 9
+    assert table.loc[0.1, "natural"].min() > 60
+    assert (table["pgd"] < table["natural"]).all()
+    assert len(pd.read_csv(whole / "short_runs.csv")) == 18
+    record = json.loads((whole / "checkpoints/budget-0.1/seed-0.json").read_text())["anchored"]
+    assert record["validation_pgd"][str(record["mu"])] == max(record["validation_pgd"].values())
+
+    assert invoke(*SMOKE, "--budget", 0.3, "--short-runs", 0, "--out", broken).exit_code == 0
+    expected, found = checkpoints(whole), checkpoints(broken)
+    assert len(expected) == 8
+    if jax.default_backend() == "cpu":  # A GPU's sums are not repeatable by default.
+        jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_a_stage_in_pieces_equals_run_with_dropout_and_batch_statistics(tmp_path):
+    model = functools.partial(cl.models.MLP, [3, 4, 1], dropout=0.2, batch_norm=True)
+    task = cl.tasks.Adversarial(cl.tasks.Network(cl.tasks.GaussianMixture(3), model), 0.1, steps=2)
+    stage = cl.Stage(task, 40, 0.1, cl.Descent(optax.sgd, 25, batch_size=8, learning_rate=0.05, momentum=0.9))
+    key, taken, checkpoint = jax.random.key(3), [], (Checkpoints(tmp_path), "stage", 10)
+    result = cl.run(cl.Curriculum([stage]), key)
+
+    def interrupt(steps):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_stage(stage, result.init, key, 0, interrupt, checkpoint)
+    (tmp_path / "stage" / "20.orbax-checkpoint-tmp").mkdir()  # What a kill in the middle of a save leaves.
+    fit = train_stage(stage, result.init, key, 0, taken.append, checkpoint)
+    assert sum(taken) == 15
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), fit.params, result.params)
+
+    shutil.rmtree(tmp_path / "stage" / "25" / "d")
+    with pytest.raises(ValueError, match="stage is damaged. Delete it"):
+        train_stage(stage, result.init, key, 0, taken.append, checkpoint)
+
+
+def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(tmp_path, real_data, capsys):
+    real_data("fashion-mnist")
+    jax.config.update("jax_disable_most_optimizations", True)
+
+    def experiment(name, model=TINY_MODEL, **changes):
+        return cl.experiments.adversarial_mnist(
+            "smoke", "fashion-mnist", out=tmp_path / name, model=model, **TINY | changes
+        )
+
+    blown = experiment("blown", learning_rate=1e30)
+    assert (blown.tables["accuracy"]["flags"] == "diverged").all()
+    assert (blown.tables["collapse"]["diverged"] == 2).all()
+    # At this rate the four hidden units die, and the model predicts one class.
+    dead = experiment("dead", learning_rate=0.2, seeds=2)
+    dead.show()
+    assert (dead.tables["runs"]["status"] == "collapsed").any()
+    assert "95% interval" in dead.findings[1]
+    shown = capsys.readouterr().out
+    assert "collapsed" in shown
+    assert "slides" not in shown
+
+    before = {path: path.read_bytes() for path in (tmp_path / "dead").rglob("*") if path.is_file()}
+    with pytest.raises(ValueError, match=r"other settings: learning_rate was 0\.2, not 0\.1\. Go back"):
+        experiment("dead", learning_rate=0.1)
+    with pytest.raises(ValueError, match="the model was another one"):
+        experiment("dead", TINY_MODEL(rngs=nnx.Rngs(5)), learning_rate=0.2)
+    with (
+        filelock.FileLock(tmp_path / "dead/checkpoints/.lock"),
+        pytest.raises(ValueError, match="Another process"),
+    ):
+        experiment("dead", learning_rate=0.2)
+    assert all(path.read_bytes() == content for path, content in before.items() if path.name != ".lock")
+    (tmp_path / "dead/checkpoints/settings.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="Upgrade cl-theory"):
+        experiment("dead", learning_rate=0.2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--budget", "-0.1"], "must not be negative"),
+        (["--budget", "8"], "Pixels run from 0 to 1"),
+        (["--preset", "gpu"], "Choose one of: smoke, cpu, full"),
+        (["--seeds", "0"], "seeds is 0"),
+        (["--dataset", "cifar"], "fashion-mnist"),
+    ],
+)
+def test_bad_flags_get_a_message_before_any_work(flags, message, tmp_path, compilations):
+    result = invoke(*SMOKE, *flags, "--out", tmp_path / "out")
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert compilations == []
