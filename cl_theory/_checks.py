@@ -84,7 +84,7 @@ def whole(name: str, value: Any, minimum: int, maximum: int = 2**31 - 1) -> int:
 
 
 def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y", flat: bool = True) -> tuple[Any, Any]:
-    """Finite features of shape (n, d), or with more axes unless `flat`, and a label or outputs for each row."""
+    """Finite features, (n, d) or with more axes unless `flat`, and a label or outputs for each row."""
     x, y = finite(x_name, x), finite(y_name, y)
     if x.ndim < 2 or (flat and x.ndim > 2):
         raise ValueError(

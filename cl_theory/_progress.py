@@ -45,15 +45,18 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
 
 
 def _log_lines(console: Console, label: str, total: int) -> Callable[[int], None]:
-    lock, start = threading.Lock(), time.monotonic()
-    done, printed = 0, start
+    lock, done, printed = threading.Lock(), 0, time.monotonic()
+    first: tuple[float, int] | None = None  # The pace is taken from here on, once compiling is over.
 
     def advance(amount: int) -> None:
-        nonlocal done, printed
+        nonlocal done, printed, first
         with lock:
             done, now = done + amount, time.monotonic()
-            if amount and (done >= total or now - printed >= _LINE_SECONDS):
-                left = datetime.timedelta(seconds=round((now - start) * max(total - done, 0) / done))
+            if amount and first is None:
+                first, printed = (now, done), now
+            elif amount and first is not None and (done >= total or now - printed >= _LINE_SECONDS):
+                seconds = (now - first[0]) * max(total - done, 0) / (done - first[1])
+                left = datetime.timedelta(seconds=round(seconds))
                 console.print(f"{label} {done / total:.0%}, {left} left", markup=False, highlight=False)
                 printed = now
 

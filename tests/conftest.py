@@ -34,9 +34,19 @@ def loopback_only(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def quick_compiling(request):
+def quick_compiling(request, monkeypatch):
     """Most of the suite's time is compiling. Tests of rounding and long runs keep the real compiler."""
     jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
+    if jax.__version__.startswith("0.10."):
+        # XLA's older kernel emitters compile a third faster. JAX has no public switch for one test.
+        monkeypatch.setattr("jax._src.compiler.get_compile_options", _with_older_emitters)
+
+
+def _with_older_emitters(*args, usual=jax._src.compiler.get_compile_options, **kwargs):
+    options = usual(*args, **kwargs)
+    if jax.config.values["jax_disable_most_optimizations"]:
+        options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+    return options
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ KEY = jax.random.key(0)
 BINARY = ["logistic", "hinge", "squared_hinge"]
 LOSSES = [*BINARY, "squared", "absolute", "huber"]
 NORMS = ["linf", "l2"]
+CASES = list(itertools.product(LOSSES, NORMS))
 # Each loss as a rising function of a row's error, which is −y·p or |p − y|.
 RISING = {
     "logistic": cp.logistic,
@@ -46,7 +47,7 @@ def table(loss, n, d, seed):
     return [array.astype(np.float32).astype(np.float64) for array in arrays]
 
 
-@pytest.mark.parametrize(("loss", "norm"), itertools.product(LOSSES, NORMS))
+@pytest.mark.parametrize(("loss", "norm"), CASES)
 def test_the_robust_solve_agrees_with_cvxpy_and_its_gap_covers_the_error(loss, norm):
     n, d = (40, 8) if (LOSSES.index(loss) + NORMS.index(norm)) % 2 else (15, 25)
     x, y, weights, anchor = table(loss, n, d, 0)
@@ -60,7 +61,7 @@ def test_the_robust_solve_agrees_with_cvxpy_and_its_gap_covers_the_error(loss, n
             w = cp.Variable(d)
             mean = weights / weights.sum() @ robust_losses(loss, norm, x, y, w, budget)
             objective = mean + mu / 2 * cp.sum_squares(w - anchor)
-            least = cp.Problem(cp.Minimize(objective)).solve(solver=cp.CLARABEL)
+            least = cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, max_step_fraction=0.9)
             w.value = params.astype(np.float64)
             assert -1e-6 <= objective.value - least <= gap + 1e-7
 
@@ -79,7 +80,7 @@ def test_gradients_through_a_robust_stage_match_central_differences(float64, los
     assert np.abs(differences).max() > 0.1
 
 
-@pytest.mark.parametrize(("loss", "norm"), itertools.product(LOSSES, NORMS))
+@pytest.mark.parametrize(("loss", "norm"), CASES)
 def test_the_mixtures_robust_risks_match_sampling_and_its_optimum_is_the_least(float64, loss, norm):
     rng, w = np.random.default_rng(0), np.array([0.9, 0.3, -0.2])
     evaluate = jax.jit(lambda task, w: (task.evaluate(w), task.optimum))
@@ -93,10 +94,15 @@ def test_the_mixtures_robust_risks_match_sampling_and_its_optimum_is_the_least(f
         reach = budget * np.linalg.norm(w, 1 if norm == "linf" else 2)
         assert score.error == pytest.approx(np.mean(y * (x @ w) <= reach), abs=0.005)
 
+        # The risk is smooth inside the orthant of the class mean, which holds the optimum.
+        signs = np.where(np.asarray(task.task.direction) < 0, -1, 1)
         least = minimize(
-            lambda w, task=task: evaluate(task, w)[0].risk.item(), w, method="Nelder-Mead", tol=1e-6
+            lambda v, task=task, signs=signs: evaluate(task, signs * v)[0].risk.item(),
+            np.abs(w),
+            bounds=[(0, None)] * 3,
+            tol=1e-12,
         )
-        assert -1e-7 <= least.fun - (score.risk - score.excess_risk) < 0.01
+        assert -1e-7 <= least.fun - (score.risk - score.excess_risk) < 1e-4
         assert evaluate(task, optimum)[0].excess_risk == pytest.approx(0, abs=1e-9)
 
 

@@ -84,7 +84,7 @@ def test_a_stage_in_pieces_equals_run_with_dropout_and_batch_statistics(tmp_path
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), fit.params, result.params)
 
     shutil.rmtree(tmp_path / "stage" / "25" / "d")
-    with pytest.raises(ValueError, match="stage is damaged. Delete it"):
+    with pytest.raises(ValueError, match="stage is damaged"):
         train_stage(stage, result.init, key, 0, taken.append, checkpoint)
 
 

@@ -172,13 +172,22 @@ def test_the_l2_projection_is_the_nearest_point_of_the_ball_and_the_box(seed, bu
     )
 
 
-def test_restarts_and_apgds_shrinking_step_help_on_a_rugged_model():
+def test_apgds_shrinking_step_finds_a_peak_inside_the_ball():
+    x, y = np.random.default_rng(0).uniform(0.4, 0.6, (50, 6)), np.zeros(50, int)
+
+    def logits(x):
+        return -1 - jnp.sum((x - 0.5) ** 2, axis=1)
+
+    assert np.abs(attacks.apgd(logits, x, y, KEY, 0.3) - 0.5).mean() < 0.002
+    assert np.abs(attacks.pgd(logits, x, y, KEY, 0.3, steps=100, step_size=0.6) - 0.5).mean() > 0.03
+
+
+def test_restarts_help_on_a_rugged_model():
     x, y = np.random.default_rng(0).uniform(0.3, 0.7, (200, 4)), np.zeros(200, int)
 
     def logits(x):
-        return jnp.sin(20 * x).sum(axis=1) - 10  # Never fooled, and at most −6 in every ball.
+        return jnp.sin(20 * x).sum(axis=1) - 10
 
-    assert logits(attacks.apgd(logits, x, y, KEY, 0.2)).mean() > -6.1
     once, often = (logits(attacks.pgd(logits, x, y, KEY, 0.2, steps=4, restarts=n)) for n in (0, 20))
     assert (often >= once - 1e-5).all()
     assert often.mean() > once.mean() + 0.3

@@ -22,7 +22,7 @@ _WASTE = 8.0
 
 
 class Result(NamedTuple):
-    """The outcome of a curriculum. All but `params` and `init` have one entry a stage, on that stage's own task.
+    """The outcome of a curriculum. All but `params` and `init` have one entry a stage, on its own task.
 
     Attributes:
         params: The parameters after the last stage.

@@ -94,7 +94,7 @@ class Step:
         return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus, moved)
 
     def each(self, function: Callable[[Any], Any], stacked: Any) -> Any:
-        """Map over μ or seeds. A network's products are large already, and on a CPU a batch of them is slower."""
+        """Map over μ or seeds. On a CPU a loop over networks is faster than a batch of them."""
         looped = not _weights.is_array(params_like(self.task)) and jax.default_backend() == "cpu"
         return jax.lax.map(function, stacked) if looped else jax.vmap(function)(stacked)
 

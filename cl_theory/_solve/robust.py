@@ -7,7 +7,7 @@ method minimises it; then the multipliers move, and the penalty stiffens.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -162,8 +162,20 @@ def _solve(lagrangian: _Lagrangian, wanted: Array) -> tuple[Fit, _Point]:
     return end.best, end.best_point
 
 
+@jax.custom_jvp
 def _derivative(lagrangian: _Lagrangian, point: _Point) -> Array:
-    """Zero, with the solution's derivative: that of further rounds, all linearised at the solution."""
+    """Zero, with the solution's derivative. Unless it is differentiated, it costs nothing to compile."""
+    return jnp.zeros_like(lagrangian.problem.anchor)
+
+
+@_derivative.defjvp
+def _derivative_jvp(primals: tuple[_Lagrangian, _Point], tangents: Any) -> tuple[Array, Array]:
+    rounds = functools.partial(_further_rounds, point=lax.stop_gradient(primals[1]))
+    return _derivative(*primals), jax.jvp(rounds, primals[:1], tangents[:1])[1]
+
+
+def _further_rounds(lagrangian: _Lagrangian, point: _Point) -> Array:
+    """Rounds that stay at the solution, so that their derivative converges to the solution's."""
     now, fixed = dataclasses.replace(lagrangian, stiffness=point.stiffness), (point.z, point.multipliers)
     inverse = _linalg.cho_solve(
         lax.stop_gradient(now).factor(*fixed), jnp.eye(len(point.z), dtype=point.z.dtype)
@@ -177,7 +189,7 @@ def _derivative(lagrangian: _Lagrangian, point: _Point) -> Array:
         z = pinned(point.z, z - matmul(inverse, now.gradient(z, now.updated(z, old))))
         return z, jax.tree.map(pinned, point.multipliers, now.updated(z, old))
 
-    return change_in(lax.fori_loop(0, _DERIVATIVE_ROUNDS, one_round, fixed)[0][:-1])
+    return lax.fori_loop(0, _DERIVATIVE_ROUNDS, one_round, fixed)[0][:-1]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

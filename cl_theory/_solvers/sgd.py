@@ -25,8 +25,9 @@ class SGD:
     sample, so its gap is NaN, and it counts as converged unless it diverges.
 
     Attributes:
-        step_size: η. None takes the theory's from the stage's μ: 2/(μn) for the hinge, absolute and robust losses,
-            which is r/(ρ√n) at `bounds.lipschitz_mu`, and 1/(μn) for smooth ones. Each meets its bound.
+        step_size: η. None takes the theory's from the stage's μ: 2/(μn) for hinge, absolute and robust
+            losses, which is r/(ρ√n) at `bounds.lipschitz_mu`, and 1/(μn) for smooth ones. Each meets its
+            bound.
     """
 
     step_size: Any = None

@@ -15,6 +15,7 @@ from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, marg
 
 _FIRST_SHARE = 0.8  # Of the pixels, in a window. It halves at each of these fractions of the queries.
 _HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
+_LEAST_BUMP = 9  # Pixels, unless the image is tiny.
 
 
 def square(
@@ -114,12 +115,28 @@ def _repaint(region: Region, offset: Array, share: Array, key: Array) -> Array:
 
 def _move_mass(region: Region, offset: Array, share: Array, key: Array) -> Array:
     """Empty one window, and spend what that frees on a bump in another."""
-    place, source, colour, split = jax.random.split(key, 4)
+    place, source, colour, turn = jax.random.split(key, 4)
+    _, height, width, channels = offset.shape
+    share = jnp.maximum(share, min(_LEAST_BUMP / (height * width), _FIRST_SHARE / 8))
     inside, rows, columns = _window(offset.shape, share, place)
-    touched = inside | _window(offset.shape, share, source)[0]
-    halves = jnp.where(jnp.where(jax.random.bernoulli(split), rows, columns) > 0, -1, 1)
-    bump = inside * halves / (1 + jnp.maximum(jnp.abs(rows), jnp.abs(columns)))
-    bump = (bump * jax.random.rademacher(colour, offset.shape[-1:]))[None].astype(offset.dtype)
-    rest = jnp.where(touched, 0, offset)
+    rest = jnp.where(inside | _window(offset.shape, share, source)[0], 0, offset)
     freed = jnp.sqrt(jnp.maximum(region.budget**2 - total(rest**2), 0))
-    return rest + freed * unit(unit(bump) + unit(inside * offset))
+
+    bump = _bump(inside, rows, columns, jax.random.bernoulli(turn)) * jax.random.rademacher(
+        colour, (channels,)
+    )
+    direction, centre = (
+        unit(bump[None].astype(offset.dtype)) + unit(inside * offset),
+        _as_images(region.centre),
+    )
+    # Unlike the paper, spend nothing on pixels that a bound holds back. On MNIST that is most of them.
+    blocked = jnp.where(direction > 0, centre >= region.high, centre <= region.low)
+    return rest + freed * unit(jnp.where(blocked, 0, direction))
+
+
+def _bump(inside: Array, rows: Array, columns: Array, upright: Array) -> Array:
+    """A peak in one half of the window, and a trough in the other."""
+    across, along = jnp.where(upright, rows, columns), jnp.where(upright, columns, rows)
+    reach = jnp.max(inside * jnp.maximum(jnp.abs(rows), jnp.abs(columns)))
+    away = jnp.floor(jnp.maximum(jnp.abs(jnp.abs(across) - (reach + 0.5) / 2), jnp.abs(along)))
+    return inside * jnp.where(across > 0, -1, 1) * (1 / (1 + away) - 1 / (2 + reach))
