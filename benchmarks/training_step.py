@@ -15,7 +15,7 @@ import cl_theory as cl
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
 ON_CPU = jax.default_backend() == "cpu"
-STEPS, ROUNDS = (20, 5) if ON_CPU else (500, 5)
+STEPS, ROUNDS = (20, 3) if ON_CPU else (500, 5)
 Timed = Callable[[], object]
 
 
@@ -26,6 +26,19 @@ def ours(data: cl.tasks.Dataset, channels: tuple[int, int], convolution: str, st
     curriculum = cl.Curriculum([cl.Stage(task, data.rows, MU)])
     solver = cl.Descent(optax.adam, steps, batch_size=BATCH, learning_rate=1e-3)
     return lambda: jax.block_until_ready(cl.run(curriculum, jax.random.key(0), solver))
+
+
+def several_seeds(data: cl.tasks.Dataset, seeds: int, steps: int) -> dict[str, tuple[Timed, int]]:
+    """A sweep, which loops over networks on a CPU, against `cl.run` under vmap."""
+    network = cl.tasks.Network(data, functools.partial(cl.models.CNN, (16, 32)))
+    task = cl.tasks.Adversarial(network, BUDGET, bounds=(0, 1), steps=ATTACK_STEPS)
+    curriculum = cl.Curriculum([cl.Stage(task, 2000, MU)])
+    solver = cl.Descent(optax.adam, steps, batch_size=BATCH, learning_rate=1e-3)
+    keys, mapped = jax.random.split(jax.random.key(0), seeds), jax.vmap(cl.run, (None, 0, None))
+    return {
+        "cl.sweep": (lambda: cl.sweep(curriculum, seeds=seeds, solver=solver, progress=False), seeds * steps),
+        "vmap of cl.run": (lambda: jax.block_until_ready(mapped(curriculum, keys, solver)), seeds * steps),
+    }
 
 
 def peer(
@@ -103,9 +116,9 @@ if __name__ == "__main__":
 
     for channels in [(32, 64), (16, 32)]:
         entries = {"cl-theory": (ours(data, channels, "auto", STEPS), STEPS)}
-        if not ON_CPU or "--stock" in sys.argv:
-            other = "stock" if ON_CPU else "patches"
-            entries[f"cl-theory, {other} convolution"] = ours(data, channels, other, STEPS), STEPS
+        # The convolution that this backend does not choose. On a CPU it is too slow for many steps.
+        other, steps = ("stock", 3) if ON_CPU else ("patches", STEPS)
+        entries[f"cl-theory, {other} convolution"] = ours(data, channels, other, steps), steps
         entries["PyTorch"] = peer(x, y, channels, False, False), STEPS
         entries["PyTorch, channels last"] = peer(x, y, channels, True, False), STEPS
         entries[f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}"] = (
@@ -117,3 +130,7 @@ if __name__ == "__main__":
         print(f"\nChannels {channels}: milliseconds a step, and speed over the fastest PyTorch")
         for name, value in seconds.items():
             print(f"  {name:40} {1000 * value:8.2f} {fastest / value:6.2f}")
+
+    print("\nFour seeds with channels (16, 32): milliseconds a step of one seed")
+    for name, value in race(several_seeds(data, 4, STEPS // 2)).items():
+        print(f"  {name:40} {1000 * value:8.2f}")

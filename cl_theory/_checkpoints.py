@@ -53,7 +53,7 @@ class Checkpoints:
                 found = _checkpointer().restore(path, args=ocp.args.StandardRestore(wanted))
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise ValueError(_damaged(path.parent)) from error
-        return step, jax.tree.structure(like).unflatten([found[key] for key in wanted])
+        return step, jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()

@@ -14,7 +14,7 @@ _LINE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable[[float], None]]:
     """Give a function to call with each amount of work done. It may be called from any thread.
 
     The bar goes to standard error. `show=None` draws it after two seconds, in a terminal or a notebook.
@@ -32,7 +32,7 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
     )
     task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else _QUIET_SECONDS)
 
-    def advance(amount: int) -> None:
+    def advance(amount: float) -> None:
         bar.advance(task, amount)
         if not bar.live.is_started and time.monotonic() >= appears:
             bar.start()
@@ -44,17 +44,17 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
             bar.stop()
 
 
-def _log_lines(console: Console, label: str, total: int) -> Callable[[int], None]:
-    lock, done, printed = threading.Lock(), 0, time.monotonic()
-    first: tuple[float, int] | None = None  # The pace is taken from here on, once compiling is over.
+def _log_lines(console: Console, label: str, total: int) -> Callable[[float], None]:
+    lock, done, printed = threading.Lock(), 0.0, time.monotonic()
+    first: tuple[float, float] | None = None  # The pace is taken from here on, once compiling is over.
 
-    def advance(amount: int) -> None:
+    def advance(amount: float) -> None:
         nonlocal done, printed, first
         with lock:
             done, now = done + amount, time.monotonic()
             if amount and first is None:
                 first, printed = (now, done), now
-            elif amount and first is not None and (done >= total or now - printed >= _LINE_SECONDS):
+            elif amount and first is not None and (done > total - 1e-3 or now - printed >= _LINE_SECONDS):
                 seconds = (now - first[0]) * max(total - done, 0) / (done - first[1])
                 left = datetime.timedelta(seconds=round(seconds))
                 console.print(f"{label} {done / total:.0%}, {left} left", markup=False, highlight=False)

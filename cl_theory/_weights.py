@@ -1,5 +1,6 @@
 """A task's parameters: one array, any pytree of arrays, or `Weights` if only a part is trained."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +50,7 @@ def squared_distance(a: Params, b: Params) -> Array:
     squares = jax.tree.map(
         lambda u, v: jnp.sum((u - v) ** 2, dtype=float_type(u)), trainable(a), trainable(b)
     )
-    return sum(jax.tree.leaves(squares))
+    return functools.reduce(jnp.add, jax.tree.leaves(squares))
 
 
 def distance(a: Params, b: Params) -> Array:

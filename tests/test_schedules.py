@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import cl_theory as cl
+from cl_theory.design._pilot import for_validation
 from cl_theory.tasks import Adversarial, Dataset, GaussianMixture, LinearRegression, Network
 
 KEY = jax.random.key(0)
@@ -57,6 +58,17 @@ def test_paced_stages_draw_the_easiest_rows_and_the_controls_do_not():
     np.testing.assert_array_equal(TABLE.y, ROWS)
 
 
+def test_pilot_runs_see_no_test_row_and_train_on_no_validation_row_through_wrappers():
+    table = Dataset(ROWS[:, None], ROWS, [[-1.0]], [-1.0], loss="squared")
+    pilot = for_validation(cl.design.paced(Adversarial(table, 0.1), ROWS, 3))
+    held = set(pilot.stages[-1].task.task.y_test.tolist())
+    assert len(held) == 30
+    for stage, admitted in zip(pilot, [20, 60, 100], strict=True):
+        assert set(stage.task.sample(KEY, stage.n)[1].tolist()) == set(range(admitted)) - held
+        assert stage.task.budget == 0.1
+    assert held < set(ROWS)
+
+
 def test_the_stage_matrix_matches_closed_forms():
     optima = np.array([[1.0, 0.0], [2.0, 1.0], [0.0, 3.0]])
     curriculum = cl.Curriculum(cl.Stage(LinearRegression(w, noise=0.0), 50, 1e-6) for w in optima)
@@ -91,6 +103,7 @@ def test_the_stage_matrix_matches_closed_forms():
         (lambda: cl.design.paced(TABLE, ROWS, 3, pacing="fast"), "Unknown pacing"),
         (lambda: cl.design.paced(TABLE, ROWS, 3, pacing=lambda t: 2 * t), "Keep each above 0"),
         (lambda: cl.design.paced(TABLE, ROWS, 3, start=0), "share above 0"),
+        (lambda: cl.design.source_scores([TABLE], Adversarial(TABLE, 1), 5), "cannot score a network"),
         (lambda: cl.transfer.stage_matrix(cl.design.paced(TABLE, ROWS, 3), None), "does not fit"),
     ],
 )

@@ -29,7 +29,7 @@ def common_params(tasks: Sequence[Task]) -> Params:
 def check_params(name: str, params: Any, tasks: Sequence[Task], stacked: bool = False) -> Params:
     """Finite parameters, or a stack of them, in the tasks' shapes and dtypes."""
     like = common_params(tasks)
-    if not is_array(like) and jax.tree.structure(params) != jax.tree.structure(like):
+    if not is_array(like) and jax.tree.flatten(params)[1:] != jax.tree.flatten(like)[1:]:
         raise ValueError(
             f"{name} is not laid out like the model's parameters. Pass a result's, or task.init's."
         )

@@ -45,7 +45,7 @@ def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
 
 @jax.jit
 def _train(step: Step, samples: Any, anchors: Params, keys: Array, position: int) -> Outcome:
-    return step.each(lambda run: step.train(*run, position), (samples, anchors, keys))
+    return step.each(lambda run: step.train(run[0], run[1], run[2], position), (samples, anchors, keys))
 
 
 def default_chunk_size(plan: Plan) -> int:

@@ -86,7 +86,7 @@ def adapt(victim: Victim, objective: Objective, region: Region, key: Array, step
     nothing = Attempt(x, zero - jnp.inf, no)
     start = _Path(x, x, zero + jnp.inf, zero + 2 * region.budget, zero, ~no, zero, nothing, jnp.zeros_like(x))
     shares = jnp.full(steps + 1, _NEW_STEP, x.dtype).at[0].set(1)
-    return lax.scan(step, start, (_reviews(steps), shares))[0].best
+    return lax.scan(step, start, (jnp.asarray(_reviews(steps)), shares))[0].best
 
 
 def _reviews(steps: int) -> np.ndarray:

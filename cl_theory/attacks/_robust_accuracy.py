@@ -76,7 +76,7 @@ def robust_accuracy(
     targets: int = 9,
     queries: int = 5000,
     batch_size: int | None = None,
-    progress: bool | None = None,
+    progress: bool | Callable[[float], None] | None = None,
 ) -> Robustness:
     """Accuracy under each example's worst attack. It runs on the host, and is not AutoAttack.
 
@@ -91,6 +91,7 @@ def robust_accuracy(
         queries: Square's queries. Finite differences run if their two for each entry are no more than this.
         batch_size: Examples attacked together. None is 64 on a CPU and 1,024 elsewhere.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
+            A function is called instead, with each further fraction of the work done.
     """
     from cl_theory._progress import progress_bar  # Imported here to keep `import cl_theory` light.
 
@@ -105,25 +106,17 @@ def robust_accuracy(
         batch_size = 64 if jax.default_backend() == "cpu" else 1024
     size = min(_checks.whole("batch_size", batch_size, 1), len(region.centre))
 
-    clean, labels = np.asarray(region.centre), np.asarray(victim.y)
+    clean = np.asarray(region.centre)
     reached, robust, after = clean.copy(), np.ones(len(clean), bool), {}
     plan = list(_plan(classes, clean[0].size, steps, targets, queries))
-    with progress_bar("Attacking", sum(cost for _, cost, _ in plan), progress) as advance:
+    work = sum(cost for _, cost, _ in plan)
+    with progress_bar("Attacking", work, False if callable(progress) else progress) as advance:
         for number, (name, cost, attack) in enumerate(plan):
-            standing = np.flatnonzero(robust)
-            for start in range(0, len(standing), size):
-                real = standing[start : start + size]
-                rows = np.resize(real, size)  # One shape, so that each attack compiles once.
-                found = attack(
-                    dataclasses.replace(victim, y=labels[rows]),
-                    dataclasses.replace(region, centre=clean[rows]),
-                    reached[rows],
-                    jax.random.fold_in(jax.random.fold_in(key, number), start),
-                )
-                reached[real] = np.asarray(found.x)[: len(real)]
-                robust[real] = ~np.asarray(found.fooled)[: len(real)]
+            _attack_standing(attack, victim, region, jax.random.fold_in(key, number), size, reached, robust)
             after[name] = float(robust.mean())
             advance(cost)
+            if callable(progress):
+                progress(cost / work)
 
     natural, accuracy = after.pop("natural"), float(robust.mean())
     with_gradients = min(value for name, value in after.items() if name not in _GRADIENT_FREE)
@@ -131,13 +124,27 @@ def robust_accuracy(
     if masked:
         warnings.warn(
             f"Attacks with gradients left {with_gradients:.1%}, and attacks without them {accuracy:.1%}. The "
-            "model's gradients are masked, so its true accuracy may be lower still. Raise queries=, or attack "
-            "a version without rounding, thresholds or randomness.",
+            "model's gradients are masked, so its true accuracy may be lower still. Raise queries=, or "
+            "attack a version without rounding, thresholds or randomness.",
             MaskedGradientWarning,
             stacklevel=2,
         )
     reached[robust] = clean[robust]
     return Robustness(accuracy, natural, after, robust, reached, masked)
+
+
+def _attack_standing(
+    attack: Attack, victim: Victim, region: Region, key: Array, size: int, reached: Any, robust: np.ndarray
+) -> None:
+    """Attack the examples that `robust` marks, a batch at a time, and update it and `reached`."""
+    clean, labels = jax.device_get((region.centre, victim.y))
+    standing = np.flatnonzero(robust)
+    for start in range(0, len(standing), size):
+        real = standing[start : start + size]
+        rows = np.resize(real, size)  # One shape, so that each attack compiles once.
+        batch = dataclasses.replace(victim, y=labels[rows]), dataclasses.replace(region, centre=clean[rows])
+        found = jax.device_get(attack(*batch, reached[rows], jax.random.fold_in(key, start)))
+        reached[real], robust[real] = found.x[: len(real)], ~found.fooled[: len(real)]
 
 
 def _plan(

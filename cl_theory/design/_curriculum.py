@@ -11,10 +11,12 @@ from jax.typing import ArrayLike
 from cl_theory import _checks
 from cl_theory._curriculum.params import common_params
 from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._weights import is_array
 from cl_theory.design._allocation import allocate, check_prices
 from cl_theory.design._order import best_of_each_length, check_search
 from cl_theory.design._pilot import input_square, pilot_sweep, tune_each
 from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._base import innermost
 from cl_theory.transfer._landscapes import check_convex, landscape
 from cl_theory.transfer._pointwise import excess_risks, root_mean_square
 
@@ -114,7 +116,12 @@ def _check_tasks(sources: Sequence[Task], target: Task, by: str) -> list[Task]:
     if not isinstance(sources, Sequence) or not sources:
         raise ValueError("sources must be a list of at least one task. For the target alone, use choose_mu.")
     tasks = [*sources, target]
-    common_params(tasks)
+    plain = all(innermost(task) is task or not isinstance(innermost(task), Dataset) for task in tasks)
+    if not is_array(common_params(tasks)) or not plain:
+        raise ValueError(
+            "The search cannot score a network, or an attack on a Dataset. Build the stages with ramp or "
+            "paced, and tune them with choose_mu."
+        )
     if by == "radius":
         check_convex(*tasks)
     return tasks

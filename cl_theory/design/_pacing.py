@@ -12,7 +12,7 @@ from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._pytree import as_array, assign
 from cl_theory.design._ramp import MAX_STAGES, strengths
 from cl_theory.tasks import Dataset, Task
-from cl_theory.tasks._base import Wrapper, innermost
+from cl_theory.tasks._base import innermost, with_innermost
 
 # The share of the rows in use, from the first stage's share and the progress from 0 to 1.
 _PACINGS: dict[str, Callable[[float, float], float]] = {
@@ -76,17 +76,15 @@ def paced(
         rows = rows[np.argsort(scores[rows] if order == "easy first" else -scores[rows], kind="stable")]
     x, y = (as_array(np.asarray(array)[rows]) for array in (table.x, table.y))
 
-    def first(count: int, task: Any) -> Task:
-        if isinstance(task, Wrapper):
-            return task.around(first(count, task.task))
+    def first(count: int) -> Task:
         # All stages hold the same arrays, and differ only in how many rows they may draw from.
-        part = copy.copy(task)
+        part = copy.copy(table)
         assign(part, x=x, y=y, rows=count)
-        return part
+        return with_innermost(task, part)
 
     counts = [max(round(share * table.rows), 1) for share in _shares(pacing, start, stages)]
     mus = strengths(mu, first_mu, len(counts))
-    return Curriculum(Stage(first(count, task), count, each) for count, each in zip(counts, mus, strict=True))
+    return Curriculum(Stage(first(count), count, each) for count, each in zip(counts, mus, strict=True))
 
 
 def _shares(pacing: Any, start: float, stages: int) -> list[float]:

@@ -1,5 +1,6 @@
 """Choosing μ by pilot runs, which use neither the seeds nor the rows that a result is reported on."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -9,31 +10,52 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory import _checks
-from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._solve.api import check_mu
+from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
+from cl_theory._pytree import assign
+from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import run_sweep
 from cl_theory.tasks import Dataset
+from cl_theory.tasks._base import innermost, with_innermost
+from cl_theory.tasks._dataset import split_rows
 
 _FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
+_VALIDATION = 0.3
 
 
-def pilot_sweep(build: Any, grid: Any, seeds: int, keep_params: bool = False) -> Any:
+def pilot_sweep(
+    build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: Solver | None = None
+) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = range(_FIRST_SEED, _FIRST_SEED + _checks.whole("seeds", seeds, 1, 1_000_000))
-    return run_sweep(build, grid, chosen, None, None, keep_params, chunk_size=None, progress=None, waste=8.0)[
-        0
-    ]
+    results, _ = run_sweep(build, grid, chosen, solver, None, keep_params, None, progress=None, waste=8.0)
+    return results
 
 
 def for_validation(curriculum: Curriculum) -> Curriculum:
-    """If the target is a Dataset, score it on a part of its training rows, and leave its test rows unseen."""
-    *sources, last = curriculum
-    task = last.task
-    if not isinstance(task, Dataset):
+    """Score a target that holds a Dataset on a part of its training rows, and leave its test rows unseen.
+
+    Every stage that draws from the same table, as those of a ramp do, loses that part.
+    """
+    target = innermost(curriculum.stages[-1].task)
+    if not isinstance(target, Dataset):
         return curriculum
-    inner = Dataset(task.x, task.y, loss=task.loss, classes=task.classes)
-    return Curriculum([*sources, dataclasses.replace(last, task=inner, n=min(last.n, inner.rows))])
+    kept, held = split_rows(len(target.x) if _checks.is_traced(target.rows) else target.rows, _VALIDATION, 0)
+    kept = np.sort(kept)  # Paced stages rely on the order.
+    arrays = {"x": target.x[kept], "y": target.y[kept], "x_test": target.x[held], "y_test": target.y[held]}
+
+    def without_held(stage: Stage) -> Stage:
+        table, replay = innermost(stage.task), tuple(map(without_held, stage.replay))
+        if not isinstance(table, Dataset) or table.x is not target.x:
+            return dataclasses.replace(stage, replay=replay)
+        rows = len(kept) if _checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
+        table = copy.copy(table)
+        assign(table, **arrays, rows=rows, test_rows=len(held))
+        return dataclasses.replace(
+            stage, task=with_innermost(stage.task, table), n=min(stage.n, rows), replay=replay
+        )
+
+    return Curriculum(map(without_held, curriculum))
 
 
 def with_mus(curriculum: Curriculum, mus: Any) -> Curriculum:
@@ -45,7 +67,13 @@ def input_square(task: Any) -> float:
     return float(np.mean(np.square(task.sample(jax.random.key(_FIRST_SEED), 256)[0]))) or 1.0
 
 
-def choose_mu(curriculum: Curriculum, candidates: ArrayLike | None = None, *, seeds: int = 64) -> Curriculum:
+def choose_mu(
+    curriculum: Curriculum,
+    candidates: ArrayLike | None = None,
+    *,
+    seeds: int = 64,
+    solver: Solver | None = None,
+) -> Curriculum:
     """The same curriculum with the values of μ that give the least final risk in pilot runs.
 
     It finds the best μ for all stages alike, then improves one stage at a time, twice over. The pilot runs
@@ -55,17 +83,18 @@ def choose_mu(curriculum: Curriculum, candidates: ArrayLike | None = None, *, se
         curriculum: Its own values of μ are ignored.
         candidates: The values to try. None takes 13, from 0.001 to 1,000 times a feature's mean square.
         seeds: Pilot runs for each candidate.
+        solver: As in `cl.run`.
     """
-    return tune_each([check_curriculum(curriculum)], candidates, seeds)[0][0]
+    return tune_each([check_curriculum(curriculum)], candidates, seeds, solver)[0][0]
 
 
 def tune_each(
-    curricula: Sequence[Curriculum], candidates: Any, seeds: int
+    curricula: Sequence[Curriculum], candidates: Any, seeds: int, solver: Solver | None = None
 ) -> tuple[list[Curriculum], np.ndarray]:
     """`choose_mu` for several curricula with one target, and the pilot risk of each."""
     if candidates is None:
         candidates = input_square(curricula[0].stages[-1].task) * np.logspace(-3, 3, 13)
-    values = np.unique(np.asarray(check_mu(candidates), float))
+    values = np.unique(np.asarray(_checks.non_negative("mu", candidates), float))
     pilots = [for_validation(curriculum) for curriculum in curricula]
     mus = [np.full(len(curriculum), np.nan) for curriculum in curricula]
     risks = np.full(len(curricula), np.inf)
@@ -76,7 +105,7 @@ def tune_each(
             trial[stages] = mu
             return with_mus(pilots[index], trial)
 
-        results = pilot_sweep(build, {"index": range(len(pilots)), "mu": values}, seeds)
+        results = pilot_sweep(build, {"index": range(len(pilots)), "mu": values}, seeds, solver=solver)
         means = np.nan_to_num(results["risk"].values[..., -1].mean(axis=-1), nan=np.inf)
         for index, row in enumerate(means):
             mus[index][stages], risks[index] = values[row.argmin()], row.min()

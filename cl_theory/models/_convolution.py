@@ -41,7 +41,9 @@ def conv_general_dilated(
         pads = padding
         if isinstance(padding, str):
             pads = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], window_strides, padding)
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *((*pad, 0) for pad in pads), (0, 0, 0)])
+        x = lax.pad(
+            x, jnp.zeros((), x.dtype), [(0, 0, 0), *((low, high, 0) for low, high in pads), (0, 0, 0)]
+        )
         for axis in (2, 1):
             size, stride = kernel.shape[axis - 1], window_strides[axis - 1]
             reach = x.shape[axis] - size + 1
@@ -80,7 +82,7 @@ def pooled_by_patches(x: Array, layers: Layers) -> Array:
     x = x.transpose(3, 1, 2, 0)
     for number, (kernel, bias) in enumerate(layers):
         if number:
-            # XLA would pool the layer below anew for every copy of a pixel, but it cannot fuse across a branch.
+            # XLA would pool the layer below anew for each copy of a pixel. It cannot fuse across a branch.
             x = lax.cond(jnp.isnan(bias[0]), lambda x: x * jnp.nan, lambda x: x, x)
         (channels, height, width, batch), (tall, wide, _, out) = x.shape, kernel.shape
         rows, columns = (height - tall + 1) // 2, (width - wide + 1) // 2

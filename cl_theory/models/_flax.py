@@ -98,7 +98,7 @@ def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Var
     if isinstance(model, nnx.Module):
         return _describe(nnx.clone(model), trainable, None), _variables(model, trainable)
     try:
-        built = nnx.eval_shape(lambda: _make(model, jax.random.key(0)))
+        built: Any = nnx.eval_shape(lambda: _make(model, jax.random.key(0)))
     except TypeError as error:
         built = error
     if not isinstance(built, nnx.Module):

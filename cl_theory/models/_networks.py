@@ -95,7 +95,8 @@ class CNN(nnx.Module):
     def __call__(self, x: Array) -> Array:
         if x.shape[1:] != self.shape:
             raise ValueError(
-                f"This CNN takes batches of shape (batch, {str(self.shape)[1:]}, not {x.shape}. Reshape the images, or set shape=."
+                f"This CNN takes batches of images of shape {self.shape}, but its input has shape {x.shape}. "
+                "Reshape the images, or set shape=."
             )
         layers = [(conv.kernel[...], conv.bias[...]) for conv in self.convolutions]  # type: ignore[index]
         x, layers = jax.tree.map(

@@ -153,3 +153,7 @@ class Constants:
 def normal_rows(key: Array, n: int, width: int) -> Array:
     """Standard normal draws. Each row has its own key, so that it does not depend on n."""
     return jax.vmap(lambda row: jax.random.normal(jax.random.fold_in(key, row), (width,)))(jnp.arange(n))
+
+
+def with_innermost(task: Task, new: Task) -> Task:
+    return task.around(with_innermost(task.task, new)) if isinstance(task, Wrapper) else new

@@ -64,7 +64,9 @@ class Dataset(Constants):
     ) -> None:
         train = _checks.table(x, y, flat=False)
         if x_test is None and y_test is None:
-            train, test = _split(*train, held_out, seed)
+            train, test = [
+                (train[0][rows], train[1][rows]) for rows in split_rows(len(train[0]), held_out, seed)
+            ]
         elif x_test is None or y_test is None:
             raise ValueError("x_test and y_test belong together. Pass both, or neither to hold out a share.")
         else:
@@ -144,13 +146,13 @@ def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
     return padded
 
 
-def _split(x: Any, y: Any, held_out: float, seed: int) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
-    count = round(float(_checks.size("held_out", held_out)) * len(x))
-    if not 0 < count < len(x):
+def split_rows(rows: int, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and those to hold out."""
+    count = round(float(_checks.size("held_out", held_out)) * rows)
+    if not 0 < count < rows:
         raise ValueError(
-            f"held_out={held_out} of {len(x)} rows leaves one part empty. "
+            f"held_out={held_out} of {rows} rows leaves one part empty. "
             "Pass more rows, a share between 0 and 1, or x_test and y_test."
         )
-    order = np.random.default_rng(seed).permutation(len(x))
-    train, test = order[count:], order[:count]
-    return (x[train], y[train]), (x[test], y[test])
+    order = np.random.default_rng(seed).permutation(rows)
+    return order[count:], order[:count]

@@ -97,7 +97,8 @@ class Network(Wrapper):
             )
             raise ValueError(
                 f"For {len(x)} inputs the model returns {f'shape {found}' if found else 'no array'}, but the "
-                f"labels and the {self.loss} loss need {wanted}. Give its last layer {outputs}, or change the loss."
+                f"labels and the {self.loss} loss need {wanted}. Give its last layer {outputs}, "
+                "or change the loss."
             )
         return p.reshape(wanted).astype(float_type(params)), state
 

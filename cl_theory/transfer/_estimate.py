@@ -46,11 +46,10 @@ def estimate_radius(
     whose every step reads all its held-out rows, they are one start of 200 steps at 0.003.
     """
     w = check_params("params", params, [source, target])
-    defaults = (16, 1000, 0.05) if is_array(w) else (1, 200, 0.003)
-    starts, steps, learning_rate = (
-        default if given is None else given
-        for given, default in zip((starts, steps, learning_rate), defaults, strict=True)
-    )
+    usual = (16, 1000, 0.05) if is_array(w) else (1, 200, 0.003)
+    starts = usual[0] if starts is None else starts
+    steps = usual[1] if steps is None else steps
+    learning_rate = usual[2] if learning_rate is None else learning_rate
     numbers = _checks.size("alpha", alpha), _checks.size("learning_rate", learning_rate)
     sizes = _checks.whole("starts", starts, 1, 100_000), _checks.whole("steps", steps, 1)
     return _estimate(

@@ -6,6 +6,7 @@ import hashlib
 import statistics
 import tempfile
 import threading
+import warnings
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def _experiment(
 ) -> Report:
     x, y, x_test, y_test = cl.data.load(dataset)
     split = len(x) - min(_VALIDATION_IMAGES, len(x) // 6)
-    train = [array[:split][: preset.train_images] for array in (x, y)]
+    train = x[:split][: preset.train_images], y[:split][: preset.train_images]
     validation = x[split:][: preset.validation_images].copy(), y[split:][: preset.validation_images]
     test = x_test[: preset.test_images], y_test[: preset.test_images]
     images = cl.tasks.Dataset(*train, *validation, loss="softmax", classes=10)
@@ -74,7 +75,11 @@ def _experiment(
         "parameters": count(params_like(network)),
     }
     probe = jax.jit(lambda task, x: task.predict(task.init(jax.random.key(0)), x))(network, validation[0][:2])
-    with open_checkpoints(folder, preset.fixed() | identity, np.asarray(probe)) as store:
+    with (
+        open_checkpoints(folder, preset.fixed() | identity, np.asarray(probe)) as store,
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)  # The table flags it.
         full, short = _run_all(Runs(preset, network, validation, test, store), show)
     settings = {
         "preset": name,
@@ -97,7 +102,7 @@ def _run_all(runs: Runs, show: bool | None) -> tuple[list[list[Any]], list[list[
     total = sum(map(runs.work_left, preset.budgets))
     with progress_bar("Training and attacking", total, show) as tell, ThreadPoolExecutor(_THREADS) as pool:
 
-        def advance(steps: int) -> None:
+        def advance(steps: float) -> None:
             if stop.is_set():
                 raise InterruptedError
             tell(steps)

@@ -1,7 +1,7 @@
 """Train and score the three arms for one budget and one seed."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Runs:
     validation: Images
     test: Images
     store: Checkpoints
-    advance: Callable[[int], None] = lambda steps: None
+    advance: Callable[[float], None] = lambda steps: None
 
     def full(self, budget: float, seed: int) -> dict[str, Record]:
         """Each arm's scores on the test images. The anchored arm takes the μ that is best on validation."""
@@ -60,9 +60,7 @@ class Runs:
             best = max(range(len(tried)), key=lambda i: (not anchored[i].diverged, tried[i]))
             arms = {DIRECT: direct, RAMP: ramp, ANCHORED: anchored[best]}
             records = {
-                arm: self.store.remember(
-                    f"{name}/{arm}", lambda trained=trained: self._score(trained, budget)
-                )  # type: ignore[misc]
+                arm: self.store.remember(f"{name}/{arm}", functools.partial(self._score, trained, budget))
                 for arm, trained in arms.items()
             }
             records[ANCHORED]["validation_pgd"] = dict(zip(map(str, self.preset.mus), tried, strict=True))
@@ -145,20 +143,16 @@ class Runs:
 
     def _score(self, trained: Trained, budget: float) -> Record:
         x, y = (array[: self.preset.worst_case_images] for array in self.test)
-        self.advance(0)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)  # The table flags it.
-            worst = cl.attacks.robust_accuracy(
-                self._logits(trained),
-                x,
-                y,
-                jax.random.key(0),
-                budget,
-                queries=self.preset.queries,
-                progress=False,
-            )
+        worst = cl.attacks.robust_accuracy(
+            self._logits(trained),
+            x,
+            y,
+            jax.random.key(0),
+            budget,
+            queries=self.preset.queries,
+            progress=lambda share: self.advance(share * self._scoring_steps()),
+        )
         record = self._natural(trained, self.test) | {"pgd": self._under_pgd(trained, self.test, budget)}
-        self.advance(self._scoring_steps())
         extras = {
             "masked": worst.masked,
             "after": worst.after,
