@@ -150,7 +150,8 @@ def project_to_anchor(
 def reanchor(state: optax.OptState, params: optax.Params) -> optax.OptState:
     """Move every anchor in an optimiser's state to a copy of `params`, to begin the next stage.
 
-    It looks inside chains and wrappers, and works under `jit`. Step counts and moments carry on.
+    It looks inside chains, wrappers and an `nnx.Optimizer`'s `opt_state`, and works under `jit`.
+    Step counts and moments carry on.
 
     Example:
         >>> optimizer = optax.chain(optax.clip(1.0), cl.optim.proximal_adam(1e-3, strength=0.1))
@@ -162,16 +163,21 @@ def reanchor(state: optax.OptState, params: optax.Params) -> optax.OptState:
     def is_anchored(node: Any) -> bool:
         return isinstance(node, AnchorState)
 
+    # Leaves are matched by path, because an nnx.Optimizer keeps its state in other classes than the model's.
+    by_path = dict(jax.tree.leaves_with_path(params))
+
+    def copied(path: Any, old: Array) -> Array:
+        if path not in by_path:
+            raise ValueError(
+                f"The anchor has a leaf at params{jax.tree_util.keystr(path)}, but params has none. "
+                "Pass the parameters laid out as the optimiser got them."
+            )
+        return _copy(by_path[path], old)
+
     def move(node: Any) -> Any:
-        if not is_anchored(node):
-            return node
-        anchor = jax.tree.map(
-            lambda old, new: old if _is_masked(old) else _copy(new, old),
-            node.anchor,
-            params,
-            is_leaf=_is_masked,
+        return (
+            node._replace(anchor=jax.tree.map_with_path(copied, node.anchor)) if is_anchored(node) else node
         )
-        return node._replace(anchor=anchor)
 
     if not any(map(is_anchored, jax.tree.leaves(state, is_leaf=is_anchored))):
         raise ValueError("This state holds no anchor. Build the optimiser with a cl.optim transformation.")

@@ -1,8 +1,7 @@
 """The slides' adversarial table with a network of your own. `cl-theory adversarial-mnist` uses our CNN."""
 
-from pathlib import Path
-
 import jax
+from _options import options
 from flax import nnx
 
 import cl_theory as cl
@@ -19,7 +18,5 @@ class Strided(nnx.Module):
         return self.head(nnx.relu(self.second(nnx.relu(self.first(images)))))
 
 
-if __name__ == "__main__":
-    cl.experiments.adversarial_mnist(
-        "smoke", model=Strided, out=Path("results/adversarial-mnist/strided")
-    ).show()
+args = options(__doc__, "adversarial-strided", seeds=2)
+cl.experiments.adversarial_mnist("smoke", model=Strided, seeds=args.seeds, out=args.out).show()

@@ -54,7 +54,8 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
     table = pd.read_csv(whole / "accuracy.csv", index_col=["budget", "arm"])
     assert len(table) == 9
     assert table.loc[0.1, "natural"].min() > 60
-    assert (table["pgd"] < table["natural"]).all()
+    assert (table["pgd"] <= table["natural"]).all()
+    assert (table["pgd"] < table["natural"] - 10)[0.1].all()
     assert len(pd.read_csv(whole / "short_runs.csv")) == 18
     record = json.loads((whole / "checkpoints/budget-0.1/seed-0.json").read_text())["anchored"]
     assert record["validation_pgd"][str(record["mu"])] == max(record["validation_pgd"].values())

@@ -94,6 +94,22 @@ def test_a_filter_freezes_the_rest_and_padding_stays_out_of_batch_statistics():
     )
 
 
+def test_the_anchor_moves_inside_an_nnx_optimizer():
+    module = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(
+        module, optax.chain(cl.optim.add_anchor_penalty(1.0), optax.sgd(0.5)), wrt=nnx.Param
+    )
+    for expected in (0.5, 0.75):  # One step reaches the minimum, halfway from the anchor to 1.
+        for _ in range(2):
+            optimizer.update(
+                module, nnx.grad(lambda module: jnp.sum((module.kernel[...] - 1) ** 2) / 2)(module)
+            )
+        assert module.kernel[...].item() == expected
+        optimizer.opt_state = cl.optim.reanchor(optimizer.opt_state, nnx.state(module, nnx.Param))
+    with pytest.raises(ValueError, match="params has none"):
+        cl.optim.reanchor(optimizer.opt_state, {"weight": 1.0})
+
+
 def test_a_sweep_of_networks_equals_single_runs_and_reports_divergence():
     task = Network(XOR, functools.partial(cl.models.MLP, [2, 8, 2]))
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import cl_theory as cl
 from cl_theory.design._pilot import for_validation
@@ -86,6 +87,14 @@ def test_the_stage_matrix_matches_closed_forms():
     np.testing.assert_allclose(
         moved.radius, [np.nan, np.hypot(0.9, 1) - 0.1, np.hypot(2.1, 2) - 0.1], rtol=0.02
     )
+
+
+def test_a_networks_estimate_of_r_matches_the_closed_form_of_its_linear_twin():
+    line = nnx.Linear(2, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    source, target = (Network(LinearRegression(w, noise=0.0), line) for w in ([0.05, 0.0], [0.0, 0.2]))
+    found = cl.transfer.estimate_radius(source, target, source.init(KEY), KEY, alpha=1.0)
+    assert found.upper_estimate == pytest.approx(0.2 - 0.05, rel=0.05)
+    assert np.linalg.norm(found.witness.trainable["kernel"]) == pytest.approx(found.upper_estimate)
 
 
 @pytest.mark.parametrize(

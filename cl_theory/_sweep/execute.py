@@ -1,6 +1,5 @@
 """Carry out a plan, a chunk of seeds at a time."""
 
-import contextlib
 import operator
 import os
 import threading
@@ -17,6 +16,7 @@ from cl_theory import _weights
 from cl_theory._curriculum.step import Outcome, Step, first_anchor
 from cl_theory._pytree import Stack
 from cl_theory._sweep.plan import Job, Plan
+from cl_theory._threads import with_this_threads_settings
 from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import input_size, params_like
@@ -112,16 +112,10 @@ def execute(
                 return False
         return True
 
-    # These settings can be set for one thread alone, and other threads would not inherit them.
-    options = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
-    settings = [(option, option.value) for option in options]
-
+    @with_this_threads_settings
     def work() -> None:
-        with contextlib.ExitStack() as stack:
-            for option, value in settings:
-                stack.enter_context(option(value))
-            while next_chunk():
-                pass
+        while next_chunk():
+            pass
 
     next_chunk()  # Alone, so that each program is compiled once.
     threads = _thread_count(plan)

@@ -88,7 +88,7 @@ def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
     logits, y = _as_pytree(logits), _checks.finite("y", y)
     if y.shape != x.shape[:1]:
         raise ValueError(f"x has {len(x)} inputs but y has shape {y.shape}. Give one class number for each.")
-    shape = getattr(jax.eval_shape(lambda logits, x: logits(x), logits, x), "shape", None)
+    shape = _output_shape(logits, x)
     if shape is None or shape[:1] != x.shape[:1] or len(shape) > 2:
         raise ValueError(
             f"For {len(x)} inputs the model returns {'no array' if shape is None else f'shape {shape}'}. "
@@ -104,6 +104,17 @@ def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
                 f"Use whole numbers from 0 to {classes - 1}, or give the model an output for each class."
             )
     return Victim(logits, jnp.asarray(y > 0 if classes == 2 else y, jnp.int32)), classes
+
+
+def _output_shape(logits: Logits, x: Array) -> tuple[int, ...] | None:
+    mutation = getattr(sys.modules.get("flax.errors"), "TraceContextError", ())
+    try:
+        return getattr(jax.eval_shape(lambda logits, x: logits(x), logits, x), "shape", None)
+    except mutation as error:
+        raise ValueError(
+            "The model changes its own state, so it is in training mode. Call its eval() first, or pass the "
+            "module itself as logits."
+        ) from error
 
 
 def _as_pytree(logits: Logits) -> Logits:

@@ -89,6 +89,7 @@ class Network(Wrapper):
         return x.reshape(len(x), *getattr(self.task, "shape", x.shape[1:]))
 
     def _apply(self, params: Weights, x: Array, key: Array | None) -> tuple[Array, Any]:
+        x = jnp.asarray(x, float_type(params)) if jnp.issubdtype(x.dtype, jnp.floating) else x
         p, state = self.model.apply(*params, x, key)
         wanted, found = (len(x), *params_like(self.task).shape[1:]), getattr(p, "shape", None)
         if found != wanted and not (len(wanted) == 1 and found == (*wanted, 1)):

@@ -184,8 +184,8 @@ def check_convex(*tasks: Task) -> None:
     for task in tasks:
         if not isinstance(task, Dataset | GaussianMixture | LinearRegression | SphereRegression):
             raise ValueError(
-                f"r has a certified bracket only on the built-in tasks, not on {type(task).__name__}. Put a "
-                "sample of a convex task in a cl.tasks.Dataset, or use cl.transfer.estimate_radius."
+                f"r has a certified bracket only on the plain built-in tasks, not on {type(task).__name__}. "
+                "Put a sample of a convex task in a cl.tasks.Dataset, or use cl.transfer.estimate_radius."
             )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import cl_theory as cl
 from cl_theory._checkpoints import open_checkpoints
 from cl_theory._progress import progress_bar
+from cl_theory._threads import with_this_threads_settings
 from cl_theory._weights import count
 from cl_theory.experiments._adversarial.presets import ANCHORED, Preset, read_preset
 from cl_theory.experiments._adversarial.report import make_report
@@ -107,14 +108,18 @@ def _run_all(runs: Runs, show: bool | None) -> tuple[list[list[Any]], list[list[
                 raise InterruptedError
             tell(steps)
 
+        @with_this_threads_settings
+        def full_run(budget: float, seed: int) -> Any:
+            return runs.full(budget, seed)
+
+        @with_this_threads_settings
         def short_run(row: int, run: int) -> Any:
             mu = statistics.mode(seed.result()[ANCHORED]["mu"] for seed in full[row])
             return runs.short(preset.budgets[row], run, mu)
 
         runs = dataclasses.replace(runs, advance=advance)
         full = [
-            [pool.submit(runs.full, budget, seed) for seed in range(preset.seeds)]
-            for budget in preset.budgets
+            [pool.submit(full_run, budget, seed) for seed in range(preset.seeds)] for budget in preset.budgets
         ]
         short = [
             [pool.submit(short_run, row, run) for run in range(preset.short_runs)] for row in range(len(full))

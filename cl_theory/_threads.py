@@ -1,0 +1,23 @@
+"""Handing JAX work to other threads."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:
+    """Some of JAX's settings can be set for one thread alone, and other threads would not inherit them."""
+    options = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
+    settings = [(option, option.value) for option in options]
+
+    def call(*arguments: Any) -> T:
+        with contextlib.ExitStack() as stack:
+            for option, value in settings:
+                stack.enter_context(option(value))
+            return function(*arguments)
+
+    return call
