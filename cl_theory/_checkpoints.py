@@ -1,10 +1,11 @@
 """A folder of checkpoints and finished results that belongs to one set of settings."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +73,12 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def open_checkpoints(folder: Path, settings: dict[str, Any], probe: np.ndarray) -> Iterator[Checkpoints]:
+def open_checkpoints(
+    folder: Path, settings: dict[str, Any], probe: Sequence[np.ndarray]
+) -> Iterator[Checkpoints]:
     """Hold the folder for this process, if it is new or was made with the same settings.
 
-    `probe` is some output of the untrained model. It is compared loosely, since devices round differently.
+    `probe` holds some outputs of the untrained model. Devices round differently, so they match loosely.
     """
     store = Checkpoints(writable_folder(folder).resolve())
     lock = filelock.FileLock(store.folder / ".lock", blocking=False)
@@ -86,7 +89,11 @@ def open_checkpoints(folder: Path, settings: dict[str, Any], probe: np.ndarray) 
             f"Another process is using {folder}. Wait for it, or choose another folder."
         ) from None
     try:
-        record = {"format_version": FORMAT_VERSION, "settings": settings, "probe": probe.tolist()}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "settings": settings,
+            "probe": [np.ravel(part).tolist() for part in probe],
+        }
         if not store.has("settings") and any(not p.name.startswith(".") for p in store.folder.iterdir()):
             raise ValueError(
                 f"{folder} holds files but no settings.json. Move them, or choose another folder."
@@ -108,14 +115,21 @@ def _compare(folder: Path, stored: Any, wanted: dict[str, Any]) -> None:
     changes = [
         f"{name} was {old.get(name)}, not {value}" for name, value in new.items() if old.get(name) != value
     ]
-    before, now = np.array(stored["probe"]), np.array(wanted["probe"])
-    if not changes and (before.shape != now.shape or np.abs(before - now).max() > 0.02 * np.abs(now).max()):
+    if not changes and not all(
+        itertools.starmap(_alike, itertools.zip_longest(stored["probe"], wanted["probe"], fillvalue=[]))
+    ):
         changes = ["the model was another one"]
     if changes:
         raise ValueError(
             f"The checkpoints in {folder} were made with other settings: {'; '.join(changes)}. "
             "Go back to those settings to resume, or choose another folder."
         )
+
+
+def _alike(before: list[float], now: list[float]) -> bool:
+    return len(before) == len(now) and np.allclose(
+        before, now, 0, 0.02 * np.max(np.abs(now), initial=0), equal_nan=True
+    )
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -128,4 +142,8 @@ def _checkpointer() -> ocp.Checkpointer:
 
 
 def _damaged(path: Path) -> str:
+    if path.name == "settings.json":
+        return (
+            f"{path} is damaged, so the checkpoints cannot be trusted. Restore it, or choose another folder."
+        )
     return f"{path} is damaged. Delete it and run again: only that part will be recomputed."

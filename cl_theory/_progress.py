@@ -54,10 +54,14 @@ def _log_lines(console: Console, label: str, total: int) -> Callable[[float], No
             done, now = done + amount, time.monotonic()
             if amount and first is None:
                 first, printed = (now, done), now
-            elif amount and first is not None and (done > total - 1e-3 or now - printed >= _LINE_SECONDS):
+            elif (
+                amount and first is not None and (abs(done - total) < 1e-3 or now - printed >= _LINE_SECONDS)
+            ):
                 seconds = (now - first[0]) * max(total - done, 0) / (done - first[1])
                 left = datetime.timedelta(seconds=round(seconds))
-                console.print(f"{label} {done / total:.0%}, {left} left", markup=False, highlight=False)
+                console.print(
+                    f"{label} {done / max(total, done):.0%}, {left} left", markup=False, highlight=False
+                )
                 printed = now
 
     return advance

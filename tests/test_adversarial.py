@@ -175,6 +175,7 @@ def run(task, solver=None):
         (lambda: Adversarial(MIXTURE, -0.1), "budget must not be negative"),
         (lambda: Adversarial(MIXTURE, 0.1, "l1"), "Use 'linf' or 'l2'"),
         (lambda: Adversarial(IMAGES, 0.1, bounds=(0, 1)), "outside the bounds"),
+        (lambda: Adversarial(MIXTURE, 0.1, bounds=(0, 1)), "outside the bounds"),
         (lambda: Adversarial(Adversarial(MIXTURE, 0.1), 0.1), "already Adversarial"),
         (lambda: run(Adversarial(IMAGES, 0.1)), "no closed form"),
         (lambda: run(Adversarial(MIXTURE, 0.1), cl.Exact(radius=1.0)), "in a ball"),

@@ -1,5 +1,4 @@
 import functools
-import json
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,6 @@ import optax
 import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
-from flax import nnx
 from typer.testing import CliRunner
 
 import cl_theory as cl
@@ -57,8 +55,9 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
     assert (table["pgd"] <= table["natural"]).all()
     assert (table["pgd"] < table["natural"] - 10)[0.1].all()
     assert len(pd.read_csv(whole / "short_runs.csv")) == 18
-    record = json.loads((whole / "checkpoints/budget-0.1/seed-0.json").read_text())["anchored"]
-    assert record["validation_pgd"][str(record["mu"])] == max(record["validation_pgd"].values())
+    tried = pd.read_csv(whole / "candidates.csv", index_col=["budget", "mu"])["pgd"]
+    chosen = pd.read_csv(whole / "runs.csv").query("arm == 'anchored'")
+    assert list(zip(chosen["budget"], chosen["mu"], strict=True)) == tried.groupby("budget").idxmax().tolist()
 
     assert invoke(*SMOKE, "--budget", 0.3, "--short-runs", 0, "--out", broken).exit_code == 0
     expected, found = checkpoints(whole), checkpoints(broken)
@@ -100,6 +99,7 @@ def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist
 
     blown = experiment("blown", learning_rate=1e30)
     assert (blown.tables["accuracy"]["flags"] == "diverged").all()
+    assert any("1 collapsed or diverged" in finding for finding in blown.findings)
     assert (blown.tables["collapse"]["diverged"] == 2).all()
     # At this rate the four hidden units die, and the model predicts one class.
     dead = experiment("dead", learning_rate=0.2, seeds=2)
@@ -114,7 +114,7 @@ def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist
     with pytest.raises(ValueError, match=r"other settings: learning_rate was 0\.2, not 0\.1\. Go back"):
         experiment("dead", learning_rate=0.1)
     with pytest.raises(ValueError, match="the model was another one"):
-        experiment("dead", TINY_MODEL(rngs=nnx.Rngs(5)), learning_rate=0.2)
+        experiment("dead", functools.partial(TINY_MODEL, dropout=0.5), learning_rate=0.2)
     with (
         filelock.FileLock(tmp_path / "dead/checkpoints/.lock"),
         pytest.raises(ValueError, match="Another process"),

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -7,6 +8,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from jax.flatten_util import ravel_pytree
+from jax.tree_util import Partial
 
 import cl_theory as cl
 from cl_theory.tasks import Adversarial, Dataset, Network
@@ -92,6 +94,33 @@ def test_a_filter_freezes_the_rest_and_padding_stays_out_of_batch_statistics():
     np.testing.assert_allclose(
         result.stage_params.state["norms"][0]["mean"][0], 0.1 * hidden.mean(0), atol=1e-3
     )
+
+
+@dataclasses.dataclass
+class Settings:
+    rate: float = 0.5
+
+
+class TakesRngs(nnx.Module):
+    def __init__(self, rngs):
+        self.settings = Settings()
+        self.dropout, self.layer = nnx.Dropout(self.settings.rate), nnx.Linear(2, 2, rngs=rngs)
+
+    def __call__(self, x, rngs):
+        return self.layer(self.dropout(x[..., 0], rngs=rngs))
+
+
+@pytest.mark.parametrize("model", [TakesRngs, LinenMlp([4])], ids=["nnx", "linen"])
+def test_a_module_whose_call_takes_a_mode_or_rngs_can_be_attacked_and_compiles_once(model, compilations):
+    task = Network(XOR, model)
+    params = jax.jit(task.init)(KEY)
+    expected = cl.attacks.fgsm(Partial(Network.predict, task, params), X[:8], Y[:8], 0.1, bounds=None)
+    for _ in range(2):
+        compilations.clear()
+        np.testing.assert_array_equal(
+            cl.attacks.fgsm(task.module(params), X[:8], Y[:8], 0.1, bounds=None), expected
+        )
+    assert compilations == []
 
 
 def test_the_anchor_moves_inside_an_nnx_optimizer():

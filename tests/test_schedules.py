@@ -57,6 +57,7 @@ def test_paced_stages_draw_the_easiest_rows_and_the_controls_do_not():
     assert len(set(drawn("shuffled"))) == 20
     assert 30 < np.mean(drawn("shuffled")) < 70
     np.testing.assert_array_equal(TABLE.y, ROWS)
+    assert cl.design.paced(TABLE, ROWS, 3).stages[0].task.smoothness == 19**2
 
 
 def test_pilot_runs_see_no_test_row_and_train_on_no_validation_row_through_wrappers():

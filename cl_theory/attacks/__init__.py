@@ -3,7 +3,8 @@
 The attacks are pure functions that work under `jit` and `vmap`. They share these arguments:
 
 - `logits`: maps a batch of inputs to class scores, (batch, classes), or to one score each for two classes.
-  It must treat each example on its own. An NNX module is copied into evaluation mode.
+  It must treat each example on its own. An NNX module, or a bound linen one, runs in evaluation mode.
+  A module or a `jax.tree_util.Partial` is compiled once; a plain function is compiled at each call.
 - `x`, `y`: inputs, such as images of shape (batch, height, width, channels), and whole-number labels.
 - `budget`, `norm`: the ball around each input, "linf" or "l2", in the inputs' own units. Put any
   normalisation inside `logits`.

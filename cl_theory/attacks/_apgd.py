@@ -1,7 +1,9 @@
 """Auto-PGD: ascent with momentum, and a step that halves when progress stalls."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -55,9 +57,12 @@ def apgd(
     victim, classes = make_victim(logits, region.centre, y)
     if loss == "dlr" and classes < 3:
         raise ValueError("The DLR loss needs three classes, and the model has two. Use loss='cross_entropy'.")
-    victim, region = lax.stop_gradient((victim, region))
-    found = adapt(victim, _LOSSES[loss], region, _checks.key(key), _checks.whole("steps", steps, 1))
-    return lax.stop_gradient(victim.attempt(_LOSSES[loss], region.centre).or_better(found).x)
+    return victim.undergo(_apgd, region, _checks.key(key), _checks.whole("steps", steps, 1), _LOSSES[loss])
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _apgd(victim: Victim, region: Region, key: Array, steps: int, objective: Objective) -> Array:
+    return victim.attempt(objective, region.centre).or_better(adapt(victim, objective, region, key, steps)).x
 
 
 def adapt(victim: Victim, objective: Objective, region: Region, key: Array, steps: int) -> Attempt:

@@ -1,5 +1,6 @@
 """Steepest ascent with a fixed step."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -29,7 +30,12 @@ def fgsm(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    return lax.stop_gradient(region.farthest(victim.attempt_and_gradient(log_odds, region.centre)[1]))
+    return victim.undergo(_fgsm, region)
+
+
+@jax.jit
+def _fgsm(victim: Victim, region: Region) -> Array:
+    return region.farthest(victim.attempt_and_gradient(log_odds, region.centre)[1])
 
 
 def pgd(
@@ -59,13 +65,15 @@ def pgd(
     victim, _ = make_victim(logits, region.centre, y)
     steps, starts = _checks.whole("steps", steps, 1), _checks.whole("restarts", restarts, 0, 100_000) + 1
     length = None if step_size is None else _checks.size("step_size", step_size)
-    victim, region = lax.stop_gradient((victim, region))
+    return victim.undergo(_pgd, region, _checks.key(key), length, steps, starts)
 
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _pgd(victim: Victim, region: Region, key: Array, length: Array | None, steps: int, starts: int) -> Array:
     def restart(index: Array, best: Attempt) -> Attempt:
         return best.or_better(ascend(victim, log_odds, region, jax.random.fold_in(key, index), steps, length))
 
-    _checks.key(key)
-    return lax.stop_gradient(lax.fori_loop(0, starts, restart, victim.attempt(log_odds, region.centre)).x)
+    return lax.fori_loop(0, starts, restart, victim.attempt(log_odds, region.centre)).x
 
 
 def ascend(

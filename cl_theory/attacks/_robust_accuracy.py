@@ -85,7 +85,7 @@ def robust_accuracy(
     no gradients, find much that the others missed.
 
     Args:
-        logits: The model. An NNX module or a `jax.tree_util.Partial` compiles once for all weights.
+        logits: The model. A Flax module or a `jax.tree_util.Partial` compiles once for all weights.
         steps: The steps of each APGD. Zero skips it.
         targets: The most wrong classes to aim at, the likeliest first.
         queries: Square's queries. Finite differences run if their two for each entry are no more than this.

@@ -38,10 +38,13 @@ def square(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    victim, region = lax.stop_gradient((victim, region))
-    queries = _checks.whole("queries", queries, 1)
-    found = search(victim, region, first_guess(region, _checks.key(key)), key, 0, queries, queries)
-    return lax.stop_gradient(victim.attempt(margin, region.centre).or_better(found).x)
+    return victim.undergo(_square, region, _checks.key(key), _checks.whole("queries", queries, 1))
+
+
+@jax.jit
+def _square(victim: Victim, region: Region, key: Array, queries: int) -> Array:
+    found = search(victim, region, first_guess(region, key), key, 0, queries, queries)
+    return victim.attempt(margin, region.centre).or_better(found).x
 
 
 def first_guess(region: Region, key: Array) -> Array:

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from cl_theory import _checks
 from cl_theory._numerics import per_row
-from cl_theory._pytree import pytree
+from cl_theory._pytree import pytree, static
 
 Logits = Callable[[Array], Array]
 Objective = Callable[[Array, Array], Array]  # Of the scores and the labels' one-hot rows.
@@ -64,6 +64,14 @@ class Victim:
 
     logits: Logits
     y: Array
+    reusable: bool = static()  # Whether a program compiled for it serves later calls.
+
+    def undergo(self, attack: Any, *arguments: Any) -> Array:
+        """Run a jitted attack, without filling its cache with programs that no later call can use."""
+        victim, *rest = (
+            lax.stop_gradient(each) if _checks.is_traced(each) else each for each in (self, *arguments)
+        )
+        return lax.stop_gradient((attack if self.reusable else attack.__wrapped__)(victim, *rest))
 
     def scores(self, x: Array) -> Array:
         """(batch, classes), whichever form the model gives."""
@@ -85,7 +93,7 @@ class Victim:
 
 def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
     """Check that a model's output fits the labels, and count its classes."""
-    logits, y = _as_pytree(logits), _checks.finite("y", y)
+    (logits, reusable), y = _as_pytree(logits), _checks.finite("y", y)
     if y.shape != x.shape[:1]:
         raise ValueError(f"x has {len(x)} inputs but y has shape {y.shape}. Give one class number for each.")
     shape = _output_shape(logits, x)
@@ -103,7 +111,7 @@ def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
                 f"The model scores {classes} classes, but the labels run from {found[0]:g} to {found[-1]:g}. "
                 f"Use whole numbers from 0 to {classes - 1}, or give the model an output for each class."
             )
-    return Victim(logits, jnp.asarray(y > 0 if classes == 2 else y, jnp.int32)), classes
+    return Victim(logits, jnp.asarray(y > 0 if classes == 2 else y, jnp.int32), reusable), classes
 
 
 def _output_shape(logits: Logits, x: Array) -> tuple[int, ...] | None:
@@ -117,16 +125,17 @@ def _output_shape(logits: Logits, x: Array) -> tuple[int, ...] | None:
         ) from error
 
 
-def _as_pytree(logits: Logits) -> Logits:
-    """A model whose weights are leaves is compiled once for all weights."""
-    nnx = sys.modules.get("flax.nnx")
-    if nnx is not None and isinstance(logits, nnx.Module):
+def _as_pytree(logits: Any) -> tuple[Logits, bool]:
+    """The model as a pytree, and whether its weights are the leaves."""
+    # Looked up and not imported, so that a user without Flax models never loads it.
+    modules = tuple(sys.modules[name].Module for name in ("flax.nnx", "flax.linen") if name in sys.modules)
+    if isinstance(logits, modules):
         from cl_theory.models._flax import evaluation_mode
 
-        return evaluation_mode(logits)
+        return evaluation_mode(logits), True
     if not callable(logits):
         raise ValueError(f"logits is a {type(logits).__name__}. Pass a function from inputs to class scores.")
     if isinstance(logits, Partial):
-        return logits
+        return logits, True
     # A function may close over weights that have changed since it was last compiled, so it gets a new name.
-    return Partial(lambda x: logits(x))
+    return Partial(lambda x: logits(x)), False

@@ -28,8 +28,9 @@ _NOT_STORED = nnx.Any(nnx.RngState, nnx.Intermediate)
 class NnxModel:
     """A module's graph in each mode. Its random streams are no part of its state: each call seeds them."""
 
-    training: Any
-    evaluating: Any
+    # A graph has no hash if its module holds, say, a plain dataclass of settings.
+    training: Any = dataclasses.field(hash=False)
+    evaluating: Any = dataclasses.field(hash=False)
     streams: tuple[tuple[tuple[Any, ...], tuple[int, ...], Any], ...]  # The path, shape and dtype of each.
     trainable: Any
     make: Callable[..., nnx.Module] | None
@@ -51,9 +52,10 @@ class NnxModel:
     def apply(self, trainable: Any, state: Any, x: Array, key: Array | None) -> tuple[Array, Any]:
         """The output and the new state: in training mode if there is a key, else in evaluation mode."""
         module: Any = self.module(trainable, state, key)
-        options: dict[str, Any] = _mode(inspect.signature(module.__call__).parameters, key is not None)
-        if key is not None and "rngs" in inspect.signature(module.__call__).parameters:
-            options["rngs"] = nnx.Rngs(jax.random.fold_in(key, len(self.streams)))
+        names = inspect.signature(module.__call__).parameters
+        options: dict[str, Any] = _mode(names, key is not None)
+        if "rngs" in names:
+            options["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(self.streams)))
         output = module(x, **options)
         return output, state if key is None else _variables(module, self.trainable)[1]
 
@@ -114,14 +116,20 @@ def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Var
     return _describe(built, trainable, model), None
 
 
-def evaluation_mode(module: nnx.Module) -> Partial:
+def evaluation_mode(module: nnx.Module | linen.Module) -> Partial:
     """A module's forward pass, with no dropout and no update of its statistics, as a pytree."""
-    model, variables = adapt(module)
-    return Partial(_forward(model), variables)
+    if isinstance(module, nnx.Module):
+        model, variables = adapt(module)
+        return Partial(_forward(model), variables)
+    if module.scope is None:
+        raise ValueError("This linen module has no weights. Pass module.bind(variables).")
+    definition, collections = module.unbind()
+    state = dict(collections)
+    return Partial(_forward(LinenModel(definition)), (state.pop("params", {}), state))
 
 
 @functools.lru_cache(maxsize=64)
-def _forward(model: NnxModel) -> Callable[[Variables, Array], Array]:
+def _forward(model: NnxModel | LinenModel) -> Callable[[Variables, Array], Array]:
     """One function for equal models, so that they share compiled programs."""
     return lambda variables, x: model.apply(*variables, x, None)[0]
 

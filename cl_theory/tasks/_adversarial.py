@@ -75,8 +75,7 @@ class Adversarial(Wrapper):
         check_task(task)
         if isinstance(task, Adversarial):
             raise ValueError("This task is already Adversarial. Wrap its own .task, with one budget.")
-        data = innermost(task)
-        limits = check_bounds(bounds, *((data.x, data.x_test) if isinstance(data, Dataset) else ()))
+        limits = check_bounds(bounds, *(() if bounds is None else _some_inputs(innermost(task))))
         assign(
             self,
             task=task,
@@ -169,3 +168,8 @@ class Adversarial(Wrapper):
 
         found = climb(badness, Region(x, budget, low, high, self.norm), key, self.steps, length)
         return lax.stop_gradient(jnp.where(budget >= 0, found, jnp.nan))
+
+
+def _some_inputs(task: Task) -> tuple[Array, ...]:
+    """All of a table's inputs, or a draw of any other task's."""
+    return (task.x, task.x_test) if isinstance(task, Dataset) else task.sample(jax.random.key(0), 256)[:1]

@@ -96,7 +96,7 @@ class Dataset(Constants):
         return least_loss(training_problem(self)).upper
 
     def _input_squares(self) -> tuple[Any, Any]:
-        squares = jnp.sum(self.x**2, axis=1)
+        squares = jnp.where(jnp.arange(len(self.x)) < self.rows, jnp.sum(self.x**2, axis=1), 0)
         return jnp.sum(squares) / self.rows, jnp.max(squares)
 
     def init(self, key: Array) -> Array:

@@ -68,7 +68,10 @@ class Network(Wrapper):
         return self._apply(params, x, None)[0]
 
     def module(self, params: Weights) -> Any:
-        """An NNX module, or a bound linen one, that holds these weights and is in evaluation mode."""
+        """An NNX module, or a bound linen one, that holds these weights and is in evaluation mode.
+
+        A mode that is an argument of the call, such as `train`, is still yours to pass.
+        """
         return self.model.module(*params)
 
     def training_loss(self, params: Weights, x: Array, y: Array, key: Array) -> tuple[Array, Weights]:

@@ -49,11 +49,16 @@ def score_predictions(loss: Loss, p: Array, examples: HeldOut) -> Score:
 
 
 def in_batches(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Apply a function of (batch number, *batches) to a few rows at a time, so that memory stays flat."""
+    """Apply a function of (batch number, *batches) to a few rows at a time, so that memory stays flat.
+
+    A derivative recomputes each batch, for the same reason.
+    """
     rows, most = len(arrays[0]), 128 if jax.default_backend() == "cpu" else 2048
     count = -(-rows // most)
     size = -(-rows // count)
     padded = (jnp.pad(a, [(0, count * size - rows)] + [(0, 0)] * (a.ndim - 1), mode="edge") for a in arrays)
     batches = [array.reshape(count, size, *array.shape[1:]) for array in padded]
-    outputs = lax.map(lambda batch: function(*batch), (jnp.arange(count), *batches))
+    outputs = lax.map(
+        jax.checkpoint(lambda batch: function(*batch), prevent_cse=False), (jnp.arange(count), *batches)
+    )
     return outputs.reshape(count * size, *outputs.shape[2:])[:rows]

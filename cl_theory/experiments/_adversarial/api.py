@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import cl_theory as cl
@@ -75,9 +76,9 @@ def _experiment(
         "data": digest.hexdigest()[:16],
         "parameters": count(params_like(network)),
     }
-    probe = jax.jit(lambda task, x: task.predict(task.init(jax.random.key(0)), x))(network, validation[0][:2])
+    probe = jax.device_get(_probe(network, validation[0][:4], validation[1][:4]))
     with (
-        open_checkpoints(folder, preset.fixed() | identity, np.asarray(probe)) as store,
+        open_checkpoints(folder, preset.fixed() | identity, probe) as store,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)  # The table flags it.
@@ -89,6 +90,16 @@ def _experiment(
         "device": jax.devices()[0].device_kind,
     }
     return make_report(settings, full, short)
+
+
+@jax.jit
+def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> list[jax.Array]:
+    """Numbers that tell one model from another, in its weights, its dropout or its batch statistics."""
+    key = jax.random.key(0)
+    params = network.init(key)
+    losses, after = network.training_loss(params, x, y, key)
+    changes = jax.tree.map(lambda new, old: jnp.abs(new.astype(float) - old).sum(), after.state, params.state)
+    return [network.predict(params, x), losses - losses.mean(), *jax.tree.leaves(changes)]
 
 
 @functools.cache

@@ -29,13 +29,15 @@ def make_report(settings: dict[str, Any], full: list[list[Any]], short: list[lis
     runs = _gather(settings["budgets"], full, [*_ACCURACIES, "status", "masked", "mu"])
     moved = [[[_padded(seed[arm]["distances"]) for seed in row] for arm in ARMS] for row in full]
     distances = xr.DataArray(moved, {**runs.coords, "stage": np.arange(STAGES)}, (*runs["mu"].dims, "stage"))
-    tables = {"accuracy": _accuracy(runs, settings), "runs": runs}
+    same = [[[100 * seed[arm]["after"]["pgd"] for seed in row] for arm in ARMS] for row in full]
+    runs["pgd_on_worst_case_images"] = runs["pgd"].dims, same
+    tables = {"accuracy": _accuracy(runs, settings), "runs": runs, "candidates": _candidates(full, settings)}
     tables["anchor_distance"] = distances.to_dataset(name="anchor_distance")
     if settings["short_runs"]:
         tables["short_runs"] = _gather(settings["budgets"], short, ["natural", "status"])
         tables["collapse"] = _collapse(tables["short_runs"], settings)
     figure = _figure(runs, tables.get("collapse"), settings)
-    return Report(settings, tables, {"adversarial": figure}, _findings(runs))
+    return Report(settings, tables, {"adversarial": figure}, _findings(runs, tables["candidates"]))
 
 
 def _padded(distances: list[float]) -> list[float]:
@@ -49,6 +51,23 @@ def _gather(budgets: Any, records: list[list[Any]], names: list[str]) -> xr.Data
 
     coords = {"budget": list(budgets), "arm": list(ARMS), "seed": np.arange(len(records[0]))}
     return xr.Dataset({name: (tuple(coords), column(name)) for name in names}, coords)
+
+
+def _candidates(full: list[list[Any]], settings: dict[str, Any]) -> xr.Dataset:
+    """Every anchored run on the validation images, those whose μ was not chosen included."""
+    coords = {
+        "budget": list(settings["budgets"]),
+        "seed": np.arange(settings["seeds"]),
+        "mu": list(settings["mus"]),
+    }
+
+    def column(name: str) -> tuple[Any, np.ndarray]:
+        values = np.array(
+            [[[run[name] for run in seed[ANCHORED]["candidates"]] for seed in row] for row in full]
+        )
+        return tuple(coords), values if name == "status" else 100 * values
+
+    return xr.Dataset({name: column(name) for name in ("natural", "pgd", "status")}, coords)
 
 
 def _accuracy(runs: xr.Dataset, settings: dict[str, Any]) -> xr.Dataset:
@@ -84,7 +103,7 @@ def _collapse(short: xr.Dataset, settings: dict[str, Any]) -> xr.Dataset:
     return table.assign_attrs(title=f"Of {short.sizes['seed']} short runs of {steps} steps, how many ended")
 
 
-def _findings(runs: xr.Dataset) -> list[str]:
+def _findings(runs: xr.Dataset, candidates: xr.Dataset) -> list[str]:
     findings = ["; ".join(f"{arm} is {name}" for arm, name in _NAMES.items()) + "."]
     for budget in runs["budget"].values:
         cell = runs.sel(budget=budget)
@@ -95,6 +114,11 @@ def _findings(runs: xr.Dataset) -> list[str]:
         )
     if runs.sizes["seed"] == 1:
         findings.append("One seed gives no interval, so it cannot rank the arms. Raise the number of seeds.")
+    if failed := int((candidates["status"] != "trained").sum()):
+        findings.append(
+            f"Of the {candidates['status'].size} anchored runs from which μ was chosen, {failed} "
+            "collapsed or diverged: see candidates.csv."
+        )
     if runs["masked"].any():
         findings.append(
             "masked: attacks without gradients found much more than those with, so do not trust PGD."

@@ -63,7 +63,10 @@ class Runs:
                 arm: self.store.remember(f"{name}/{arm}", functools.partial(self._score, trained, budget))
                 for arm, trained in arms.items()
             }
-            records[ANCHORED]["validation_pgd"] = dict(zip(map(str, self.preset.mus), tried, strict=True))
+            records[ANCHORED]["candidates"] = [
+                self._natural(arm, self.validation) | {"pgd": pgd}
+                for arm, pgd in zip(anchored, tried, strict=True)
+            ]
             return records
 
         return self.store.remember(name, compute)
