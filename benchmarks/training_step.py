@@ -10,22 +10,31 @@ import jax
 import numpy as np
 import optax
 from _common import describe_machine
+from flax import nnx
 
 import cl_theory as cl
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
 ON_CPU = jax.default_backend() == "cpu"
-STEPS, ROUNDS = (20, 3) if ON_CPU else (500, 5)
+# A call of ours has fixed costs, which more steps dilute. The peer's has none.
+STEPS, PEER_STEPS, ROUNDS = (20, 4, 3) if ON_CPU else (500, 500, 5)
 Timed = Callable[[], object]
 
 
-def ours(data: cl.tasks.Dataset, channels: tuple[int, int], convolution: str, steps: int) -> Timed:
+def ours(data: cl.tasks.Dataset, channels: tuple[int, int]) -> Timed:
     """A whole `cl.run`, so the draw of the stage's rows and its closing checks count against it."""
-    network = cl.tasks.Network(data, functools.partial(cl.models.CNN, channels, convolution=convolution))
+    network = cl.tasks.Network(data, functools.partial(cl.models.CNN, channels))
     task = cl.tasks.Adversarial(network, BUDGET, bounds=(0, 1), steps=ATTACK_STEPS)
     curriculum = cl.Curriculum([cl.Stage(task, data.rows, MU)])
-    solver = cl.Descent(optax.adam, steps, batch_size=BATCH, learning_rate=1e-3)
+    solver = cl.Descent(optax.adam, STEPS, batch_size=BATCH, learning_rate=1e-3)
     return lambda: jax.block_until_ready(cl.run(curriculum, jax.random.key(0), solver))
+
+
+def input_gradient(x: np.ndarray, convolution: str) -> Timed:
+    """One of an attack's passes."""
+    model, batch = cl.models.CNN(convolution=convolution, rngs=nnx.Rngs(0)), jax.device_put(x[:BATCH])
+    gradient = jax.jit(jax.grad(lambda x, model: model(x)[:, 0].sum()))
+    return lambda: jax.block_until_ready([gradient(batch, model) for _ in range(PEER_STEPS)])
 
 
 def several_seeds(data: cl.tasks.Dataset, seeds: int, steps: int) -> dict[str, tuple[Timed, int]]:
@@ -46,7 +55,6 @@ def peer(
 ) -> Timed:
     import torch
     from _torch_peer import as_torch, torch_cnn
-    from flax import nnx
     from torch.nn.functional import cross_entropy
 
     # Both sides may use TF32 on a GPU.
@@ -87,14 +95,14 @@ def peer(
             step()
 
     def train() -> float:
-        for _ in range(STEPS):
+        for _ in range(PEER_STEPS):
             graph.replay() if compiled and not ON_CPU else step()
         return next(model.parameters()).sum().item()  # Waits for the device.
 
     return train
 
 
-def race(entries: dict[str, tuple[Timed, int]]) -> dict[str, float]:
+def race(title: str, entries: dict[str, tuple[Timed, int]]) -> dict[str, float]:
     """Median seconds a step, taking turns after one call each to compile."""
     times: dict[str, list[float]] = {name: [] for name in entries}
     for _ in range(ROUNDS + 1):
@@ -102,7 +110,9 @@ def race(entries: dict[str, tuple[Timed, int]]) -> dict[str, float]:
             start = time.perf_counter()
             call()
             times[name].append((time.perf_counter() - start) / steps)
-    return {name: float(np.median(each[1:])) for name, each in times.items()}
+    seconds = {name: float(np.median(each[1:])) for name, each in times.items()}
+    print(f"\n{title}", *(f"  {name:40} {1000 * value:8.2f} ms" for name, value in seconds.items()), sep="\n")
+    return seconds
 
 
 if __name__ == "__main__":
@@ -110,27 +120,24 @@ if __name__ == "__main__":
     rng = np.random.default_rng(0)
     x, y = rng.random((ROWS, 28, 28, 1), np.float32), rng.integers(10, size=ROWS)
     data = cl.tasks.Dataset(x, y, x[:8], y[:8], loss="softmax")
-    ours(data, (32, 64), "auto", STEPS)()
+    calls = {channels: ours(data, channels) for channels in [(32, 64), (16, 32)]}
+    calls[32, 64]()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Training on {ROWS:,} images, the process peaked at {peak / 2**30:.2f} GiB")
 
-    for channels in [(32, 64), (16, 32)]:
-        entries = {"cl-theory": (ours(data, channels, "auto", STEPS), STEPS)}
-        # The convolution that this backend does not choose. On a CPU it is too slow for many steps.
-        other, steps = ("stock", 3) if ON_CPU else ("patches", STEPS)
-        entries[f"cl-theory, {other} convolution"] = ours(data, channels, other, steps), steps
-        entries["PyTorch"] = peer(x, y, channels, False, False), STEPS
-        entries["PyTorch, channels last"] = peer(x, y, channels, True, False), STEPS
-        entries[f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}"] = (
-            peer(x, y, channels, True, True),
-            STEPS,
+    styles = {
+        "PyTorch": (False, False),
+        "PyTorch, channels last": (True, False),
+        f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}": (True, True),
+    }
+    for channels, call in calls.items():
+        peers = {name: (peer(x, y, channels, *style), PEER_STEPS) for name, style in styles.items()}
+        seconds = race(f"A step with channels {channels}", {"cl-theory": (call, STEPS)} | peers)
+        print(
+            f"  Ratio to the fastest peer: {min(seconds[name] for name in peers) / seconds['cl-theory']:.2f}"
         )
-        seconds = race(entries)
-        fastest = min(value for name, value in seconds.items() if name.startswith("PyTorch"))
-        print(f"\nChannels {channels}: milliseconds a step, and speed over the fastest PyTorch")
-        for name, value in seconds.items():
-            print(f"  {name:40} {1000 * value:8.2f} {fastest / value:6.2f}")
-
-    print("\nFour seeds with channels (16, 32): milliseconds a step of one seed")
-    for name, value in race(several_seeds(data, 4, STEPS // 2)).items():
-        print(f"  {name:40} {1000 * value:8.2f}")
+    race(
+        "One gradient with respect to the images",
+        {way: (input_gradient(x, way), PEER_STEPS) for way in ("patches", "stock")},
+    )
+    race("A step of one of four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS // 4))
