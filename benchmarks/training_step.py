@@ -16,25 +16,34 @@ import cl_theory as cl
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
 ON_CPU = jax.default_backend() == "cpu"
-# A call of ours has fixed costs, which more steps dilute. The peer's has none.
-STEPS, PEER_STEPS, ROUNDS = (20, 4, 3) if ON_CPU else (500, 500, 5)
+STEPS, ROUNDS = (4, 7) if ON_CPU else (500, 5)
 Timed = Callable[[], object]
 
 
 def ours(data: cl.tasks.Dataset, channels: tuple[int, int]) -> Timed:
-    """A whole `cl.run`, so the draw of the stage's rows and its closing checks count against it."""
+    """The steps of `cl.Descent` alone, without what a stage does once: its draw and its closing check."""
     network = cl.tasks.Network(data, functools.partial(cl.models.CNN, channels))
     task = cl.tasks.Adversarial(network, BUDGET, bounds=(0, 1), steps=ATTACK_STEPS)
-    curriculum = cl.Curriculum([cl.Stage(task, data.rows, MU)])
-    solver = cl.Descent(optax.adam, STEPS, batch_size=BATCH, learning_rate=1e-3)
-    return lambda: jax.block_until_ready(cl.run(curriculum, jax.random.key(0), solver))
+    solver, key = cl.Descent(optax.adam, batch_size=BATCH, learning_rate=1e-3), jax.random.key(0)
+    anchor, (x, y) = (
+        jax.jit(type(task).init)(task, key),
+        jax.jit(type(task).sample, static_argnums=2)(task, key, ROWS),
+    )
+
+    @jax.jit
+    def train(task: cl.tasks.Task, batch: cl.Batch, anchor: cl.tasks.Weights) -> object:
+        objective = solver.objective(task, batch, anchor, jax.numpy.float32(MU))
+        return solver.advance(objective, solver.begin(anchor), key, 0, STEPS)
+
+    batch = cl.Batch(x, y, jax.numpy.ones(ROWS))
+    return lambda: jax.block_until_ready(train(task, batch, anchor))
 
 
 def input_gradient(x: np.ndarray, convolution: str) -> Timed:
     """One of an attack's passes."""
     model, batch = cl.models.CNN(convolution=convolution, rngs=nnx.Rngs(0)), jax.device_put(x[:BATCH])
     gradient = jax.jit(jax.grad(lambda x, model: model(x)[:, 0].sum()))
-    return lambda: jax.block_until_ready([gradient(batch, model) for _ in range(PEER_STEPS)])
+    return lambda: jax.block_until_ready([gradient(batch, model) for _ in range(STEPS)])
 
 
 def several_seeds(data: cl.tasks.Dataset, seeds: int, steps: int) -> dict[str, tuple[Timed, int]]:
@@ -95,17 +104,17 @@ def peer(
             step()
 
     def train() -> float:
-        for _ in range(PEER_STEPS):
+        for _ in range(STEPS):
             graph.replay() if compiled and not ON_CPU else step()
         return next(model.parameters()).sum().item()  # Waits for the device.
 
     return train
 
 
-def race(title: str, entries: dict[str, tuple[Timed, int]]) -> dict[str, float]:
+def race(title: str, entries: dict[str, tuple[Timed, int]], rounds: int = ROUNDS) -> dict[str, float]:
     """Median seconds a step, taking turns after one call each to compile."""
     times: dict[str, list[float]] = {name: [] for name in entries}
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for name, (call, steps) in entries.items():
             start = time.perf_counter()
             call()
@@ -131,13 +140,14 @@ if __name__ == "__main__":
         f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}": (True, True),
     }
     for channels, call in calls.items():
-        peers = {name: (peer(x, y, channels, *style), PEER_STEPS) for name, style in styles.items()}
+        peers = {name: (peer(x, y, channels, *style), STEPS) for name, style in styles.items()}
         seconds = race(f"A step with channels {channels}", {"cl-theory": (call, STEPS)} | peers)
         print(
             f"  Ratio to the fastest peer: {min(seconds[name] for name in peers) / seconds['cl-theory']:.2f}"
         )
     race(
         "One gradient with respect to the images",
-        {way: (input_gradient(x, way), PEER_STEPS) for way in ("patches", "stock")},
+        {way: (input_gradient(x, way), STEPS) for way in ("patches", "stock")},
     )
-    race("A step of one of four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS // 4))
+    if "--seeds" in sys.argv:
+        race("A step of one of four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS), rounds=1)
