@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -7,6 +8,7 @@ import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(100_000)  # Tracing makes many short-lived objects, and JAX's caches make collections slow.
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded",

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import cvxpy as cp
@@ -34,6 +35,15 @@ def robust_losses(loss, norm, x, y, w, budget):
     return RISING[loss](error + budget * cp.norm(w, 1 if norm == "linf" else 2))
 
 
+def minimum(objective):
+    """Clarabel sometimes stalls at a cone's tip, where shorter steps get through."""
+    problem = cp.Problem(cp.Minimize(objective))
+    for fraction in (0.9, 0.7, 0.5):
+        with contextlib.suppress(cp.SolverError):
+            return problem.solve(cp.CLARABEL, max_step_fraction=fraction)
+    return problem.solve(cp.SCS, eps=1e-9)
+
+
 def table(loss, n, d, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(n, d)) + 0.5 * rng.normal(size=(n, 1))
@@ -61,7 +71,7 @@ def test_the_robust_solve_agrees_with_cvxpy_and_its_gap_covers_the_error(loss, n
             w = cp.Variable(d)
             mean = weights / weights.sum() @ robust_losses(loss, norm, x, y, w, budget)
             objective = mean + mu / 2 * cp.sum_squares(w - anchor)
-            least = cp.Problem(cp.Minimize(objective)).solve(cp.CLARABEL, max_step_fraction=0.9)
+            least = minimum(objective)
             w.value = params.astype(np.float64)
             assert -1e-6 <= objective.value - least <= gap + 1e-7
 

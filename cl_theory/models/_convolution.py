@@ -1,4 +1,4 @@
-"""Convolutions as patches times a matrix, which XLA runs several times faster on a CPU than its own."""
+"""Convolutions as patches times a matrix, which XLA runs faster on a CPU than its own."""
 
 import functools
 from collections.abc import Sequence
