@@ -208,6 +208,14 @@ def test_the_stand_in_convolution_equals_jaxs_own(options):
     np.testing.assert_allclose(jax.jit(ours.apply)(params, x), jax.jit(stock.apply)(params, x), atol=1e-5)
 
 
+def test_the_stand_in_convolution_works_in_an_nnx_layer():
+    layer = nnx.eval_shape(
+        lambda: nnx.Conv(1, 2, (3, 3), conv_general_dilated=cl.models.conv_general_dilated, rngs=nnx.Rngs(0))
+    )
+    traced = jax.jit(nnx.Conv.__call__).trace(layer, jnp.zeros((2, 5, 5, 1)))
+    assert "stablehlo.convolution" not in traced.lower(lowering_platforms=("cpu",)).as_text()
+
+
 def stage(model=mlp):
     return cl.Curriculum([cl.Stage(Network(XOR, model), 10)])
 
