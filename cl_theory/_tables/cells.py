@@ -13,8 +13,8 @@ _ABSENT = "na n/a n.a. #n/a #na <na> nan -nan null (null) ? #div/0! #value! #ref
 MISSING = pa.array(["", "NaN", "NaT", "Null", "N/a", "\\N", *_ABSENT.split(), *_ABSENT.upper().split()])
 # These stand for a missing value among numbers or dates, and for themselves among words.
 _FILLER = r"(?i)^(?:[-–—.]+|none|nil|missing)$"
-_SPACES = "\0\t\n\v\f\r \x1a\x85\xa0\u1680\u200b\u2028\u2029\u202f\u205f\u3000\ufeff"
-_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
+SPACES = "\0\t\n\v\f\r \x1a\x85\xa0\u1680\u200b\u2028\u2029\u202f\u205f\u3000\ufeff"
+SPACES += "".join(map(chr, range(0x2000, 0x200B)))
 
 MARKS = (".", ",")
 ORDERS = ("dmy", "mdy")
@@ -46,11 +46,11 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
 
 
 def trim(text: pa.Array) -> pa.Array:
-    return pc.utf8_trim(text, _SPACES)
+    return pc.utf8_trim(text, SPACES)
 
 
 def tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip(_SPACES)).replace("\xa0", " ").replace("\u202f", " ")
+    return unicodedata.normalize("NFC", text.strip(SPACES)).replace("\xa0", " ").replace("\u202f", " ")
 
 
 def spell_number(text: str) -> str:

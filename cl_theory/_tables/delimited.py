@@ -25,16 +25,17 @@ _BLOCK = 2**22
 _MAX_LINE = 2**24
 _DELIMITERS = "\t;|,"  # A tie goes to the one that is rarer inside cells.
 
-Opener = Callable[[], IO[bytes]]
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 def read_delimited(open_bytes: Opener, format: Format) -> Table:
-    encoding, notes = _encoding(open_bytes, format.encoding)
+    encoding, length, notes = _scan(open_bytes, format.encoding)
 
-    def open_at(number: int) -> IO[str]:
-        stream = io.TextIOWrapper(open_bytes(), encoding)
-        collections.deque(itertools.islice(stream, number - 1), maxlen=0)
-        return stream
+    @contextlib.contextmanager
+    def open_at(number: int) -> Iterator[IO[str]]:
+        with open_bytes() as raw, io.TextIOWrapper(raw, encoding) as stream:
+            collections.deque(itertools.islice(stream, number - 1), maxlen=0)
+            yield stream
 
     with open_at(1) as stream:
         declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t ]*\n', stream.readline())
@@ -43,7 +44,7 @@ def read_delimited(open_bytes: Opener, format: Format) -> Table:
         lines = list(itertools.islice(stream, layout.HEAD))
         delimiter = format.delimiter or (declared[1] if declared else _delimiter(lines))
         head = list(_records(lines, stream, delimiter, first))
-    check_size(columns=max((layout.filled(row) for _, row in head), default=0))
+    check_size(rows=length - layout.HEAD, columns=max((len(row) for _, row in head), default=0))
     top = layout.find_top(head, format.header)
     body = [row for number, row in head if number >= top.start and layout.filled(row)]
     width = len(top.header or body[0])
@@ -59,11 +60,7 @@ def read_delimited(open_bytes: Opener, format: Format) -> Table:
 
     def text(columns: list[int]) -> list[pa.ChunkedArray]:
         """Read the file again, which spares keeping the text of every number in memory."""
-        with contextlib.suppress(OSError):
-            parts = [block.select(columns) for _, block in blocks([], [])]
-            if sum(map(len, parts)) == len(rows):
-                return list(pa.concat_tables(parts).columns)
-        raise ValueError("The file changed while it was being read. Try again once it is saved.")
+        return list(pa.concat_tables(block.select(columns) for _, block in blocks([], [])).columns)
 
     remarks: list[int] = []
     empty = [np.empty(0, int)]
@@ -94,8 +91,8 @@ def read_delimited(open_bytes: Opener, format: Format) -> Table:
     )
 
 
-def _encoding(open_bytes: Opener, given: str | None) -> tuple[str, list[str]]:
-    """An encoding that reads the whole file, which is checked against the limits on the way."""
+def _scan(open_bytes: Opener, given: str | None) -> tuple[str, int, list[str]]:
+    """An encoding that reads the whole file, its number of lines, and notes. It stops at the limits."""
     with open_bytes() as raw:
         start = raw.read(4096)
     marked = json.detect_encoding(start)  # UTF-8, -16 or -32, with or without a byte-order mark.
@@ -122,7 +119,7 @@ def _encoding(open_bytes: Opener, given: str | None) -> tuple[str, list[str]]:
             assumed = (
                 "The file is not UTF-8, so it was read as Windows-1252. If names look wrong, pass --encoding."
             )
-            return encoding, [assumed] * (encoding != tried[0])
+            return encoding, lines, [assumed] * (encoding != tried[0])
     raise ValueError(
         f"The file is not valid {' or '.join(tried)} text. Save it as UTF-8, or name its encoding with "
         "--encoding, such as cp1251 or shift_jis."
@@ -133,25 +130,26 @@ def _delimiter(lines: list[str]) -> str:
     """The delimiter that splits the most lines, and splits them alike."""
     lines = [line for line in lines if line.strip() and not line.startswith("# ")]
 
-    def score(delimiter: str) -> int:
+    def split(delimiter: str) -> list[list[str]]:
         try:
-            rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            counts = collections.Counter(len(row) for row in rows if len(row) > 1)
+            return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
-            return 0
+            return []
+
+    def score(delimiter: str) -> int:
+        counts = collections.Counter(len(row) for row in split(delimiter) if len(row) > 1)
         return counts.total() + max(counts.values(), default=0)
 
     best = max(_DELIMITERS, key=score)
     if best == "," and "," not in lines[0] and all(re.fullmatch(r"-?\d+(,\d+)?\s*", x) for x in lines[1:]):
         return ";"  # One column with decimal commas.
-    if score(best):
-        return best
-    words = [line.split() for line in lines]
-    if len(words) > 1 and len(set(map(len, words))) == 1 and len(words[0]) > 1:
-        numbers = cells.Cells(pa.array(words[-1])).is_number
-        if numbers.sum() >= 2 or (numbers.any() and not cells.Cells(pa.array(words[0])).is_number.any()):
+    if (
+        score(best) <= len(lines) < score(" ") == 2 * len(lines) > 2
+    ):  # Spaces, if they split every line alike.
+        top, bottom = (cells.Cells(pa.array(row)).is_number.sum() for row in split(" ")[:: len(lines) - 1])
+        if bottom >= 2 or bottom > top:  # Else it may be one column of names such as "site 2".
             return " "
-    return ","
+    return best if score(best) else ","
 
 
 def _records(lines: list[str], rest: Iterable[str], delimiter: str, first: int) -> Iterator[Record]:

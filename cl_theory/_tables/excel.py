@@ -12,7 +12,7 @@ import openpyxl
 import pandas as pd
 
 from cl_theory._tables import frames, layout
-from cl_theory._tables.format import Format, check_size
+from cl_theory._tables.format import MAX_COLUMNS, Format, check_size
 from cl_theory._tables.table import Table, is_empty
 
 
@@ -31,7 +31,7 @@ def read_excel(stream: IO[bytes], format: Format) -> Table:
         sheet, notes = _choose(book.worksheets, format.sheet)
         found = _rows(sheet)
     width = max((len(row) for _, row in found), default=0)
-    check_size(columns=width)
+    check_size(rows=len(found), columns=width)
 
     found = [(number, row) for number, row in found if number >= (format.header or 1)]
     top = layout.find_top(
@@ -82,6 +82,8 @@ def _rows(sheet: Any, most: int | None = None) -> list[tuple[int, list[Any]]]:
                 row.pop()
             if row:
                 yield number, row
+            if len(row) > MAX_COLUMNS:
+                return  # That row is enough for the sheet to be refused.
 
     with _readable():
         return list(itertools.islice(filled(), most))

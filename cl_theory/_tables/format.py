@@ -4,6 +4,7 @@ import dataclasses
 
 MAX_ROWS = 20_000_000
 MAX_COLUMNS = 10_000
+MAX_CELLS = 500_000_000
 MAX_BYTES = 4 * 2**30
 
 _MARKS = {
@@ -55,6 +56,7 @@ def check_size(*, rows: int = 0, columns: int = 0, size: int = 0) -> None:
     for count, limit, what in (
         (rows, MAX_ROWS, f"{MAX_ROWS:,} rows"),
         (columns, MAX_COLUMNS, f"{MAX_COLUMNS:,} columns"),
+        (rows * columns, MAX_CELLS, f"{MAX_CELLS:,} cells"),
         (size, MAX_BYTES, f"{MAX_BYTES / 2**30:g} GiB of contents"),
     ):
         if count > limit:

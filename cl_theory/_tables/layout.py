@@ -3,13 +3,13 @@
 import itertools
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from cl_theory._tables.cells import Cells
+from cl_theory._tables.cells import SPACES, Cells
 from cl_theory._tables.column import is_numeric
 
 HEAD = 100  # The header is looked for in this many rows,
@@ -25,8 +25,8 @@ class Top(NamedTuple):
     notes: list[str]
 
 
-def filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+def filled(row: Iterable[str]) -> int:
+    return sum(bool(cell.strip(SPACES)) for cell in row)
 
 
 def listed(numbers: Sequence[int]) -> str:
@@ -59,11 +59,16 @@ def find_top(head: list[Record], header: int | None) -> Top:
     grid = np.array([[*row[:width], *[""] * (width - len(row))] for row in rows], object)
     parsed = Cells(pa.array(grid.ravel(), pa.string()))
     word, typed = parsed.is_word.reshape(grid.shape), (parsed.is_number | parsed.is_date).reshape(grid.shape)
+    worded = word | parsed.filler.reshape(grid.shape)
     first = _first_row(numbers, rows, word, typed)
     values = parsed.numbers[0].reshape(grid.shape)
     if _is_header(grid[first:], word[first:], typed[first:], values[first:]):
         names, notes = rows[first], []
-        start = next((number for number, _ in head if number > numbers[first]), numbers[first] + 1)
+        last = first
+        if _is_units(grid[first + 1 :], worded[first + 1 :], typed[first + 1 :]):
+            last += 1
+            notes.append(f"Skipped row {numbers[last]}, which holds units such as {_quote(rows[last])}.")
+        start = next((number for number, _ in head if number > numbers[last]), numbers[last] + 1)
     else:
         while first and typed[first - 1].any():  # Sparse rows of data are not titles.
             first -= 1
@@ -89,12 +94,10 @@ def _first_row(numbers: Sequence[int], rows: Sequence[list[str]], word: np.ndarr
         if word[i].sum() < min(counts[i], _WIDTH) or rows[i] == rows[first]:
             continue
         heads_values = (word[i] & typed[i + 1] & (typed[i + 1 :].sum(0) > word[i + 1 :].sum(0))).any()
-        set_apart = numbers[i] > numbers[i - 1] + 1 and above <= min(2, counts[i])
-        if (
-            heads_values
-            and not typed[:i, word[i]].sum(0).max() > i / 2 + 1
-            and (counts[i] > above or set_apart)
-        ):
+        # Pairs such as "Exported, 2024-01-31" are as wide as a table of two columns.
+        details = numbers[i] > numbers[i - 1] + 1 and above <= min(2, counts[i]) and typed[:i].sum() <= 4
+        comments = all(row[0].startswith("# ") for row in rows[:i])
+        if heads_values and (counts[i] > above or details or comments):
             return i
         if counts[i] >= 2 * above and not indexed[first] and (above == 1 or heads_values):
             return i
@@ -107,13 +110,24 @@ def _is_header(grid: np.ndarray, word: np.ndarray, typed: np.ndarray, values: np
     columns = typed[1:].sum(0) > word[1:].sum(0)
     if (word[0] & columns).any():
         return True
-    if not (typed[0] & columns).any():  # Words above words are names, unless they come again below.
+    if not (typed[0] & columns).any():
+        if filled(grid[0, columns]):  # Such as "?" above numbers.
+            return False
+        # Words above words are names, unless they come again below.
         again = (grid[1:] == grid[0]) & word[0]
         return bool(2 * again[~again.all(1)].any(0).sum() <= word[0].sum())
     # Numbers are names if they count 0, 1, 2 as pandas' do, or run through years, and no other row does.
     named = values[:, typed[0] & columns]
     runs = (np.diff(named) == 1).all(1) & ((named[:, 0] == 0) | ((named[:, 0] > 1900) & (named[:, 0] < 2100)))
     return bool(named.shape[1] >= 2 + (named[0, 0] == 0) and runs[0] and not runs[1:].any())
+
+
+def _is_units(grid: np.ndarray, worded: np.ndarray, typed: np.ndarray) -> bool:
+    """Whether the first row has nothing but short labels, each above a column of numbers."""
+    if len(grid) < 3 or not 2 <= worded[0].sum() == filled(grid[0]):
+        return False
+    short = all(re.fullmatch(r"\D{1,12}[23]?\W?", cell.strip()) for cell in grid[0, worded[0]])
+    return short and bool((typed[1:, worded[0]].any(0) & ~worded[1:, worded[0]].any(0)).all())
 
 
 def find_bottom(arrays: Sequence[pa.ChunkedArray], rows: np.ndarray) -> tuple[int, list[str]]:

@@ -1,9 +1,12 @@
 """Opening a file, and telling its format from its first bytes."""
 
+import contextlib
+import functools
 import gzip
 import io
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -42,9 +45,17 @@ def _opener(path: Path) -> Opener:
         check_size(size=len(content))
         whole = bytes(content)
         return lambda: io.BytesIO(whole)
-    check_size(size=path.stat().st_size)
-    absolute = path.absolute()
-    return lambda: absolute.open("rb")
+    absolute, before = path.absolute(), path.stat()
+    check_size(size=before.st_size)
+
+    def open_unchanged() -> IO[bytes]:
+        """Text is read in several passes, which must see the same rows."""
+        now = absolute.stat() if absolute.exists() else None
+        if now is None or (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise ValueError(f"{path} changed while it was being read. Try again once it is saved.")
+        return absolute.open("rb")
+
+    return open_unchanged
 
 
 def _read(open_bytes: Opener, format: Format) -> Table:
@@ -63,20 +74,14 @@ def _read(open_bytes: Opener, format: Format) -> Table:
             "or as CSV."
         )
     if magic.startswith(b"\x1f\x8b"):
-        return read_delimited(lambda: cast(IO[bytes], _Gzip(open_bytes())), format)
+        return read_delimited(functools.partial(_unpacked, open_bytes), format)
     return read_delimited(open_bytes, format)
 
 
-class _Gzip(gzip.GzipFile):
-    """Closes the stream that it unpacks."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(fileobj=stream)
-        self._stream = stream
-
-    def close(self) -> None:
-        super().close()
-        self._stream.close()
+@contextlib.contextmanager
+def _unpacked(open_bytes: Opener) -> Iterator[IO[bytes]]:
+    with open_bytes() as packed, gzip.open(packed) as stream:
+        yield cast(IO[bytes], stream)
 
 
 def _read_parquet(stream: IO[bytes], format: Format) -> Table:

@@ -89,7 +89,19 @@ class Table:
         return self._column(name).numbers()
 
     def categories(self, name: str) -> Categories:
-        return self._column(name).categories()
+        """Also adds to `notes` if two levels look like one value typed in two ways."""
+        column = self._column(name)
+        categories = column.categories()
+        seen: dict[str, str] = {}
+        for level in [] if categories.ordered else categories.levels[:_SAMPLE]:
+            if (twin := seen.setdefault(_loose(level).rstrip("."), level)) != level:
+                note = (
+                    f"Column {column.name!r} has both {twin!r} and {level!r}, which count as different "
+                    "values. If they are the same, spell them alike."
+                )
+                self.notes += [note] if note not in self.notes else []
+                break
+        return categories
 
     def level(self, name: str, typed: str) -> str:
         """The level of a column that a user means by `typed`."""
