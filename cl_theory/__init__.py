@@ -1,10 +1,10 @@
 """Does this curriculum help, by how much, and why? Anchored curricula in JAX."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cl_theory import attacks, bounds, design, optim, tasks, transfer
+from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._diagnosis import diagnose
@@ -19,6 +19,11 @@ from cl_theory._sweep.api import ConvergenceWarning, sweep
 
 if TYPE_CHECKING:
     from cl_theory import data, experiments, models, plot
+    from cl_theory import estimators as estimators
+    from cl_theory._compare.api import compare
+    from cl_theory._compare.from_table import compare_table
+    from cl_theory._compare.model import Model
+    from cl_theory._compare.study import Study
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,15 +31,21 @@ __all__ = [
     "Batch",
     "ConvergenceWarning",
     "Curriculum",
+    "Curvature",
     "Descent",
     "Exact",
     "Fit",
     "LeaveOneOut",
+    "Model",
+    "Rescaled",
     "Result",
     "Solver",
     "Stage",
+    "Study",
     "attacks",
     "bounds",
+    "compare",
+    "compare_table",
     "data",
     "design",
     "diagnose",
@@ -52,9 +63,19 @@ __all__ = [
     "transfer",
 ]
 
+# These load Flax, Matplotlib, xarray, SciPy or the network stack, so they wait until they are used.
+# `estimators` is not in __all__, because it needs an extra.
+_LAZY_MODULES = ("data", "estimators", "experiments", "models", "plot")
+_LAZY_NAMES = {"compare": "api", "compare_table": "from_table", "Model": "model", "Study": "study"}
 
-def __getattr__(name: str) -> ModuleType:
-    # These load Flax, Matplotlib, xarray or the network stack, so they wait until they are used.
-    if name in ("data", "experiments", "models", "plot"):
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}._compare.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

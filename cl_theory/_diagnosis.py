@@ -84,8 +84,8 @@ def diagnose(
 def _check(curriculum: Curriculum) -> None:
     check_curriculum(curriculum)
     check_convex(*(stage.task for stage in curriculum))
-    if any(stage.solver is not None or stage.replay for stage in curriculum):
-        raise ValueError("The diagnosis covers plain anchored stages. Remove any solver= and pooling.")
+    if any(stage.solver is not None or stage.anchor is not None or stage.replay for stage in curriculum):
+        raise ValueError("The diagnosis covers plain anchored stages. Remove solver=, anchor= and pooling.")
 
 
 @jax.jit

@@ -18,6 +18,32 @@ def writable_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
+def check_output(path: str | os.PathLike[str]) -> Path:
+    """Refuse a path that cannot become a file. Nothing is made: a missing folder is left to `write_file`."""
+    file = Path(path).expanduser()
+    folder = next(parent for parent in file.absolute().parents if parent.exists()) if file.name else file
+    if (file.exists() and not file.is_file()) or not folder.is_dir() or not os.access(folder, os.W_OK):
+        cause = (
+            "it is not an ordinary file"
+            if file.exists() and not file.is_file()
+            else f"{folder} is not a writable folder"
+        )
+        raise ValueError(f"Cannot write {file}: {cause}. Choose another name.")
+    return file
+
+
+def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    """`atomic_write` to a path that a user gave."""
+    file = check_output(path).resolve()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        atomic_write(file, content)
+    except OSError as error:
+        raise ValueError(
+            f"Cannot write {file}: {error.strerror}. Free some space, or choose another place."
+        ) from None
+
+
 def atomic_write(path: Path, content: bytes) -> None:
     """Leave `path` either as it was or whole."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")

@@ -1,12 +1,20 @@
 """Handing JAX work to other threads."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 
 T = TypeVar("T")
+_MAX_THREADS = 16
+
+
+def cores() -> int:
+    """The cores that this process may use, up to as many as Python's one lock can feed."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(count, _MAX_THREADS)
 
 
 def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:

@@ -32,6 +32,10 @@ def with_trainable(params: Params, new: Any) -> Params:
     return params._replace(trainable=new) if isinstance(params, Weights) else new
 
 
+def scaled(params: Params, factor: Array) -> Params:
+    return with_trainable(params, jax.tree.map(lambda w: (factor * w).astype(w.dtype), trainable(params)))
+
+
 def is_array(params: Params) -> bool:
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(params))
 

@@ -19,10 +19,13 @@ import optax
 from jax import Array
 
 from cl_theory import _checks
+from cl_theory._gauss_newton import curvature_diagonal
 
 __all__ = [
     "AnchorState",
     "add_anchor_penalty",
+    "add_curvature_penalty",
+    "curvature_diagonal",
     "project_to_anchor",
     "proximal_adam",
     "proximal_sgd",
@@ -35,11 +38,12 @@ _HUGE = 1e30
 
 
 class AnchorState(NamedTuple):
-    """The step count, the anchor (`optax.MaskedNode` where masked out) and an optimiser's moments."""
+    """The step count, the anchor (`optax.MaskedNode` where masked out), any moments, and any curvature."""
 
     step: Array
     anchor: optax.Params
     moments: Any = ()
+    curvature: Any = None
 
 
 def add_anchor_penalty(
@@ -64,6 +68,36 @@ def add_anchor_penalty(
         return jax.tree.map(lambda g, offset: g + mu * offset, grads, offsets), ()
 
     return _transformation(update, anchor, mask, strength=strength)
+
+
+def add_curvature_penalty(
+    strength: optax.ScalarOrSchedule = 0.0, anchor: optax.Params | None = None, *, mask: Mask = None
+) -> optax.GradientTransformation:
+    """Add (strength + B) · (w − anchor) to the gradient: the curvature anchor in diagonal form.
+
+    B has one entry a parameter. It starts at zero, and `reanchor` adds each finished stage's curvature to
+    it. Put this first in a chain, as with `add_anchor_penalty`.
+
+    Example:
+        >>> optimizer, w = cl.optim.add_curvature_penalty(0.5), jnp.zeros(2)
+        >>> state = cl.optim.reanchor(optimizer.init(w), w, curvature=jnp.array([0.0, 4.0]), decay=0.5)
+        >>> print(optimizer.update(jnp.zeros(2), state, jnp.ones(2))[0])
+        [0.5 2.5]
+    """
+    if not callable(strength):
+        _checks.finite("strength", strength)
+
+    def update(grads: Any, state: AnchorState, params: Any, mu: Array) -> tuple[Any, Any]:
+        offsets = _offsets(params, state.anchor)
+        return jax.tree.map(lambda g, offset, b: g + (mu + b) * offset, grads, offsets, state.curvature), ()
+
+    plain = _transformation(update, anchor, mask, strength=strength)
+
+    def init(params: optax.Params) -> AnchorState:
+        state: AnchorState = plain.init(params)
+        return state._replace(curvature=jax.tree.map(lambda w: jnp.zeros_like(_wide(w)), params))
+
+    return optax.GradientTransformation(init, plain.update)
 
 
 def proximal_sgd(
@@ -147,11 +181,15 @@ def project_to_anchor(
     return _transformation(update, anchor, mask, radius=radius)
 
 
-def reanchor(state: optax.OptState, params: optax.Params) -> optax.OptState:
+def reanchor(
+    state: optax.OptState, params: optax.Params, *, curvature: Any = None, decay: float = 1.0
+) -> optax.OptState:
     """Move every anchor in an optimiser's state to a copy of `params`, to begin the next stage.
 
     It looks inside chains, wrappers and an `nnx.Optimizer`'s `opt_state`, and works under `jit`.
-    Step counts and moments carry on.
+    Step counts and moments carry on. The B of `add_curvature_penalty` becomes decay · (B + curvature),
+    where `curvature` is shaped like `params`, as from `curvature_diagonal`. If the next stage has another
+    number of examples, multiply `decay` by the old number over the new.
 
     Example:
         >>> optimizer = optax.chain(optax.clip(1.0), cl.optim.proximal_adam(1e-3, strength=0.1))
@@ -163,25 +201,37 @@ def reanchor(state: optax.OptState, params: optax.Params) -> optax.OptState:
     def is_anchored(node: Any) -> bool:
         return isinstance(node, AnchorState)
 
-    # Leaves are matched by path, because an nnx.Optimizer keeps its state in other classes than the model's.
-    by_path = dict(jax.tree.leaves_with_path(params))
+    def move(node: Any) -> Any:
+        if not is_anchored(node):
+            return node
+        held = node.curvature
+        if held is not None and curvature is not None:
+            held = jax.tree.map(jnp.add, held, _laid_out_like(held, curvature, "curvature"))
+        held = jax.tree.map(lambda b: (decay * b).astype(b.dtype), held)
+        return node._replace(anchor=_laid_out_like(node.anchor, params, "params"), curvature=held)
 
-    def copied(path: Any, old: Array) -> Array:
+    _checks.size("decay", decay)
+    anchors = list(filter(is_anchored, jax.tree.leaves(state, is_leaf=is_anchored)))
+    if not anchors:
+        raise ValueError("This state holds no anchor. Build the optimiser with a cl.optim transformation.")
+    if curvature is not None and all(node.curvature is None for node in anchors):
+        raise ValueError("This state keeps no curvature. Build it with cl.optim.add_curvature_penalty.")
+    return jax.tree.map(move, state, is_leaf=is_anchored)
+
+
+def _laid_out_like(old: Any, new: Any, name: str) -> Any:
+    """A copy of `new`, matched by path: an nnx.Optimizer keeps its state in other classes than a model."""
+    by_path = dict(jax.tree.leaves_with_path(new))
+
+    def copied(path: Any, leaf: Array) -> Array:
         if path not in by_path:
             raise ValueError(
-                f"The anchor has a leaf at params{jax.tree_util.keystr(path)}, but params has none. "
-                "Pass the parameters laid out as the optimiser got them."
+                f"The anchor has a leaf at {name}{jax.tree_util.keystr(path)}, but {name} has none. "
+                "Pass it laid out as the optimiser got the parameters."
             )
-        return _copy(by_path[path], old)
+        return _copy(by_path[path], leaf)
 
-    def move(node: Any) -> Any:
-        return (
-            node._replace(anchor=jax.tree.map_with_path(copied, node.anchor)) if is_anchored(node) else node
-        )
-
-    if not any(map(is_anchored, jax.tree.leaves(state, is_leaf=is_anchored))):
-        raise ValueError("This state holds no anchor. Build the optimiser with a cl.optim transformation.")
-    return jax.tree.map(move, state, is_leaf=is_anchored)
+    return jax.tree.map_with_path(copied, old)
 
 
 def _transformation(
@@ -213,7 +263,9 @@ def _transformation(
             raise ValueError("An anchor needs the parameters. Call update(grads, state, params).")
         now = [_wide(value(state.step) if callable(value) else value) for value in settings.values()]
         new, new_moments = rule(jax.tree.map(_wide, updates), state, jax.tree.map(_wide, params), *now)
-        state = AnchorState(optax.safe_increment(state.step), state.anchor, _cast(new_moments, state.moments))
+        state = state._replace(
+            step=optax.safe_increment(state.step), moments=_cast(new_moments, state.moments)
+        )
         return _cast(new, updates), state
 
     return optax.GradientTransformation(init, update)

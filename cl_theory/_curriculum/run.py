@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from cl_theory import _checks
+from cl_theory._curriculum.anchors import curvature_size
 from cl_theory._curriculum.params import check_params
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
@@ -19,6 +20,7 @@ from cl_theory._weights import Params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
 _WASTE = 8.0
+_Carry = tuple[Params, Array | None]  # A solution, and its curvature if an anchor needs that.
 
 
 class Result(NamedTuple):
@@ -33,6 +35,7 @@ class Result(NamedTuple):
         converged: Whether the solver succeeded.
         stage_mu: The μ used: the one chosen if there was a choice, and infinity for a skipped stage.
         anchor_distance: How far the stage moved its trainable parameters, in the ℓ2 norm.
+        anchor_scale: The c of a `Rescaled` anchor, the decay of a `Curvature`, and otherwise 1.
         stage_params: The parameters after each stage.
         init: The first stage's anchor.
     """
@@ -45,6 +48,7 @@ class Result(NamedTuple):
     converged: Array
     stage_mu: Array
     anchor_distance: Array
+    anchor_scale: Array
     stage_params: Params
     init: Params
 
@@ -87,16 +91,20 @@ def run(
 def _scan(kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array) -> Result:
     """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
 
-    def train(kind: Stack[Step], slot: Array, position: Array, anchor: Params) -> Outcome:
+    def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Array | None]:
         step = kind.at(slot)
-        outcomes = step.train(step.draw(key, position), anchor, key, position)
+        outcomes = step.train(step.draw(key, position), *carry, key, position)
         return jax.tree.map(lambda stacked: stacked[0], outcomes)
 
-    def next_stage(anchor: Params, where: tuple[Array, Array]) -> tuple[Params, Outcome]:
+    def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:
         (kind, slot), position = where
-        outcome = lax.switch(kind, [functools.partial(train, each) for each in kinds], slot, position, anchor)
-        return outcome.params, outcome
+        branches = [functools.partial(train, each) for each in kinds]
+        outcome, curvature = lax.switch(kind, branches, slot, position, carry)
+        return (outcome.params, curvature), outcome
 
-    anchor = first_anchor(kinds[0].at(0).task, init, key)
-    params, outcomes = lax.scan(next_stage, anchor, (places, jnp.arange(len(places))))
+    task = kinds[0].at(0).task
+    anchor, curvature = first_anchor(task, init, key), None
+    if any(kind.at(0).remembers for kind in kinds):
+        curvature = jnp.zeros((curvature_size(task),) * 2, anchor.dtype)
+    (params, _), outcomes = lax.scan(next_stage, (anchor, curvature), (places, jnp.arange(len(places))))
     return Result(params, *outcomes[1:], stage_params=outcomes.params, init=anchor)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cl_theory import _checks
+from cl_theory._curriculum.anchors import Curvature, Rescaled, check_curvature
 from cl_theory._curriculum.params import common_params
 from cl_theory._losses import get_loss
 from cl_theory._pytree import as_leaf, assign, pytree, static
@@ -27,6 +28,7 @@ class Stage:
         solver: Overrides the solver given to `cl.run` or `cl.sweep`.
         replay: Stages whose examples are trained on as well. The i-th draws just what the i-th stage of
             a curriculum would. `Curriculum.pooled` sets this.
+        anchor: `cl.Rescaled()` or `cl.Curvature()`. None is the paper's plain anchor.
     """
 
     task: Task
@@ -34,6 +36,7 @@ class Stage:
     mu: Any = 1.0
     solver: Solver | None = None
     replay: tuple["Stage", ...] = ()
+    anchor: Rescaled | Curvature | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_task(self.task)
@@ -48,6 +51,13 @@ class Stage:
             raise ValueError(
                 "LeaveOneOut needs a linear model and the plain squared loss. Give mu as a number."
             )
+        if not isinstance(self.anchor, Rescaled | Curvature | None):
+            raise ValueError(
+                "A stage's anchor is cl.Rescaled(), cl.Curvature() or None. To start from given parameters, "
+                "pass them to cl.run or cl.sweep as init."
+            )
+        if isinstance(self.anchor, Curvature) and isinstance(self.mu, LeaveOneOut):
+            raise ValueError("LeaveOneOut does not cover the curvature anchor. Give mu as a number.")
 
         rows = data.rows if isinstance(data, Dataset) else self.n
         if not _checks.is_traced(rows) and self.n > rows:
@@ -88,6 +98,8 @@ class Curriculum:
         if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
             raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
         common_params([stage.task for stage in self.stages])
+        if any(isinstance(stage.anchor, Curvature) for stage in self.stages):
+            check_curvature([stage.task for stage in self.stages])
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.stages)

@@ -1,6 +1,5 @@
 """A stage in the form that is compiled. Stages of similar size are padded to share one program."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,17 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory import _checks, _weights
+from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size
 from cl_theory._curriculum.stage import Stage
 from cl_theory._losses import get_loss
 from cl_theory._padding import padded_sizes
 from cl_theory._pytree import identity, pytree, signature, static
-from cl_theory._solve import Fit
+from cl_theory._solve import Fit, hessian
+from cl_theory._solve.problem import Bowl
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
-from cl_theory.tasks._base import is_linear, params_like
+from cl_theory.tasks._base import has_plain_loss, is_linear, params_like
 from cl_theory.tasks._dataset import pad_rows
 
 _FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
@@ -38,6 +39,7 @@ class Outcome(NamedTuple):
     converged: Array
     stage_mu: Array
     anchor_distance: Array
+    anchor_scale: Array
 
 
 @pytree
@@ -45,7 +47,8 @@ class Step:
     """A stage with its solver settled and its number of examples as a leaf. A skipped one has no solver.
 
     It draws `capacity` rows of its task, after those of any replayed stages, and trains on the first
-    `examples` of them all. In a sweep, `mu` may hold several values.
+    `examples` of them all. In a sweep, `mu` may hold several values. A step that `remembers` passes on
+    the curvature of its objective, for a curvature anchor after it.
     """
 
     task: Task
@@ -54,6 +57,8 @@ class Step:
     examples: Any = None
     mu: Any = None
     solver: Solver | None = None
+    anchor: Rescaled | Curvature | None = None
+    remembers: bool = static(default=False)
 
     def draw(self, key: Array, position: ArrayLike) -> tuple[Array, Array] | None:
         parts: list[Any] = [(stage.task, index, stage.n) for index, stage in enumerate(self.replay)]
@@ -72,26 +77,65 @@ class Step:
         x = x.astype(dtype) if is_linear(self.task) or jnp.issubdtype(x.dtype, jnp.floating) else x
         return Batch(x, y, (jnp.arange(len(x)) < self.examples).astype(dtype))
 
-    def train(self, sample: Any, anchor: Params, key: Array, position: ArrayLike) -> Outcome:
-        """The outcomes, stacked over μ."""
-        dtype = _weights.float_type(anchor)
+    def train(
+        self, sample: Any, previous: Params, curvature: Array | None, key: Array, position: ArrayLike
+    ) -> tuple[Outcome, Array | None]:
+        """The outcomes, and the curvature that each passes on, stacked over μ."""
+        dtype = _weights.float_type(previous)
         if self.solver is None:
-            mus = jnp.full(1, jnp.inf, dtype)
-            unchanged = Fit(anchor, jnp.zeros(()), _weights.is_finite(anchor), jnp.int32(0))
-            fits = jax.tree.map(lambda leaf: leaf[None], unchanged)
+            mus, scales = jnp.full(1, jnp.inf, dtype), jnp.ones(1, dtype)
+            unchanged = Fit(previous, jnp.zeros(()), _weights.is_finite(previous), jnp.int32(0))
+            fits, curvature = jax.tree.map(lambda leaf: leaf[None], (unchanged, curvature))
         else:
-            batch = self.batch(sample, anchor)
-            mu = self.mu.choose(batch, anchor) if isinstance(self.mu, LeaveOneOut) else self.mu
-            mus = jnp.asarray(mu, dtype).reshape(-1)
-            key = solver_key(key, position)
-            if hasattr(self.solver, "fit_path"):
-                fits = self.solver.fit_path(self.task, batch, anchor, mus, key)
-            else:
-                fits = self.each(functools.partial(self.solver.fit, self.task, batch, anchor, key=key), mus)
-        params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, anchor)
+            batch = self.batch(sample, previous)
+            kept = None
+            mus, scales = self._choose(batch, previous)
+            if isinstance(self.anchor, Curvature) and curvature is not None:
+                kept = scales[0] * curvature
+            fits = self._fit(batch, previous, kept, mus, scales, solver_key(key, position))
+            curvature = self._curvature_after(batch, fits.params, kept) if self.remembers else None
+        params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, previous)
         error, risk, excess = (score.astype(dtype) for score in self.each(self.task.evaluate, params))
-        moved = jax.vmap(_weights.distance, (0, None))(params, anchor)
-        return Outcome(params, error, risk, excess, fits.gap.astype(dtype), fits.converged, mus, moved)
+        moved = jax.vmap(_weights.distance, (0, None))(params, previous)
+        gap = fits.gap.astype(dtype)
+        return Outcome(params, error, risk, excess, gap, fits.converged, mus, moved, scales), curvature
+
+    def _choose(self, batch: Batch, previous: Params) -> tuple[Array, Array]:
+        """The values of μ to train with, and the anchor's scale for each."""
+        dtype, tuned = _weights.float_type(previous), isinstance(self.mu, LeaveOneOut)
+        mus = jnp.asarray(self.mu.candidates if tuned else self.mu, dtype).reshape(-1)
+        if isinstance(self.anchor, Curvature):
+            return mus, jnp.full_like(mus, self.anchor.decay)
+        rescaled = self.anchor or Rescaled(1.0)
+        scales = jnp.asarray(rescaled.scales, dtype).reshape(-1)
+        if not tuned and len(scales) == 1:
+            return mus, jnp.broadcast_to(scales, mus.shape)
+        errors = rescaled.errors(self.task, batch, previous, mus)
+        if tuned:
+            best = jnp.argmin(jnp.min(errors, axis=0), keepdims=True)
+            mus, errors = mus[best], errors[:, best]
+        return mus, scales[jnp.argmin(errors, axis=0)]
+
+    def _fit(
+        self, batch: Batch, previous: Params, kept: Array | None, mus: Array, scales: Array, key: Array
+    ) -> Fit:
+        solver: Any = self.solver
+        if kept is not None:
+            bowl = Bowl(kept / jnp.sum(batch.weights), previous)
+            return solver.fit_path(self.task, batch, scales[0] * previous, mus, key, bowl)
+        if self.anchor is None and hasattr(solver, "fit_path"):
+            return solver.fit_path(self.task, batch, previous, mus, key)
+
+        def fit(pair: tuple[Array, Array]) -> Fit:
+            anchor = previous if self.anchor is None else _weights.scaled(previous, pair[1])
+            return solver.fit(self.task, batch, anchor, pair[0], key)
+
+        return self.each(fit, (mus, scales))
+
+    def _curvature_after(self, batch: Batch, params: Array, kept: Array | None) -> Array:
+        loss = get_loss(self.task.loss)
+        own = jax.vmap(lambda w: hessian.dense(loss, batch.x, loss.encode(batch.y, w), batch.weights, w))
+        return own(params) if kept is None else own(params) + kept
 
     def each(self, function: Callable[[Any], Any], stacked: Any) -> Any:
         """Map over μ or seeds. On a CPU a loop over networks is faster than a batch of them."""
@@ -123,6 +167,8 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
     ]
     capacities = padded_sizes([stage.n for stage in stages], kinds, waste, _FREE_ROWS)
 
+    curved = {(s.task.loss, curvature_size(s.task)) for s in stages if isinstance(s.anchor, Curvature)}
+
     prepared: list[Step] = []
     for stage, task, chosen, capacity in zip(stages, tasks, solvers, capacities, strict=True):
         if stage.examples == 0:
@@ -130,8 +176,27 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
             continue
         check: Callable[[Stage], None] = getattr(chosen, "check", lambda stage: None)
         check(stage)
-        prepared.append(Step(task, capacity, stage.replay, stage.examples, stage.mu, chosen))
+        _check_anchor(stage, chosen)
+        remembers = bool(curved) and (task.loss, curvature_size(task)) in curved
+        prepared.append(
+            Step(task, capacity, stage.replay, stage.examples, stage.mu, chosen, stage.anchor, remembers)
+        )
     return prepared
+
+
+def _check_anchor(stage: Stage, solver: Solver) -> None:
+    if isinstance(solver, Exact) and solver.radius is None and has_plain_loss(stage.task):
+        return
+    if isinstance(stage.anchor, Curvature):
+        raise ValueError(
+            "The curvature anchor needs cl.Exact with no radius. With an optax optimiser of your own, use "
+            "cl.optim.add_curvature_penalty."
+        )
+    if isinstance(stage.anchor, Rescaled) and jnp.size(stage.anchor.scales) > 1:
+        raise ValueError(
+            "Choosing the anchor's scale needs a plain loss and cl.Exact with no radius. Give one scale, as "
+            "in cl.Rescaled(0.5), and sweep it."
+        )
 
 
 def _pad_tables(tasks: list[Task], waste: float) -> list[Task]:

@@ -48,7 +48,7 @@ def _point_at(problem: Problem, w: Array) -> _Point:
 
 def _assess(problem: Problem, point: _Point, mu: Array, tol: Array) -> tuple[Array, Array]:
     """The gap, and whether more iterations are both needed and of use."""
-    gradient = point.pull + mu * (point.w - problem.anchor)
+    gradient = point.pull + problem.spring(point.w, mu)
     slack = certificate.smooth_slack(problem, point.p_error)
     gap = certificate.gap_from(problem, slack, gradient, point.slopes, mu)
     return gap, (gap > tol) & (jnp.linalg.norm(gradient) > certificate.pull_error(problem, point.slopes) / 4)
@@ -71,8 +71,8 @@ def _descend(
 ) -> _Iterate:
     def iterate(state: _Iterate) -> _Iterate:
         point = state.point
-        offset = point.w - problem.anchor
-        gradient = point.pull + mu * offset
+        spring = problem.spring(point.w, mu)
+        gradient = point.pull + spring
         scaled = precondition(gradient)
         size = jnp.sum(gradient * scaled)
         # Polak and Ribière's rule, restarted whenever it would not lead downhill.
@@ -85,7 +85,7 @@ def _descend(
         direction = jnp.where(active, direction, 0)
 
         q = problem.predict(direction)
-        drift, stiffness = mu * jnp.sum(offset * direction), mu * jnp.sum(direction**2)
+        drift, stiffness = jnp.sum(spring * direction), problem.stiffness(direction, mu)
         t, slopes = line_search(problem, point.p, q, point.slopes, descent, drift, stiffness, active)
         w = point.w + t * direction
         p_error = point.p_error + certificate.predict_error(problem, jnp.abs(w) + jnp.abs(t * direction))
@@ -127,7 +127,7 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> S
             fit, active = settle(point, fit, active)
             # New predictions bring new rounding, which would undo the last digits of progress.
             fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
-            precondition = hessian.preconditioner(problem, fresh.slopes, mu, active).apply
+            precondition = hessian.preconditioner(problem, fresh.w, fresh.slopes, mu, active).apply
             end = _descend(problem, fresh, mu, aim, active, round_steps, precondition)
             new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
             point, fit = select(active, (end.point, new), (point, fit))

@@ -1,5 +1,6 @@
-"""Solve with μI + Xᵀ diag(c) X, in the smaller of n and d."""
+"""The Hessian Xᵀ diag(c) X, and solving with it and μI in the smaller of n and d."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -8,11 +9,41 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory import _linalg
-from cl_theory._losses import SmoothLoss
+from cl_theory._losses import Loss, SmoothLoss
 from cl_theory._numerics import any_lane, matmul
 from cl_theory._solve.problem import Problem
 
 _MAX_RETRIES = 5
+_BLOCK_ENTRIES = 1 << 22
+
+
+def size(loss: Loss, params_shape: tuple[int, ...]) -> int:
+    """The side of `dense`'s matrix. The squared loss's outputs share one block."""
+    return math.prod(params_shape) if loss.labels == "classes" else params_shape[0]
+
+
+def dense(loss: Loss, x: Array, y: Array, weights: Array, w: Array) -> Array:
+    """The Hessian at w of a smooth loss, summed with these weights. `y` is encoded."""
+    loss = cast(SmoothLoss, loss)
+    curvature = loss.curvature(loss.slope(matmul(x, w), y), y)
+    if loss.labels != "classes":
+        return matmul(x.T * (weights * curvature.reshape(len(x), -1)[:, 0]), x)
+
+    (dim, classes), side = w.shape, w.size
+
+    def add(total: Array, block: list[Array]) -> tuple[Array, None]:
+        x, weights, chances = block
+        spread = (x[:, :, None] * chances[:, None, :]).reshape(len(x), side)
+        own = (
+            matmul(spread.T * weights, x).reshape(dim, classes, dim, 1)
+            * jnp.eye(classes, dtype=x.dtype)[:, None]
+        )
+        return total + own.reshape(side, side) - matmul(spread.T * weights, spread), None
+
+    count = -(-len(x) * side // _BLOCK_ENTRIES)
+    padded = (jnp.pad(a, [(0, -len(x) % count)] + [(0, 0)] * (a.ndim - 1)) for a in (x, weights, curvature))
+    blocks = [array.reshape(count, -1, *array.shape[1:]) for array in padded]
+    return lax.scan(add, jnp.zeros((side, side), x.dtype), blocks)[0]
 
 
 class RowSpace(NamedTuple):
@@ -32,9 +63,12 @@ def row_space(x: Array) -> RowSpace:
 
 
 def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array:
-    """A Cholesky factor of the matrix, with as little extra weight on the diagonal as makes one exist."""
     scaled = space.rows * jnp.sqrt(curvature)[:, None]
-    gram = matmul(scaled.T, scaled)
+    return cholesky(matmul(scaled.T, scaled), mu, wanted)
+
+
+def cholesky(gram: Array, mu: Array, wanted: Array) -> Array:
+    """A factor of gram + μI, with as little extra weight on the diagonal as makes one exist."""
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     # Unwanted lanes may hold NaN. They get the identity, so that they cause no retries.
     matrix = jnp.where(wanted, gram + mu * identity, identity)
@@ -66,8 +100,15 @@ class Preconditioner(NamedTuple):
     project: Callable[[Array], Array]
 
 
-def preconditioner(problem: Problem, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
-    """For a smooth loss, at the point where it has these slopes."""
+def preconditioner(problem: Problem, w: Array, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
+    """For a smooth loss, at the point w, where it has these slopes."""
+    if problem.bowl is not None:
+        own = dense(problem.loss, problem.x, problem.y, problem.weights, w)
+        whole = cholesky(own + problem.bowl.matrix, mu, wanted)
+        return Preconditioner(
+            lambda v: _linalg.cho_solve(whole, v.reshape(len(whole), -1)).reshape(v.shape), lambda v: v
+        )
+
     space = row_space(problem.x)
     curvature = cast(SmoothLoss, problem.loss).curvature(slopes, problem.y)
 

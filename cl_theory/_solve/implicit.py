@@ -71,11 +71,11 @@ def _smooth_response(problem: Problem, mu: Array, w: Array) -> _Response:
     loss = cast(SmoothLoss, problem.loss)
 
     def gradient(problem: Problem, mu: Array, w: Array) -> Array:
-        return problem.pull(loss.slope(problem.predict(w), problem.y)) + mu * (w - problem.anchor)
+        return problem.pull(loss.slope(problem.predict(w), problem.y)) + problem.spring(w, mu)
 
     curvature = jax.linearize(lambda w: gradient(problem, mu, w), w)[1]
     fixed, m, slopes = lax.stop_gradient((problem, mu, loss.slope(problem.predict(w), problem.y)))
-    inverse = hessian.preconditioner(fixed, slopes, m, jnp.all(jnp.isfinite(slopes)))
+    inverse = hessian.preconditioner(fixed, lax.stop_gradient(w), slopes, m, jnp.all(jnp.isfinite(slopes)))
 
     def solve(multiply: Callable[[Array], Array], b: Array) -> Array:
         size = jnp.maximum(jnp.max(jnp.abs(b)), jnp.finfo(b.dtype).tiny)  # Squares of a tiny b would vanish.

@@ -1,5 +1,6 @@
 """Solve for values of μ in any order, handle the edge cases, and attach the derivatives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +11,7 @@ from cl_theory._losses import Loss
 from cl_theory._numerics import per_row
 from cl_theory._solve.ball import solve_in_ball
 from cl_theory._solve.implicit import differentiable
-from cl_theory._solve.problem import Fit, Problem, Solution, make_problem
+from cl_theory._solve.problem import Bowl, Fit, Problem, Solution, make_problem
 from cl_theory._solve.unconstrained import solve_each
 
 
@@ -24,8 +25,10 @@ def fit_path(
     mus: Array,
     radius: Array | None,
     tol: Array | None,
+    bowl: Bowl | None = None,
 ) -> Fit:
     problem, valid = make_problem(loss, x, y, weights, anchor, tol)
+    problem = dataclasses.replace(problem, bowl=bowl)
     pinned, bounded = mus == jnp.inf, mus > 0
     if radius is not None:
         pinned, bounded = pinned | (radius == 0), (radius >= 0) & (mus >= 0) & (bounded | (radius < jnp.inf))

@@ -48,6 +48,16 @@ class Solution(NamedTuple):
     at_kink: Array | None = None
 
 
+class Bowl(NamedTuple):
+    """A further penalty ½ (w − centre)ᵀ matrix (w − centre), for a smooth loss with no ball."""
+
+    matrix: Array
+    centre: Array
+
+    def times(self, v: Array) -> Array:
+        return matmul(self.matrix, v.reshape(len(self.matrix), -1)).reshape(v.shape)
+
+
 @pytree
 class Problem:
     """Everything but μ: encoded labels, weights that sum to 1, and each column's root mean square."""
@@ -59,6 +69,7 @@ class Problem:
     anchor: Array
     tol: Array | None
     column_size: Array
+    bowl: Bowl | None = None
 
     @property
     def eps(self) -> float:
@@ -75,7 +86,20 @@ class Problem:
         return matmul((per_row(self.weights, slopes) * slopes).T, self.x).T
 
     def penalty(self, w: Array, mu: Array) -> Array:
-        return mu / 2 * jnp.sum((w - self.anchor) ** 2)
+        plain = mu / 2 * jnp.sum((w - self.anchor) ** 2)
+        if self.bowl is None:
+            return plain
+        return plain + jnp.sum((w - self.bowl.centre) * self.bowl.times(w - self.bowl.centre)) / 2
+
+    def spring(self, w: Array, mu: Array) -> Array:
+        """The penalty's gradient."""
+        plain = mu * (w - self.anchor)
+        return plain if self.bowl is None else plain + self.bowl.times(w - self.bowl.centre)
+
+    def stiffness(self, direction: Array, mu: Array) -> Array:
+        """The penalty's second derivative along a direction."""
+        plain = mu * jnp.sum(direction**2)
+        return plain if self.bowl is None else plain + jnp.sum(direction * self.bowl.times(direction))
 
     def objective(self, w: Array, p: Array, mu: Array) -> Array:
         return self.mean(self.loss.terms(p, self.y)) + self.penalty(w, mu)
@@ -92,7 +116,8 @@ def make_problem(
     """Build a problem from arrays of checked shapes, and say whether their values are valid."""
     weights = jnp.ones(len(x), x.dtype) if weights is None else weights
     valid = jnp.all(weights >= 0) & loss.accepts(y, weights > 0, anchor.shape[-1])
-    weights = weights / lax.stop_gradient(jnp.max(weights))  # The sum of large weights could overflow.
+    # The sum of large weights could overflow. The barrier keeps XLA from merging the two divisions.
+    weights = lax.optimization_barrier(weights / lax.stop_gradient(jnp.max(weights)))
     weights = weights / jnp.sum(weights)
     column_size = jnp.sqrt(lax.stop_gradient(jnp.sum(weights[:, None] * x * x, axis=0)))
     y = loss.encode(y, anchor)

@@ -11,6 +11,7 @@ from cl_theory._pytree import as_leaf, assign, pytree
 from cl_theory._solve import Fit
 from cl_theory._solve.api import check_mu, check_radius, check_tol
 from cl_theory._solve.path import fit_path
+from cl_theory._solve.problem import Bowl
 from cl_theory._solve.robust import MAX_FEATURES, fit_robust
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.leave_one_out import LeaveOneOut
@@ -48,12 +49,14 @@ class Exact:
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))
 
-    def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
+    def fit_path(
+        self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array, bowl: Bowl | None = None
+    ) -> Fit:
         radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
         if isinstance(task, Adversarial):
             budget = jnp.asarray(task.budget, anchor.dtype)
             return fit_robust(get_loss(task.loss), task.norm, *batch, anchor, mus, budget, tol)
-        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol)
+        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol, bowl)
 
     def _check_robust(self, task: Adversarial) -> None:
         if not task.exact:

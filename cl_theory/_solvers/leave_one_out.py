@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory import _linalg
 from cl_theory._numerics import matmul
 from cl_theory._pytree import assign, pytree
 from cl_theory._solve.api import check_mu
+from cl_theory._solve.ridge import decompose
 from cl_theory._solvers.base import Batch
 
 
@@ -34,20 +34,13 @@ class LeaveOneOut:
 
     def choose(self, batch: Batch, anchor: Array) -> Array:
         """The candidate with the least leave-one-out error on this batch."""
-        batch, anchor = jax.lax.stop_gradient((batch, anchor))
-        root = jnp.sqrt(batch.weights / jnp.sum(batch.weights))[:, None]
-        residual = root * (batch.y - matmul(batch.x, anchor)).reshape(len(root), -1)
-        basis, singular, _ = _linalg.svd(root * batch.x)
-        inside = matmul(basis.T, residual)
-        # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
-        spare = 1 - jnp.sum(basis**2, axis=1)
-        spare = jnp.where(spare > 100 * jnp.finfo(spare.dtype).eps, spare, 0)
-        outside = jnp.where(spare[:, None] > 0, residual - matmul(basis, inside), 0)
-
-        def error(mu: Array) -> Array:
-            left = 1 / (1 + singular**2 / mu)
-            unfitted = outside + matmul(basis * left, inside)
-            return jnp.sum((unfitted / (spare + matmul(basis**2, left))[:, None]) ** 2)
-
         candidates = jnp.asarray(self.candidates, anchor.dtype)
-        return candidates[jnp.argmin(jax.vmap(error)(candidates))]
+        return candidates[jnp.argmin(left_out_errors(batch, anchor, candidates))]
+
+
+def left_out_errors(batch: Batch, anchor: Array, mus: Array) -> Array:
+    """The mean squared leave-one-out error for each μ."""
+    batch, anchor = jax.lax.stop_gradient((batch, anchor))
+    ridge = decompose(batch.x, batch.weights)
+    residual = (batch.y - matmul(batch.x, anchor)).reshape(len(batch.x), -1)
+    return jax.vmap(lambda mu: jnp.sum(ridge.left_out(residual, mu) ** 2))(mus)

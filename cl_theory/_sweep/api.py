@@ -60,9 +60,9 @@ def sweep(
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
 
     Returns:
-        `error`, `risk`, `excess_risk`, `gap`, `converged`, `stage_mu` and `anchor_distance`, as in
-        `cl.Result`, over the grid's axes, `seed` and `stage`. A shorter curriculum repeats its last stage's
-        results to the end.
+        `error`, `risk`, `excess_risk`, `gap`, `converged`, `stage_mu`, `anchor_distance` and
+        `anchor_scale`, as in `cl.Result`, over the grid's axes, `seed` and `stage`. A shorter curriculum
+        repeats its last stage's results to the end.
 
     Example:
         >>> task = cl.tasks.GaussianMixture(dim=10)

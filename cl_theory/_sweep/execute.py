@@ -1,7 +1,6 @@
 """Carry out a plan, a chunk of seeds at a time."""
 
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -13,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from cl_theory import _weights
+from cl_theory._curriculum.anchors import curvature_size
 from cl_theory._curriculum.step import Outcome, Step, first_anchor
 from cl_theory._pytree import Stack
 from cl_theory._sweep.plan import Job, Plan
-from cl_theory._threads import with_this_threads_settings
+from cl_theory._threads import cores, with_this_threads_settings
 from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import input_size, params_like
@@ -25,7 +25,6 @@ _CACHE_BYTES = 4 << 20  # One chunk's examples, which a solver reads many times.
 _MEMORY_BYTES = 128 << 20  # One chunk's largest temporary array.
 _MAX_CPU_CHUNK, _MAX_ACCELERATOR_CHUNK = 64, 1024
 _MAX_NETWORK_CHUNK = 8  # On an accelerator. A network's activations cannot be sized from outside.
-_MAX_THREADS = 16
 
 
 @jax.jit
@@ -44,8 +43,12 @@ def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
 
 
 @jax.jit
-def _train(step: Step, samples: Any, anchors: Params, keys: Array, position: int) -> Outcome:
-    return step.each(lambda run: step.train(run[0], run[1], run[2], position), (samples, anchors, keys))
+def _train(step: Step, samples: Any, before: Any, keys: Array, position: int) -> tuple[Outcome, Array | None]:
+    def train(run: Any) -> tuple[Outcome, Array | None]:
+        sample, (previous, curvature), key = run
+        return step.train(sample, previous, curvature, key, position)
+
+    return step.each(train, (samples, before, keys))
 
 
 def default_chunk_size(plan: Plan) -> int:
@@ -60,6 +63,10 @@ def default_chunk_size(plan: Plan) -> int:
         outputs = np.size(job.step.mu) * _weights.count(like) // inputs
         examples = max(rows * inputs * width, 1)
         most = min(most, _MEMORY_BYTES // max(examples, max(rows, scored, inputs) * outputs * width))
+        if job.step.remembers:
+            most = min(
+                most, _MEMORY_BYTES // (np.size(job.step.mu) * (curvature_size(task) or 1) ** 2 * width)
+            )
         if on_cpu:
             most = min(most, _CACHE_BYTES // examples)
         if not _weights.is_array(like):
@@ -70,17 +77,20 @@ def default_chunk_size(plan: Plan) -> int:
 
 def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcome]]:
     starts = [_start(task, plan.init, seeds) for task in plan.roots]
-    keys, anchors = starts[0][0], {number: jax.device_get(start[1]) for number, start in enumerate(starts)}
+    keys, anchors = (
+        starts[0][0],
+        {number: (jax.device_get(start[1]), None) for number, start in enumerate(starts)},
+    )
     for position, level in enumerate(plan.levels):
         solutions: dict[int, Any] = {}
         for draw in level:
             for sample, jobs in zip(_draw(draw.sources, keys, position), draw.jobs, strict=True):
                 for job in jobs:
-                    outcome = _train(job.step, sample, anchors[job.anchor], keys, position)
-                    outcome = jax.device_get(outcome)
+                    trained = _train(job.step, sample, anchors[job.anchor], keys, position)
+                    outcome, curvature = jax.device_get(trained)
                     for column in range(job.columns.max() + 1):
                         pick = operator.itemgetter(np.s_[:, column])
-                        solutions[job.first + column] = jax.tree.map(pick, outcome.params)
+                        solutions[job.first + column] = jax.tree.map(pick, (outcome.params, curvature))
                     yield job, position, outcome
         anchors = solutions
 
@@ -138,10 +148,9 @@ def _thread_count(plan: Plan) -> int:
     """XLA spreads one program of small steps poorly over a CPU's cores, so each core runs its own chunks."""
     if jax.default_backend() != "cpu":
         return 2
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A user's own task or solver may call LAPACK in batches, which needs a thread to spare: see _linalg.
     kinds = {
         type(part) for job in plan.jobs() for part in (job.step.task, job.step.solver) if part is not None
     }
     foreign = any(not kind.__module__.startswith("cl_theory.") for kind in kinds)
-    return max(min(cores - foreign, _MAX_THREADS), 1)
+    return max(cores() - foreign, 1)

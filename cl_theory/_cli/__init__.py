@@ -1,0 +1,31 @@
+"""The `cl-theory` command."""
+
+from typing import Annotated
+
+import typer
+
+import cl_theory as cl
+from cl_theory._cli import experiments, tables
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"cl-theory {cl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Does this curriculum help, by how much, and why?"""
+
+
+for command in (tables.compare, tables.predict, tables.update):
+    app.command(rich_help_panel="Your own table")(command)
+for experiment in (experiments.gaussian, experiments.rotated_mnist, experiments.adversarial_mnist):
+    app.command(rich_help_panel="Experiments")(experiment)

@@ -1,0 +1,29 @@
+"""What a command says on standard error."""
+
+import contextlib
+from collections.abc import Iterator
+
+import typer
+from rich.console import Console
+
+from cl_theory._text import printable
+
+
+def say(text: str, style: str | None = None) -> None:
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(printable(text), style=style)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """Bad input ends in a message, not in a traceback."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # The reader has seen enough, as `head` does. Typer ends quietly.
+    except (ValueError, OSError) as error:
+        say("Error: " + " ".join([str(error), *getattr(error, "__notes__", [])]), "red")
+        raise typer.Exit(1) from None
+    except MemoryError:
+        say("Error: The memory ran out. Use fewer rows or features.", "red")
+        raise typer.Exit(1) from None

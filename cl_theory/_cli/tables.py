@@ -1,0 +1,246 @@
+"""The commands for a user's own table."""
+
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+import cl_theory as cl
+from cl_theory._cli.messages import plain_errors, say
+from cl_theory._files import check_output, write_file
+
+
+def _option(panel: str, help: str, default: str | bool = False, **more: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, show_default=default, **more)
+
+
+_COLUMNS, _STUDY, _OUTPUT, _READING = (
+    "Columns",
+    "The study",
+    "Output",
+    "Reading the file (worked out if not given)",
+)
+TableFile = Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet file.", show_default=False)]
+ModelFile = Annotated[Path, typer.Argument(help="A model that `compare --model` saved.", show_default=False)]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace any existing output file.", rich_help_panel=_OUTPUT)
+]
+Delimiter = Annotated[str | None, _option(_READING, "What separates cells, such as ';' or tab.")]
+Decimal = Annotated[str | None, _option(_READING, "The decimal mark: '.' or ','.")]
+Encoding = Annotated[str | None, _option(_READING, "Such as utf-8 or cp1250.")]
+Header = Annotated[int | None, _option(_READING, "The line of the column names, or 0 for none.")]
+Sheet = Annotated[str | None, _option(_READING, "The sheet of an Excel file.")]
+Dates = Annotated[str | None, _option(_READING, "dmy or mdy, for dates such as 01/02/2024.")]
+
+
+def compare(
+    table: TableFile,
+    label: Annotated[str, _option(_COLUMNS, "The column to predict.")],
+    stage: Annotated[str, _option(_COLUMNS, "The column of months, sites or levels. a:b crosses two.")],
+    order: Annotated[
+        str | None, _option(_COLUMNS, "Stages, with commas, the target last.", "all, sorted")
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        _option(_COLUMNS, "Columns, with commas. a:b is a category for each pair.", "the rest"),
+    ] = None,
+    exclude: Annotated[list[str] | None, _option(_COLUMNS, "Columns to leave out of the features.")] = None,
+    categorical: Annotated[
+        list[str] | None, _option(_COLUMNS, "Columns of numbers that are categories.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, _option(_COLUMNS, "Keep only rows with COLUMN=VALUE. Repeatable.")
+    ] = None,
+    n: Annotated[int | None, _option(_STUDY, "Rows to train on from each source.", "all")] = None,
+    n_target: Annotated[int | None, _option(_STUDY, "Rows to train on from the target.", "70%")] = None,
+    seeds: Annotated[int | None, _option(_STUDY, "Random splits.", "32, fewer if large")] = None,
+    task: Annotated[str | None, _option(_STUDY, "regression or classification.", "by the label")] = None,
+    loss: Annotated[
+        str | None,
+        _option(
+            _STUDY, "squared, huber, absolute, logistic, hinge, squared_hinge or softmax.", "by the task"
+        ),
+    ] = None,
+    standardize: Annotated[bool, _option(_STUDY, "Give all columns one spread.", True)] = True,
+    level: Annotated[float, _option(_STUDY, "The intervals' coverage.", True)] = 0.95,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_OUTPUT)
+    ] = False,
+    report: Annotated[Path | None, _option(_OUTPUT, "Write an HTML report here.")] = None,
+    model: Annotated[Path | None, _option(_OUTPUT, "Train an arm on all rows, and save it here.")] = None,
+    arm: Annotated[str | None, _option(_OUTPUT, "The arm to save.", "the best")] = None,
+    force: Force = False,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    dates: Dates = None,
+) -> None:
+    """Does training through the earlier stages help on the last one? Judge that against controls."""
+    reading = _given(
+        delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
+    )
+    from cl_theory._compare.model import check_arm
+    from cl_theory._compare.terminal import show
+
+    with plain_errors():
+        if arm is not None and check_arm(arm) and model is None:
+            raise ValueError("--arm chooses the model to save. Say where, with --model.")
+        _check_outputs([table], force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
+        study = cl.compare_table(
+            table,
+            label=label,
+            stage=stage,
+            order=None if order is None else _split([order]),
+            features=_split(features) if features else None,
+            exclude=_split(exclude),
+            categorical=_split(categorical),
+            where=_conditions(where or []),
+            loss=loss,
+            task=task,
+            n=n,
+            n_target=n_target,
+            seeds=seeds,
+            standardize=standardize,
+            level=level,
+            read_options=reading,
+        )
+        if as_json:
+            typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
+        else:
+            show(study, Console(markup=False, highlight=False, emoji=False))
+        _remark(study.notes, study.warnings)
+        if report is not None:
+            study.save_report(report)
+            say(f"The report is in {report}")
+        if model is not None:
+            _save(study.model(arm), model, "trained on all rows")
+
+
+def predict(
+    model: ModelFile,
+    table: TableFile,
+    out: Annotated[Path | None, _option(_OUTPUT, "The CSV file to write.", "standard output")] = None,
+    force: Force = False,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    dates: Dates = None,
+) -> None:
+    """Apply a saved model to a table, and write its rows with the predictions added."""
+    reading = _given(
+        delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
+    )
+    from cl_theory._compare.model import as_table
+    from cl_theory._tables import to_csv
+
+    with plain_errors():
+        _check_outputs([model, table], force, (out, None))
+        trained, rows = cl.Model.load(model), as_table(table, **reading)
+        scores, notes = trained._scores(rows)
+        added = {f"predicted_{trained.label}": trained._predictions(scores)}
+        if trained.classes is not None and trained.loss in ("logistic", "softmax"):
+            chances = trained._labels.probabilities(scores).T.astype("float32")
+            added |= {
+                f"probability_{name}": each for name, each in zip(trained.classes, chances, strict=True)
+            }
+        frame = rows.as_written().copy(deep=False)
+        for name, values in added.items():
+            while name in frame.columns:  # Earlier predictions stay.
+                name += "_new"
+            frame[name] = values
+        _remark(rows.notes + notes, [])
+        if out is None:
+            sys.stdout.buffer.write(to_csv(frame))
+        else:
+            write_file(out, to_csv(frame))
+            say(f"Predictions for {len(frame):,} rows are in {out}")
+
+
+def update(
+    model: ModelFile,
+    table: TableFile,
+    out: Annotated[Path, _option(_OUTPUT, "Where to save the new model.")],
+    anchor: Annotated[
+        str | None, typer.Option(help="plain, rescaled or curvature.", show_default="by the model")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The stage's name.", show_default="the file's")] = None,
+    force: Force = False,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    sheet: Sheet = None,
+    dates: Dates = None,
+) -> None:
+    """Train a saved model on one more stage, without the old rows."""
+    reading = _given(
+        delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
+    )
+    from cl_theory._compare.model import as_table
+
+    with plain_errors():
+        _check_outputs([model, table], force, (out, None))
+        trained, rows = cl.Model.load(model), as_table(table, **reading)
+        updated, notes = trained._updated(rows, None, anchor, name or table.stem)
+        _remark(rows.notes + notes, [])
+        _save(updated, out, f"now of {len(updated.stages)} stages")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _split(lists: list[str] | None) -> list[str]:
+    """Names between commas. One that has a comma of its own goes in double quotes."""
+    rows = csv.reader((text.replace("\n", " ") for text in lists or []), skipinitialspace=True)
+    return [name.strip() for row in rows for name in row if name.strip()]
+
+
+def _conditions(texts: list[str]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    if not all(sign for _, sign, _ in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
+        raise ValueError("--where takes COLUMN=VALUE, such as --where year=2011, and each column once.")
+    return {name: value for name, _, value in pairs}
+
+
+def _check_outputs(inputs: list[Path], force: bool, *outputs: tuple[Path | None, bytes | None]) -> None:
+    """Before any work. An output may replace an earlier one of its kind, known by a mark near its start."""
+    taken = [path.expanduser().resolve() for path in inputs]
+    for given, mark in outputs:
+        if given is None:
+            continue
+        path = check_output(given).resolve()
+        if any(
+            path == other or (path.exists() and other.exists() and path.samefile(other)) for other in taken
+        ):
+            raise ValueError(
+                f"{given} is already an input or an output of this command. Choose another name."
+            )
+        taken.append(path)
+        if path.exists() and path.stat().st_size and not force:
+            with path.open("rb") as stream:
+                if mark is None or mark not in stream.read(300):
+                    raise ValueError(
+                        f"{given} already exists. Choose another name, or pass --force to replace it."
+                    )
+
+
+def _remark(notes: list[str], warnings: list[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+
+
+def _save(model: "cl.Model", path: Path, how: str) -> None:
+    model.save(path)
+    _remark([], ["The model's solver stopped short of its tolerance."] * (not model.converged))
+    say(f"The {model.arm} model, {how}, is in {path}")

@@ -1,0 +1,1 @@
+"""Judging a curriculum on a user's own data, against controls."""

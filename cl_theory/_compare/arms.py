@@ -1,0 +1,195 @@
+"""The ways to use the stages. Each trains many draws together, and tunes on their training rows alone."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from cl_theory._compare.batching import train_all
+from cl_theory._compare.draws import Draw, padded_width
+from cl_theory._compare.features import float_type
+from cl_theory._compare.kernels import LEAST_MU, Curved, Plain, Rows, Tuned
+from cl_theory._compare.labels import Labels
+from cl_theory._curriculum.anchors import SCALES
+from cl_theory._losses import SmoothLoss, get_loss
+from cl_theory._solve import hessian
+
+ARMS = {
+    "curriculum": "each stage in turn, anchored to the one before",
+    "rescaled": "the curriculum, with its last anchor shrunk by a tuned factor",
+    "curvature": "each stage in turn, held firmly where earlier ones had evidence",
+    "target_only": "the target's rows alone",
+    "sources_only": "the curriculum, stopped before the target",
+    "pooled": "all rows together",
+    "recency_pooled": "all rows together, older stages weighing less",
+    "reversed": "the curriculum, with the sources in reverse order",
+    "shuffled": "the curriculum, with the sources in random order",
+    "constant": "the mean or commonest class of the target's rows",
+    "all_on_target": "as many rows as the curriculum uses, all from the target",
+}
+DECAYS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.85, 1.0)
+RIDGES = (0.03, 0.3, 3.0, 30.0, 300.0)
+MAX_CURVATURE_SIZE = 1024
+_MUS = 11
+
+
+class Trained(NamedTuple):
+    """An arm's result on one draw, with what tuning chose, and the fits of its stages if it has several."""
+
+    fit: Tuned
+    chosen: dict[str, float]
+    stages: tuple[Tuned, ...] = ()
+
+
+def curvature_size(labels: Labels, width: int) -> int | None:
+    """The side of the matrix that the curvature arm keeps, or None if there is no such arm."""
+    loss = get_loss(labels.loss)
+    size = hessian.size(loss, (padded_width(width), labels.outputs))
+    return size if isinstance(loss, SmoothLoss) and size <= MAX_CURVATURE_SIZE else None
+
+
+def mu_grid(rows: Rows) -> np.ndarray:
+    """From 100 down to 0.001, and further for a large stage, where even that would bias the fit."""
+    least = np.clip(0.1 / rows.weights.sum(), LEAST_MU, 1e-3)
+    return np.geomspace(100, least, _MUS, dtype=float_type())
+
+
+class Trainer:
+    """Has a method for each of `ARMS`, which gives one result a draw.
+
+    `start` is a model to go on from. Otherwise a regression starts from the mean of the first rows that
+    an arm trains on, so that the labels' offset does not matter, and a classifier starts from zero.
+    """
+
+    def __init__(self, draws: Sequence[Draw], start: Tuned | None = None, alone: bool = False) -> None:
+        self.draws, self.start, labels = draws, start, draws[0].labels
+        self.train = functools.partial(train_all, get_loss(labels.loss), alone=alone)
+        self.zero, self.fresh = np.zeros_like(draws[0].constant), float(labels.classes is None)
+        self.labels, self.sources = labels, len(draws[0].stages) - 1
+        self._chains: dict[tuple[int, tuple[int, ...]], tuple[Tuned, ...]] = {}
+
+    def curriculum(self) -> list[Trained]:
+        return self._in_order(lambda draw: range(self.sources + 1))
+
+    def sources_only(self) -> list[Trained]:
+        return self._in_order(lambda draw: range(self.sources))
+
+    def reversed(self) -> list[Trained]:
+        return self._in_order(lambda draw: [*range(self.sources)[::-1], self.sources])
+
+    def shuffled(self) -> list[Trained]:
+        return self._in_order(lambda draw: [*draw.shuffled.tolist(), self.sources])
+
+    def target_only(self) -> list[Trained]:
+        return self._in_order(lambda draw: [self.sources])
+
+    def rescaled(self) -> list[Trained]:
+        anchors = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
+        rivals = self._each(SCALES, lambda i, c: self._job(self.draws[i].stages[-1], anchors[i], c))
+        picks = [_least([fit.score for fit in fits]) for fits in rivals]
+        return [_with_mu(fits[pick], scale=SCALES[pick]) for fits, pick in zip(rivals, picks, strict=True)]
+
+    def pooled(self) -> list[Trained]:
+        return [_with_mu(fit) for fit in self.train([self._job(draw.pooled) for draw in self.draws])]
+
+    def recency_pooled(self) -> list[Trained]:
+        rivals = self._each(DECAYS, lambda i, decay: self._job(aged(self.draws[i], decay)))
+        return [self._blend(*pair) for pair in zip(self.draws, rivals, strict=True)]
+
+    def all_on_target(self) -> list[Trained]:
+        jobs = [self._job(draw.whole_budget) for draw in self.draws if draw.whole_budget is not None]
+        return [_with_mu(fit) for fit in self.train(jobs)]
+
+    def constant(self) -> list[Trained]:
+        return [Trained(Tuned(draw.constant, np.nan, np.inf, True), {}) for draw in self.draws]
+
+    def curvature(self) -> list[Trained]:
+        """Every pair of a ridge and a decay runs through all the stages, and the target's rows judge it."""
+        ridges, decays = (grid.ravel().astype(float_type()) for grid in np.meshgrid(RIDGES, DECAYS))
+        side = curvature_size(self.labels, len(self.zero)) or 0
+        first = self.start or Tuned(self.zero, 0, 0, True, np.zeros((side, side), float_type()))
+        each = [np.broadcast_to(a, (len(ridges), *a.shape)) for a in (first.params, first.curvature)]
+        fits = [first._replace(params=each[0], curvature=each[1])] * len(self.draws)
+        for position in range(self.sources + 1):
+            # The first stage has nothing to keep, which a decay of zero says.
+            kept, fresh, jobs = (
+                decays * (position > 0 or self.start is not None),
+                self._number(self.fresh),
+                [],
+            )
+            for draw, fit in zip(self.draws, fits, strict=True):
+                rows = draw.stages[position]
+                rows = rows if position == self.sources else rows._replace(fold=np.full_like(rows.fold, -1))
+                jobs.append(Curved(rows, fit.params, fresh, ridges, kept, fit.curvature))
+            fits = self.train(jobs)
+
+        def best_ridges(fits: Tuned) -> list[Tuned]:
+            groups = np.arange(len(ridges)).reshape(len(DECAYS), -1)
+            return [Tuned(*(leaf[group[_least(fits.score[group])]] for leaf in fits)) for group in groups]
+
+        return [self._blend(draw, best_ridges(fit)) for draw, fit in zip(self.draws, fits, strict=True)]
+
+    def _blend(self, draw: Draw, fits: Sequence[Tuned]) -> Trained:
+        """Average the fits for each of `DECAYS`, by the root of their likelihood on the target's rows.
+
+        A few rows often rank the decays wrongly, and an average loses less by that than a choice does.
+        With many rows all the weight goes to the best.
+        """
+        scores = np.nan_to_num([float(fit.score) for fit in fits], nan=np.inf)
+        if self.labels.loss not in ("logistic", "softmax"):  # Take the errors to be normal.
+            scores = self.labels.outputs * np.log(np.maximum(scores, 1e-30)) / 2
+        shares = special.softmax(-draw.stages[-1].weights.sum() * np.minimum(scores, 1e30) / 2)
+        used = [(share, fit) for share, fit in zip(shares, fits, strict=True) if share > 1e-6]
+
+        def mean(name: str) -> np.ndarray:
+            return np.asarray(sum(share * getattr(fit, name) for share, fit in used), float_type())
+
+        best = fits[int(shares.argmax())]
+        blend = best._replace(params=mean("params"), converged=all(fit.converged for _, fit in used))
+        blend = blend if best.curvature is None else blend._replace(curvature=mean("curvature"))
+        return _with_mu(blend, decay=float(shares @ DECAYS))
+
+    def _job(self, rows: Rows, previous: Tuned | None = None, scale: float = 1.0) -> Plain:
+        anchor, kept = (
+            (self.zero, 0.0) if previous is None else (previous.params * self._number(scale), scale)
+        )
+        return Plain(rows, anchor, self._number(self.fresh * (1 - kept)), mu_grid(rows))
+
+    def _number(self, value: float) -> np.ndarray:
+        return np.asarray(value, float_type())
+
+    def _in_order(self, order: Callable[[Draw], Sequence[int]]) -> list[Trained]:
+        """Train through these stages. Arms that begin with the same ones share that work."""
+        orders = [tuple(order(draw)) for draw in self.draws]
+        for length in range(1, len(orders[0]) + 1):
+            wanted = [(i, o[:length]) for i, o in enumerate(orders) if (i, o[:length]) not in self._chains]
+            before = [self._chains.get((i, stages[:-1]), ()) for i, stages in wanted]
+            jobs = [
+                self._job(self.draws[i].stages[stages[-1]], fits[-1] if fits else self.start)
+                for (i, stages), fits in zip(wanted, before, strict=True)
+            ]
+            for key, fits, fit in zip(wanted, before, self.train(jobs), strict=True):
+                self._chains[key] = (*fits, fit)
+        chains = [self._chains[key] for key in enumerate(orders)]
+        return [_with_mu(fits[-1])._replace(stages=fits) for fits in chains]
+
+    def _each(self, values: Sequence[float], job: Callable[[int, float], Plain]) -> list[list[Tuned]]:
+        """For each draw, a fit for each value."""
+        fits = self.train([job(i, value) for i in range(len(self.draws)) for value in values])
+        return [fits[start : start + len(values)] for start in range(0, len(fits), len(values))]
+
+
+def aged(draw: Draw, decay: float) -> Rows:
+    """All the rows, weighted by decay^age, and scored on the target's alone."""
+    weights = (draw.pooled.weights * decay**draw.ages).astype(float_type())
+    return draw.pooled._replace(weights=weights, fold=np.where(draw.ages == 0, draw.pooled.fold, -1))
+
+
+def _with_mu(fit: Tuned, **chosen: float) -> Trained:
+    return Trained(fit, {**chosen, "mu": float(fit.mu)})
+
+
+def _least(scores: Any) -> int:
+    return int(np.argmin(np.nan_to_num(scores, nan=np.inf)))

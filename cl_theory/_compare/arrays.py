@@ -1,0 +1,43 @@
+"""Checks of features and labels that arrive as arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from cl_theory import _checks
+from cl_theory._compare.columns import LARGEST
+
+
+def check_features(x: Any, name: str = "x") -> np.ndarray:
+    """A matrix of floats, in which NaN is a missing value."""
+    if _checks.is_traced(x):
+        raise ValueError("A study runs on the host and cannot be traced. Under jit or vmap, use cl.run.")
+    try:
+        matrix = np.asarray(_checks.numbers(name, x))
+    except ValueError as error:
+        raise ValueError(f"{error} For columns of text, use cl.compare_table.") from None
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise ValueError(
+            f"{name} has shape {matrix.shape}. Pass (rows, features), with at least one of each."
+        )
+    matrix = matrix if matrix.dtype in (np.float32, np.float64) else matrix.astype(float)
+    if max(-float(np.fmin.reduce(matrix, None)), float(np.fmax.reduce(matrix, None))) > LARGEST:
+        raise ValueError(
+            f"{name} holds infinity or a number beyond {LARGEST:g}. Use NaN for a missing value."
+        )
+    return matrix
+
+
+def check_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
+    """Finite numbers, booleans or text."""
+    labels = np.asarray(y)
+    if labels.shape[:1] != (rows,) or labels.size == 0:
+        raise ValueError(
+            f"{name} has shape {labels.shape}, but there are {rows} rows. Give a label for each."
+        )
+    if labels.dtype.kind == "U" or (labels.dtype == object and all(isinstance(v, str) for v in labels.flat)):
+        return labels
+    labels = _checks.numbers(name, labels)
+    if not (np.abs(labels.astype(float)) <= LARGEST).all():
+        raise ValueError(f"{name} holds NaN, infinity or a number beyond {LARGEST:g}. Drop those rows.")
+    return labels if labels.dtype.kind in "iub" else labels.astype(float)

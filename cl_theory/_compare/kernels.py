@@ -1,0 +1,177 @@
+"""The two compiled programs that train every arm. Parameters are (d, k), with the intercept in row 0."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory import _linalg
+from cl_theory._losses import Loss
+from cl_theory._numerics import any_lane, matmul
+from cl_theory._solve import hessian
+from cl_theory._solve.folds import FOLDS, fold_weights, held_out_loss
+from cl_theory._solve.path import fit_path
+from cl_theory._solve.problem import Bowl
+from cl_theory._solve.ridge import decompose
+
+LEAST_MU = 1e-5  # float32 cannot certify much less on standardised features.
+MANY_ROWS = 20_000  # Above this, one held-out fifth is validation enough.
+
+
+class Rows(NamedTuple):
+    """Examples, padded with weight 0. Those with a fold of 0 or more are the ones that tuning scores."""
+
+    x: Any
+    y: Any
+    weights: Any
+    fold: Any
+
+
+class Plain(NamedTuple):
+    """A stage anchored at `anchor` + `fresh` · (the mean of its own labels), with μ chosen from `mus`."""
+
+    rows: Rows
+    anchor: Any
+    fresh: Any
+    mus: Any
+
+
+class Curved(NamedTuple):
+    """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
+
+    The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the mean of the stage's own labels).
+    """
+
+    rows: Rows
+    anchor: Any
+    fresh: Any
+    ridge: Any
+    decay: Any
+    curvature: Any
+
+
+class Tuned(NamedTuple):
+    """`score` is the validation loss. `curvature` is what a curved stage passes on."""
+
+    params: Any
+    score: Any
+    mu: Any
+    converged: Any
+    curvature: Any = None
+
+
+def train(loss: Loss, job: Plain | Curved) -> Tuned:
+    if isinstance(job, Curved):
+        return (_curved_squares if loss.name == "squared" else _curved)(loss, job)
+    return (_plain_squares if loss.name == "squared" else _plain)(loss, job)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def summed_hessian(loss: Loss, rows: Rows, params: Array) -> Array:
+    y, w = (rows.y, params) if loss.name == "squared" else (rows.y[:, 0], _for_solver(loss, params))
+    return hessian.dense(loss, rows.x, loss.encode(y, w), rows.weights, w)
+
+
+def _centred(rows: Rows, weights: Array, anchor: Array, fresh: Array) -> Array:
+    return anchor.at[0].add(fresh * matmul(weights, rows.y) / jnp.sum(weights))
+
+
+def _mean_shift(rows: Rows) -> Array:
+    """How the mean of the labels changes when each row is left out."""
+    share = (rows.weights / jnp.sum(rows.weights))[:, None]
+    return share / jnp.maximum(1 - share, 1e-6) * (jnp.sum(share * rows.y, axis=0) - rows.y)
+
+
+def _plain_squares(loss: Loss, job: Plain) -> Tuned:
+    (x, y, weights, fold), anchor = job.rows, _centred(job.rows, job.rows.weights, job.anchor, job.fresh)
+    ridge, residual = decompose(x, weights, standardised=True), y - matmul(x, anchor)
+    # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
+    share, moved = ridge.root**2, job.fresh * _mean_shift(job.rows)
+    columns, scored = jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), (fold >= 0)[:, None]
+
+    def score(mu: Array) -> Array:
+        left = ridge.left_out(columns, mu)
+        return jnp.sum(scored * (left[:, :-1] - moved * left[:, -1:]) ** 2) / jnp.sum(scored * share) / 2
+
+    scores = jax.vmap(score)(job.mus)
+    mu = job.mus[jnp.argmin(scores)]
+    params = anchor + ridge.step(residual, mu)
+    return Tuned(params, jnp.min(scores), mu, jnp.all(jnp.isfinite(params)))
+
+
+def _curved_squares(loss: Loss, job: Curved) -> Tuned:
+    x, y, weights, fold = job.rows
+    gram, moment, scored = matmul(x.T * weights, x), matmul(x.T * weights, y), weights * (fold >= 0)
+
+    def one(candidate: tuple[Array, ...]) -> Tuned:
+        anchor, ridge, decay, curvature = candidate
+        fresh, total = (1 - decay) * job.fresh, gram + decay * curvature
+        ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
+        lower = hessian.cholesky(total, ridge, jnp.bool_(True))
+        pull = ridge * (_centred(job.rows, weights, decay * anchor, fresh) - anchor)
+        params = anchor + _linalg.cho_solve(lower, moment - matmul(gram, anchor) + pull)
+
+        def left_out() -> Array:
+            solved = matmul(x, _linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
+            errors = y - matmul(x, params) - fresh * ridge * _mean_shift(job.rows) * solved[:, :1]
+            errors /= jnp.maximum(1 - weights * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
+            return jnp.sum(scored[:, None] * errors**2) / jnp.sum(scored) / 2
+
+        score = lax.cond(any_lane(scored > 0), left_out, lambda: jnp.zeros((), x.dtype))
+        return Tuned(params, score, ridge / jnp.sum(weights), jnp.all(jnp.isfinite(params)), total)
+
+    return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))
+
+
+def _folds(rows: Rows) -> tuple[Array, Array]:
+    """The weights of each fold's fit and, last, of the fit to all rows; and those that score each fold."""
+    kept, held = fold_weights(rows.weights, rows.fold, 1 if len(rows.x) > MANY_ROWS else FOLDS)
+    return jnp.vstack([kept, rows.weights]), held
+
+
+def _for_solver(loss: Loss, params: Array) -> Array:
+    return params if loss.labels == "classes" else params[:, 0]
+
+
+def _plain(loss: Loss, job: Plain) -> Tuned:
+    x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
+
+    def fit(weights: Array) -> Any:
+        anchor = _for_solver(loss, _centred(job.rows, weights, job.anchor, job.fresh))
+        return fit_path(loss, x, y, weights, anchor, job.mus, None, None)
+
+    fits = jax.vmap(fit)(kept)
+    scores = held_out_loss(loss, x, y, held, fits.params[:-1])
+    best = jnp.argmin(scores)
+    params = fits.params[-1, best].reshape(job.anchor.shape)
+    return Tuned(params, scores[best], job.mus[best], fits.converged[-1, best])
+
+
+def _curved(loss: Loss, job: Curved) -> Tuned:
+    x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
+    # A stage that nothing scores is fitted once, to all its rows.
+    first = jnp.where(any_lane(job.rows.fold >= 0), 0, len(held))
+
+    def one(candidate: tuple[Array, ...]) -> Tuned:
+        anchor, ridge, decay, curvature = candidate
+        curvature = decay * curvature
+
+        def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            weights, count = kept[fold], jnp.sum(kept[fold])
+            centre = _for_solver(loss, _centred(job.rows, weights, decay * anchor, (1 - decay) * job.fresh))
+            mu, bowl = (
+                jnp.maximum(ridge / count, LEAST_MU),
+                Bowl(curvature / count, _for_solver(loss, anchor)),
+            )
+            found = fit_path(loss, x, y, weights, centre, mu[None], None, None, bowl)
+            return done[0].at[fold].set(found.params[0]), mu, found.converged[0]
+
+        blank = jnp.zeros((len(kept), *_for_solver(loss, anchor).shape), x.dtype)
+        params, mu, converged = lax.fori_loop(first, len(kept), fit, (blank, ridge, jnp.bool_(False)))
+        score = held_out_loss(loss, x, y, held, params[:-1, None])[0]
+        whole = params[-1].reshape(anchor.shape)
+        return Tuned(whole, score, mu, converged, curvature + summed_hessian(loss, job.rows, whole))
+
+    return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))

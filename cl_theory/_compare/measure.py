@@ -1,0 +1,68 @@
+"""Train and score every arm on every seed's split."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cl_theory._compare.arms import ARMS, DECAYS, RIDGES, Trained, Trainer, curvature_size
+from cl_theory._compare.draws import Data, Draw, Sizes, split
+from cl_theory._compare.evidence import Evidence
+
+_GROUP_BYTES, _MAX_GROUP = 256 << 20, 32
+
+
+class Measured(NamedTuple):
+    """The evidence, and each arm's result for each seed, in the order of `arms`."""
+
+    evidence: Evidence
+    arms: dict[str, list[Trained]]
+
+
+def arms_of(data: Data, sizes: Sizes) -> list[str]:
+    possible = {
+        "curvature": curvature_size(data.labels, data.features.width),
+        "all_on_target": sizes.whole_budget,
+    }
+    return [name for name in ARMS if possible.get(name, True)]
+
+
+def measure(
+    data: Data, sizes: Sizes, seeds: Sequence[int], level: float, advance: Callable[[float], None]
+) -> Measured:
+    evidence = Evidence(data.labels.metric, len(data.target), sizes.stages[-1], level)
+    results: dict[str, list[Trained]] = {name: [] for name in arms_of(data, sizes)}
+
+    def run(seeds: Sequence[int]) -> None:
+        draws, tests = zip(*(split(data, sizes, seed) for seed in seeds), strict=True)
+        trainer = Trainer(draws)
+        for name, done in results.items():
+            done += [
+                each._replace(fit=each.fit._replace(curvature=None)) for each in getattr(trainer, name)()
+            ]
+            advance(len(seeds) / len(results))
+        for back, (draw, test) in enumerate(zip(draws, tests, strict=True), start=-len(draws)):
+            errors = _errors(data, draw, test, [done[back].fit.params for done in results.values()])
+            if not all(np.isfinite(done[back].fit.params).all() for done in results.values()):
+                raise ValueError(
+                    "Training overflowed. Look for labels or features of wildly different sizes."
+                )
+            evidence.add(errors)
+
+    side = curvature_size(data.labels, data.features.width) or 0
+    entries = 3 * sum(sizes.stages) * data.features.width + 2 * len(RIDGES) * len(DECAYS) * side**2
+    group = min(max(_GROUP_BYTES // (4 * entries), 1), _MAX_GROUP)
+    for start in range(0, len(seeds), group):
+        run(seeds[start : start + group])
+    return Measured(evidence, results)
+
+
+def _errors(data: Data, draw: Draw, test: np.ndarray, params: list[np.ndarray]) -> np.ndarray:
+    joined = np.concatenate(params, axis=1)[: data.features.width]
+    blocks = zip(data.features.blocks(test), draw.scaling.apply(data.features, test, joined), strict=True)
+    return np.concatenate(
+        [
+            draw.labels.errors(scores.reshape(len(rows), len(params), -1), data.y[rows])
+            for rows, scores in blocks
+        ]
+    )

@@ -1,0 +1,258 @@
+"""A trained arm with its preprocessing."""
+
+import dataclasses
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cl_theory._compare import model_file
+from cl_theory._compare.arms import ARMS, MAX_CURVATURE_SIZE, Trained, Trainer, aged, curvature_size
+from cl_theory._compare.arrays import check_features, check_labels
+from cl_theory._compare.columns import Columns, read_label
+from cl_theory._compare.draws import MIN_ROWS, Data, Draw, check_size, draw, padded_width
+from cl_theory._compare.features import Features, Scaling, float_type
+from cl_theory._compare.kernels import Tuned, summed_hessian
+from cl_theory._compare.labels import Labels
+from cl_theory._losses import get_loss
+from cl_theory._text import count
+
+if TYPE_CHECKING:
+    from cl_theory._tables import Table
+
+MODEL_ARMS = [name for name in ARMS if name != "all_on_target"]
+_ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A linear model that takes raw rows. Get one from `Study.model` or `Model.load`.
+
+    One that was trained on a table takes a DataFrame or a file's path, and finds its columns by name.
+    One that was trained on arrays takes an array.
+
+    Attributes:
+        arm: How it was trained.
+        stages: The names of the stages, the latest last.
+        label: The name of the label's column, for a table.
+        chosen: What tuning chose at the latest stage.
+        converged: Whether that stage's solver met its tolerance.
+    """
+
+    arm: str
+    stages: tuple[str, ...]
+    label: str | None
+    chosen: dict[str, float]
+    converged: bool
+    _columns: Columns | None
+    _scaling: Scaling
+    _labels: Labels
+    _params: np.ndarray
+    _curvature: np.ndarray | None
+
+    def __repr__(self) -> str:
+        return f"Model(arm={self.arm!r}, loss={self.loss!r}, {count(len(self.stages), 'stage')})"
+
+    @property
+    def loss(self) -> str:
+        return self._labels.loss
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """In the order of `predict_proba`'s columns. None for a regression."""
+        return self._labels.classes
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The rows of `coefficients`. A category is named as in `weather=rain`."""
+        return self._columns.names if self._columns else [f"x{i}" for i in range(len(self._params) - 1)]
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """(features, outputs), in the units of the raw features and labels."""
+        return self._unscaled()[1:]
+
+    @property
+    def intercept(self) -> np.ndarray:
+        return self._unscaled()[0]
+
+    def predict(self, x: Any) -> np.ndarray:
+        """A number or a class for each row."""
+        return self._predictions(self._scores(x)[0])
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """(rows, classes), for the logistic and softmax losses."""
+        return self._labels.probabilities(self._scores(x)[0])
+
+    def update(self, x: Any, y: Any = None, *, anchor: str | None = None, name: str | None = None) -> "Model":
+        """A new model, trained on one more stage without the old rows. This one is left as it is.
+
+        The scaling stays as it was. New categories get weights of their own.
+
+        Args:
+            x: The stage's features, or its table with the label's column.
+            y: The labels, for arrays.
+            anchor: "plain", "rescaled" or "curvature". None takes the curvature anchor if the model keeps
+                its curvature, the plain one after the `curriculum` arm, and otherwise the rescaled one.
+            name: The stage's name.
+        """
+        return self._updated(x, y, anchor, name)[0]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one JSON file, with a format version. A failure leaves any file of that name as it was."""
+        model_file.write(path, vars(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Model":
+        """Read a saved model. The file holds data only, so loading it runs no code."""
+        return cls(**model_file.read(path))
+
+    def _unscaled(self) -> np.ndarray:
+        params, numbers = self._params.astype(float), slice(1, 1 + len(self._scaling.scale))
+        params[numbers] /= self._scaling.scale[:, None]
+        params[0] -= self._scaling.centre @ params[numbers]
+        if self.classes is None:
+            params *= self._labels.scale
+            params[0] += self._labels.centre
+        return params
+
+    def _predictions(self, scores: np.ndarray) -> np.ndarray:
+        raw = self._labels.decode(scores)
+        if self.classes is not None:
+            return self.classes[raw]
+        return raw[:, 0] if raw.shape[1] == 1 else raw
+
+    def _scores(self, x: Any) -> tuple[np.ndarray, list[str]]:
+        """The linear outputs, and notes on the rows."""
+        if self._columns is None:
+            features, notes = self._array_features(x), list[str]()
+        else:
+            table = as_table(x)
+            features, notes = self._columns.read(table, np.arange(len(table)))
+        scores = self._scaling.apply(features, np.arange(len(features.numbers)), self._params.astype(float))
+        return np.concatenate(list(scores)), notes
+
+    def _array_features(self, x: Any) -> Features:
+        if isinstance(x, str | os.PathLike) or hasattr(x, "as_written"):
+            raise ValueError("This model was trained on arrays, so it knows no column names. Pass an array.")
+        matrix, width = check_features(x), len(self._scaling.scale)
+        if matrix.shape[1] != width:
+            raise ValueError(f"x has {matrix.shape[1]} features. Pass {width}, as in training.")
+        return Features.of_numbers(matrix)
+
+    def _updated(self, x: Any, y: Any, anchor: str | None, name: str | None) -> tuple["Model", list[str]]:
+        usual = (
+            "curvature"
+            if self._curvature is not None
+            else "plain"
+            if self.arm == "curriculum"
+            else "rescaled"
+        )
+        if (arm := _ANCHORS.get(anchor or usual)) is None:
+            raise ValueError(f"Unknown anchor {anchor!r}. Choose one of: {', '.join(_ANCHORS)}.")
+        columns, features, values, notes = self._stage(x, y)
+        if len(values) < MIN_ROWS:
+            raise ValueError(
+                f"The stage has too few labelled rows: {len(values)}. Give it {MIN_ROWS} or more."
+            )
+        check_size(features.width, len(values), 1)
+        if arm == "curvature" and (
+            self._curvature is None or not curvature_size(self._labels, features.width)
+        ):
+            if anchor is not None:
+                raise ValueError(
+                    "Only models of the curvature, pooled and recency_pooled arms keep their curvature, up "
+                    f"to a side of {MAX_CURVATURE_SIZE:,}. Use the rescaled or the plain anchor."
+                )
+            arm = "rescaled"  # New categories have made it too large.
+
+        rows = np.arange(len(values))
+        data = Data(features, self._labels.raw(values), self._labels, {}, True)
+        drawn = draw(data, [rows], np.random.default_rng(0), scaling=self._scaling)
+        start = self._start(columns, padded_width(features.width), arm == "curvature")
+        (trained,) = getattr(Trainer([drawn], start, alone=True), arm)()
+        stages = (*self.stages, str(len(self.stages)) if name is None else str(name))
+        return _model(arm, trained, drawn, features.width, stages, self.label, columns), notes
+
+    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, list[str]]:
+        if self._columns is None or self.label is None:
+            features = self._array_features(x)
+            return None, features, check_labels(y, len(features.numbers)), []
+        if y is not None:
+            raise ValueError(f"This model takes its labels from the column {self.label!r}. Leave y out.")
+        table = as_table(x)
+        text = self.classes is not None and self.classes.dtype.kind in "UO"
+        values, rows = read_label(table, self.label, np.arange(len(table)), text)
+        columns = self._columns.grown(table, rows)
+        features, notes = columns.read(table, rows)
+        dropped = [f"Dropped {count(len(table) - len(rows), 'row')} with no label."] * (
+            len(rows) < len(table)
+        )
+        return columns, features, values, dropped + notes
+
+    def _start(self, columns: Columns | None, width: int, curved: bool) -> Tuned:
+        """The parameters, laid out for columns that may have gained categories."""
+        places = np.arange(len(self._params))
+        if columns and self._columns:
+            first = 1 + len(columns.numbers)
+            for old, new in zip(self._columns.categories, columns.categories, strict=True):
+                first += len(old.levels)
+                places[first:] += len(new.levels) - len(old.levels)
+        params = np.zeros((width, self._params.shape[1]), float_type())
+        params[places] = self._params
+        if not curved or self._curvature is None:
+            return Tuned(params, np.nan, np.nan, True)
+        each = len(self._curvature) // len(places)
+        places = (each * places[:, None] + np.arange(each)).ravel()
+        curvature = np.zeros((width * each, width * each), float_type())
+        curvature[np.ix_(places, places)] = self._curvature
+        return Tuned(params, np.nan, np.nan, True, curvature)
+
+
+def check_arm(arm: str) -> str:
+    if arm not in MODEL_ARMS:
+        raise ValueError(f"There is no model for an arm {arm!r}. Choose one of: {', '.join(MODEL_ARMS)}.")
+    return arm
+
+
+def fit_model(data: Data, arm: str, label: str | None = None, columns: Columns | None = None) -> Model:
+    """Train an arm on all the rows."""
+    width, stages = data.features.width, list(data.stages.values())
+    check_size(width, sum(map(len, stages)), len(stages))
+    curved = curvature_size(data.labels, width)
+    if check_arm(arm) == "curvature" and not curved:
+        raise ValueError(
+            f"The curvature arm needs a smooth loss and a matrix of side at most {MAX_CURVATURE_SIZE:,}. "
+            "Use recency_pooled, which does the same with the old rows."
+        )
+    drawn = draw(data, stages, np.random.default_rng(0))
+    # With one stage there is no source to use.
+    method = arm if len(stages) > 1 or arm == "constant" else "pooled"
+    (trained,) = getattr(Trainer([drawn], alone=True), method)()
+    if curved and arm in ("curvature", "pooled", "recency_pooled") and trained.fit.curvature is None:
+        rows = aged(drawn, trained.chosen.get("decay", 1.0))
+        curvature = np.asarray(summed_hessian(get_loss(data.labels.loss), rows, trained.fit.params))
+        trained = trained._replace(fit=trained.fit._replace(curvature=curvature))
+    return _model(arm, trained, drawn, width, tuple(data.stages), label, columns)
+
+
+def _model(
+    arm: str, trained: Trained, drawn: Draw, width: int, stages: tuple[str, ...], label: Any, columns: Any
+) -> Model:
+    params, curvature = np.array(trained.fit.params), trained.fit.curvature
+    if not np.isfinite(params).all():
+        raise ValueError("Training overflowed. Look for labels or features of wildly different sizes.")
+    if curvature is not None:
+        side = len(curvature) // len(params) * width
+        curvature = np.array(curvature[:side, :side])
+    facts = arm, stages, label, trained.chosen, bool(trained.fit.converged)
+    return Model(*facts, columns, drawn.scaling, drawn.labels, params[:width], curvature)
+
+
+def as_table(source: Any, **format: Any) -> "Table":
+    from cl_theory._tables import Format, Table, read_table  # It loads pandas, which arrays do not need.
+
+    if isinstance(source, Table):
+        return source
+    read = read_table if isinstance(source, str | os.PathLike) else Table.from_frame
+    return read(source, Format(**format))

@@ -1,0 +1,61 @@
+"""A study as a table of text."""
+
+import io
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from cl_theory._compare.wording import Units
+from cl_theory._text import printable
+
+if TYPE_CHECKING:
+    from cl_theory._compare.study import Study
+
+
+def show(study: "Study", console: Console) -> None:
+    units, settings = Units(study.metric, study.arms), study.settings
+    interval = f"{100 * settings['level']:g}% interval"
+    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in (units.name + " (%)" * units.percent, interval, "vs target", interval):
+        table.add_column(title, justify="right")
+    for name, arm in study.arms.items():
+        difference = study.differences[name]
+        paired = [units.number(difference.mean, "+"), units.interval(difference, "+")] * (
+            name != "target_only"
+        )
+        table.add_row(
+            name, units.number(arm.mean), units.interval(arm), *paired, style="bold" * (name == study.best)
+        )
+
+    *sources, target = study.stages
+    console.print(f"Verdict: {study.verdict}", style="bold")
+    console.print(printable(" ".join(study.findings)), table)
+    names = [stage.name for stage in sources]
+    console.print(
+        printable(
+            f"Sources: {', '.join(names if len(names) < 9 else [*names[:4], '…', *names[-3:]])}. Target: "
+            f"{target.name}. Each of {len(settings['seeds']):,} seeds trained on "
+            f"{sum(s.n for s in sources):,} source rows and {target.n:,} target rows with the "
+            f"{settings['loss']} loss, and tested on {settings['test_rows']:,}."
+        )
+    )
+
+
+def as_text(study: "Study") -> str:
+    text = io.StringIO()
+    show(
+        study,
+        Console(
+            file=text,
+            width=100,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            force_jupyter=False,
+            color_system=None,
+        ),
+    )
+    remarks = [*(f"Note: {note}" for note in study.notes), *(f"Warning: {each}" for each in study.warnings)]
+    return "\n".join([*(line.rstrip() for line in text.getvalue().splitlines()), *map(printable, remarks)])

@@ -1,0 +1,120 @@
+"""Curricula as scikit-learn estimators. They need the `sklearn` extra."""
+
+from typing import Any, Self
+
+import numpy as np
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils.metaestimators import available_if
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "cl_theory.estimators needs scikit-learn 1.6 or later. Install cl-theory with its sklearn extra."
+    ) from error
+
+from cl_theory._compare.arrays import check_features, check_labels
+from cl_theory._compare.draws import Data
+from cl_theory._compare.features import Features
+from cl_theory._compare.labels import read_labels
+from cl_theory._compare.model import Model, check_arm, fit_model
+
+__all__ = ["CurriculumClassifier", "CurriculumRegressor"]
+
+
+class _Curriculum(BaseEstimator):
+    _task: str
+
+    def __init__(
+        self, arm: str = "curriculum", *, loss: str | None = None, order: Any = None, standardize: bool = True
+    ) -> None:
+        self.arm, self.loss, self.order, self.standardize = arm, loss, order, standardize
+
+    def fit(self, X: Any, y: Any, stages: Any = None) -> Self:
+        """`stages` names each row's stage. Without it all rows are one stage, and the arms are all alike."""
+        check_arm(self.arm)
+        real = self._task == "regression"
+        X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=real, ensure_min_samples=2)
+        if not real:
+            check_classification_targets(y)
+        labels, raw = read_labels(check_labels(y, len(X)), self.loss, self._task)
+        features = Features.of_numbers(check_features(X))
+        self.model_: Model = fit_model(
+            Data(features, raw, labels, self._rows(stages, len(X)), self.standardize), self.arm
+        )
+        self.coef_, self.intercept_ = self.model_.coefficients.T, self.model_.intercept
+        if real:
+            self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
+        else:
+            self.classes_ = np.unique(y)
+        return self
+
+    def _rows(self, stages: Any, count: int) -> dict[str, np.ndarray]:
+        if stages is None:
+            return {"0": np.arange(count)}
+        stages = np.asarray(stages)
+        if stages.shape != (count,) or (stages != stages).any():
+            raise ValueError(
+                f"stages must name a stage for each of the {count} rows. Pass a flat list with no NaN."
+            )
+        order = np.unique(stages) if self.order is None else self.order
+        rows = {str(name): np.flatnonzero(stages == name) for name in order}
+        if sum(map(len, rows.values())) != count:
+            raise ValueError(
+                f"Some rows have a stage that order={self.order!r} lacks. Add it, or drop those rows."
+            )
+        # A fold of a cross-validation may lack a stage.
+        return {name: each for name, each in rows.items() if len(each)}
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_._scores(validate_data(self, X, ensure_all_finite="allow-nan", reset=False))[0]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+class CurriculumRegressor(RegressorMixin, _Curriculum):
+    """One arm of `cl.compare` as a linear regressor, which tunes itself on the rows that it is given.
+
+    Args:
+        arm: "curriculum", "rescaled", "curvature", "recency_pooled", or another arm of a study.
+        loss: "squared" (None), "huber" or "absolute".
+        order: The stages, the target last. None sorts them.
+        standardize: As in `cl.compare`.
+
+    Attributes:
+        model_: The `cl.Model`, which can be saved without pickle, and trained further.
+        coef_: The weights, in the raw features' units, with `intercept_`.
+    """
+
+    _task = "regression"
+
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return self.model_._predictions(scores)
+
+
+class CurriculumClassifier(ClassifierMixin, _Curriculum):
+    """Like `CurriculumRegressor`, for classes. A `loss` of None is logistic for two, and softmax for more."""
+
+    _task = "classification"
+
+    def predict(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return self.classes_[self.model_._labels.decode(scores)]
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """(rows,) for two classes, positive for the second, and otherwise (rows, classes)."""
+        scores = self._scores(X)
+        if len(self.classes_) > 2:
+            return scores
+        return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
+
+    @available_if(lambda self: self.loss in (None, "logistic", "softmax"))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        scores = self._scores(X)
+        return self.model_._labels.probabilities(scores)
