@@ -28,7 +28,7 @@ ATTACKS = {
 
 
 def linear(w, x):
-    return (x.reshape(len(x), -1) - 0.5) @ w
+    return jnp.matmul(x.reshape(len(x), -1) - 0.5, w, precision="highest")
 
 
 def rounded(w, x):

@@ -88,14 +88,10 @@ def _plain_squares(loss: Loss, job: Plain) -> Tuned:
     (x, y, weights, fold), anchor = job.rows, _centred(job.rows, job.rows.weights, job.anchor, job.fresh)
     ridge, residual = decompose(x, weights, standardised=True), y - matmul(x, anchor)
     # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
-    share, moved = ridge.root**2, job.fresh * _mean_shift(job.rows)
-    columns, scored = jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), (fold >= 0)[:, None]
-
-    def score(mu: Array) -> Array:
-        left = ridge.left_out(columns, mu)
-        return jnp.sum(scored * (left[:, :-1] - moved * left[:, -1:]) ** 2) / jnp.sum(scored * share) / 2
-
-    scores = jax.vmap(score)(job.mus)
+    left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
+    errors = left[:, :-1] - job.fresh * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
+    scored = (fold >= 0).astype(x.dtype)
+    scores = matmul(scored, jnp.sum(errors**2, axis=1)) / matmul(scored, ridge.root[:, 0] ** 2) / 2
     mu = job.mus[jnp.argmin(scores)]
     params = anchor + ridge.step(residual, mu)
     return Tuned(params, jnp.min(scores), mu, jnp.all(jnp.isfinite(params)))

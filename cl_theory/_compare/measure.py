@@ -30,7 +30,7 @@ def arms_of(data: Data, sizes: Sizes) -> list[str]:
 def measure(
     data: Data, sizes: Sizes, seeds: Sequence[int], level: float, advance: Callable[[float], None]
 ) -> Measured:
-    evidence = Evidence(data.labels.metric, len(data.target), sizes.stages[-1], level)
+    evidence = Evidence(data.labels.metric, len(data.target), level)
     results: dict[str, list[Trained]] = {name: [] for name in arms_of(data, sizes)}
 
     def run(seeds: Sequence[int]) -> None:

@@ -25,17 +25,21 @@ class Ridge(NamedTuple):
         inside = matmul(self.basis.T, self.root * residual)
         return matmul(self.axes.T * (self.singular / (self.singular**2 + mu)), inside)
 
-    def left_out(self, residual: Array, mu: Array) -> Array:
-        """root times each row's residual, had it been left out while the others kept their weights."""
+    def left_out(self, residual: Array, mus: Array) -> Array:
+        """root times each row's residual, had it been left out while the others kept their weights.
+
+        The shape is (n, k, len(mus)).
+        """
         residual = self.root * residual
         inside = matmul(self.basis.T, residual)
         # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
         spare = 1 - jnp.sum(self.basis**2, axis=1)
         spare = jnp.where(spare > 100 * jnp.finfo(spare.dtype).eps, spare, 0)
         outside = jnp.where(spare[:, None] > 0, residual - matmul(self.basis, inside), 0)
-        left = 1 / (1 + self.singular**2 / mu)
-        unfitted = outside + matmul(self.basis, left[:, None] * inside)
-        return unfitted / (spare + matmul(self.basis**2, left))[:, None]
+        left = 1 / (1 + self.singular[:, None] ** 2 / mus)
+        unfitted = matmul(self.basis, (inside[:, :, None] * left[:, None]).reshape(len(left), -1))
+        unfitted = outside[:, :, None] + unfitted.reshape(*residual.shape, -1)
+        return unfitted / (spare[:, None] + matmul(self.basis**2, left))[:, None]
 
 
 def decompose(x: Array, weights: Array, standardised: bool = False) -> Ridge:

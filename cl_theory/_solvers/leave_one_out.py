@@ -43,4 +43,4 @@ def left_out_errors(batch: Batch, anchor: Array, mus: Array) -> Array:
     batch, anchor = jax.lax.stop_gradient((batch, anchor))
     ridge = decompose(batch.x, batch.weights)
     residual = (batch.y - matmul(batch.x, anchor)).reshape(len(batch.x), -1)
-    return jax.vmap(lambda mu: jnp.sum(ridge.left_out(residual, mu) ** 2))(mus)
+    return jnp.sum(ridge.left_out(residual, mus) ** 2, axis=(0, 1))
