@@ -190,6 +190,15 @@ def test_more_seeds_do_not_shrink_the_interval_below_that_of_the_rows():
     assert (difference.high - difference.low) / 2 == pytest.approx(of_the_rows, rel=0.03)
 
 
+def test_a_difference_from_a_perfect_arm_is_as_uncertain_as_the_other_arm():
+    rng, evidence = np.random.default_rng(0), Evidence("rmse", 100, 0.95)
+    for _ in range(8):
+        evidence.add((rng.normal(size=(30, 2)) * [1e-6, 5]) ** 2)
+    assert evidence.difference(1, 0) == pytest.approx(evidence.arm(1), rel=1e-4)
+    mean, low, high = evidence.arm(1)
+    assert evidence.difference(0, 1) == pytest.approx((-mean, -high, -low), rel=1e-4)
+
+
 @given(st.integers(0, 10**6), st.floats(-1e9, 1e9), st.floats(1e-3, 1e6))
 def test_scaling_standardises_numbers_and_leaves_indicators(seed, offset, spread):
     rng = np.random.default_rng(seed)

@@ -43,24 +43,30 @@ class Evidence:
         self._across_rows = self._across_rows + np.cov(errors, rowvar=False)
 
     def arm(self, arm: int) -> Estimate:
-        return self._estimate({arm: 1})
+        mean, steps = self._means()[arm], self._half_width({arm: 1}) * _ENDS
+        return Estimate(*(mean * np.exp(steps) if self.by_ratio else np.clip(mean + steps, 0, 1)).tolist())
 
     def difference(self, arm: int, baseline: int) -> Estimate:
         """In the metric's own units. Below zero, `arm` is the better one."""
-        return Estimate(0.0, 0.0, 0.0) if arm == baseline else self._estimate({arm: 1, baseline: -1})
+        if arm == baseline:
+            return Estimate(0.0, 0.0, 0.0)
+        means, steps = self._means(), self._half_width({arm: 1, baseline: -1}) * _ENDS
+        if not self.by_ratio:
+            return Estimate(*np.clip(means[arm] - means[baseline] + steps, -1, 1).tolist())
+        sign, larger, smaller = (1, arm, baseline) if means[arm] > means[baseline] else (-1, baseline, arm)
+        ends = sign * (means[larger] - means[smaller] * np.exp(-sign * steps))
+        # The ratio settles each end's sign. Its size is also as uncertain as the larger RMSE is.
+        sizes = ends * np.expm1(np.sign(ends) * _ENDS * self._half_width({larger: 1}))
+        return Estimate(*(ends[0] + _ENDS * np.hypot(ends - ends[0], sizes)).tolist())
 
-    def _estimate(self, signs: dict[int, int]) -> Estimate:
-        means = np.mean(self._scores, axis=0)
-        mean, *baseline = means[list(signs)]
-        slope = np.zeros(len(means))
+    def _means(self) -> np.ndarray:
+        return np.mean(self._scores, axis=0)
+
+    def _half_width(self, signs: dict[int, int]) -> float:
+        """Of a signed sum of arms, or of their logarithms."""
+        means, slope = self._means(), np.zeros(len(self._across_rows))
         for arm, sign in signs.items():
             slope[arm] = sign / means[arm] if self.by_ratio and means[arm] > 0 else sign
-        steps = self._half_width(slope) * _ENDS
-        if self.by_ratio:
-            return Estimate(*(mean * np.exp(steps) - sum(baseline)).tolist())
-        return Estimate(*np.clip(mean - sum(baseline) + steps, -len(baseline), 1).tolist())
-
-    def _half_width(self, slope: np.ndarray) -> float:
         splits = len(self._scores)
         from_splits = np.var(np.array(self._scores) @ slope, ddof=1) / splits
         # One row's worth of doubt always remains, even between arms that never disagreed.
