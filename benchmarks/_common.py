@@ -1,22 +1,19 @@
-"""What the benchmarks share: the grid, the clock and the table."""
+"""What the solvers' benchmarks share: the grid and the race."""
 
-import os
-import platform
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from threadpoolctl import threadpool_limits
+from _report import CORES, needs, record
+
+with needs():
+    from threadpoolctl import threadpool_limits
 
 DIM, SIZES, TOL = 100, (200, 1000), 1e-5
 MUS = np.logspace(-2, 1.5, 8)
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+ON_CPU = jax.default_backend() == "cpu"
 
 
 class Entry(NamedTuple):
@@ -38,13 +35,22 @@ def mixture(count: int, n: int) -> tuple[np.ndarray, np.ndarray]:
     return x.astype(np.float64), y
 
 
-def compiled(name: str, solve: Callable[..., Any], x: Any, y: Any, batch: int, ours: bool = True) -> Entry:
-    arrays = jax.device_put((x.astype(np.float32), y.astype(np.float32)))
+def on_device(x: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    return jax.device_put((x.astype(np.float32), y.astype(np.float32)))
+
+
+def compiled(name: str, solve: Callable[..., Any], arrays: Any, batch: int, ours: bool = True) -> Entry:
+    def mapped(arrays: Any) -> jax.Array:
+        if batch >= len(arrays[0]):
+            return jax.vmap(solve)(*arrays)
+        return jax.lax.map(lambda pair: solve(*pair), arrays, batch_size=batch)
+
     start = time.perf_counter()
-    mapped = jax.jit(lambda arrays: jax.lax.map(lambda pair: solve(*pair), arrays, batch_size=batch))
-    program = mapped.lower(arrays).compile()
+    program = jax.jit(mapped).lower(arrays).compile()
     seconds = time.perf_counter() - start
-    return Entry(f"{name}, {batch} at a time", lambda: program(arrays).block_until_ready(), ours, 1, seconds)
+    return Entry(
+        f"{name}, {batch:,} at a time", lambda: program(arrays).block_until_ready(), ours, 1, seconds
+    )
 
 
 def on_one_core(name: str, solve: Callable[..., Any], x: Any, y: Any) -> Entry:
@@ -54,10 +60,8 @@ def on_one_core(name: str, solve: Callable[..., Any], x: Any, y: Any) -> Entry:
     return Entry(name, call, credit=CORES)
 
 
-def race(
-    title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndarray], rounds: int = 7
-) -> float:
-    """Time the entries in turn, print their median rates, and give our best over the best peer's.
+def race(title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndarray], rounds: int) -> float:
+    """Time the entries in turn, record their median rates, and give our best over the best peer's.
 
     `error` judges every entry's solutions alike, in float64. An entry above the tolerance does not count.
     """
@@ -69,26 +73,23 @@ def race(
                 start = time.perf_counter()
                 entry.call()
                 times.append(time.perf_counter() - start)
-    errors = [error(w).max() for w in solutions]
-    rates = [
-        e.credit * w[..., 0].size / np.median(t) for e, w, t in zip(entries, solutions, seconds, strict=True)
-    ]
-    # The margin is for a peer that stops on its own float32 estimate of the gap.
-    fair = [
-        (e.ours, rate) for e, rate, worst in zip(entries, rates, errors, strict=True) if worst <= 1.01 * TOL
-    ]
-    ours, peer = (max(rate for side, rate in fair if side == wanted) for wanted in (True, False))
-
-    table = Table("", "solves/s", "ratio", "worst error", "compile (s)", title=title, box=box.MARKDOWN)
-    for entry, rate, worst in zip(entries, rates, errors, strict=True):
-        compiling = "" if entry.compile_seconds is None else f"{entry.compile_seconds:.1f}"
-        table.add_row(entry.name, f"{rate:,.0f}", f"{rate / peer:.2f}", f"{worst:.1e}", compiling)
-    Console(width=120).print(table)
-    return ours / peer
-
-
-def describe_machine() -> None:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    cpu = names[0].partition(": ")[2] if names else platform.processor()
-    print(f"{cpu}, {CORES} cores; jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    fair: dict[bool, list[float]] = {True: [], False: []}
+    for entry, w, times in zip(entries, solutions, seconds, strict=True):
+        rate, worst = entry.credit * w[..., 0].size / np.median(times), error(w).max()
+        # The margin is for a peer that stops on its own float32 estimate of the gap.
+        if accurate := worst <= 1.01 * TOL:
+            fair[entry.ours].append(rate)
+        record(
+            title,
+            entry.name,
+            rate,
+            "solves/s",
+            peer=not entry.ours,
+            compile_seconds=entry.compile_seconds,
+            accuracy=("worst error", worst),
+            accurate=accurate,
+            data_sets=len(w),
+        )
+    if not all(fair.values()):
+        raise RuntimeError(f"{title}: {'no peer' if fair[True] else 'none of ours'} reached {TOL:g}.")
+    return max(fair[True]) / max(fair[False])

@@ -1,22 +1,27 @@
 """Our attacks beside those of torchattacks, on the same robust MNIST network. Less accuracy is stronger."""
 
 import functools
-import time
+import os
+import sys
 import warnings
 from collections.abc import Callable
 
 import jax
 import numpy as np
 import optax
-import torch
-import torchattacks
-from _common import describe_machine
-from _torch_peer import as_torch, torch_cnn
+from _report import QUICK, begin, compile_clock, needs, record, skip, timed
 from jax.tree_util import Partial
 
 import cl_theory as cl
 
-IMAGES, QUERIES, KEY = 256, 1000, jax.random.key(0)
+with needs():
+    import torch
+    import torchattacks
+    from _torch_peer import as_torch, torch_cnn
+
+IMAGES, QUERIES = (32, 200) if QUICK else (256, 1000)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device.
+KEY = jax.random.key(0)
 BUDGETS = {"linf": 0.3, "l2": 2.0}
 
 
@@ -61,27 +66,51 @@ def pairs(model: torch.nn.Module, norm: str, budget: float) -> dict[str, tuple[C
 
 
 if __name__ == "__main__":
-    describe_machine()
+    begin(__doc__)
     warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)
     torch.manual_seed(0)
-    images = cl.data.load("mnist")
+    try:
+        images = cl.data.load("mnist", download=False)
+    except cl.data.DataError as error:
+        skip("everything", f"{error} `cl.data.load()` downloads MNIST.")
+        sys.exit()
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
     network, weights = trained(images)
     logits = Partial(cl.tasks.Network.predict, network, weights)
-    model = torch_cnn(weights.trainable).to(memory_format=torch.channels_last).eval().requires_grad_(False)
+    model = (
+        torch_cnn(weights.trainable)
+        .to(device, memory_format=torch.channels_last)
+        .eval()
+        .requires_grad_(False)
+    )
     x, y = images.x_test[:IMAGES], images.y_test[:IMAGES]
-    inputs, labels = as_torch(x).contiguous(), torch.from_numpy(np.array(y)).long()
-    print(f"The two models' scores differ by at most {np.abs(model(inputs).numpy() - logits(x)).max():.1e}")
+    inputs, labels = as_torch(x).contiguous().to(device), torch.from_numpy(np.array(y)).long().to(device)
 
-    def accuracy(found: np.ndarray) -> float:
-        return 100 * np.mean(np.argmax(logits(found), axis=1) == y)
+    def accuracy(found: np.ndarray) -> tuple[str, float]:
+        return "accuracy left (%)", 100 * np.mean(np.argmax(logits(found), axis=1) == y)
 
-    print(f"Natural accuracy on {IMAGES} images: {accuracy(x):.1f}%. Our times include compiling.")
+    def from_torch(attack: Callable) -> np.ndarray:
+        return attack(inputs, labels).detach().permute(0, 2, 3, 1).cpu().numpy()
+
+    def report(case: str, name: str, attack: Callable[[], np.ndarray], peer: bool) -> None:
+        before = compiling()
+        seconds, left = timed(lambda: accuracy(attack()))
+        record(
+            case,
+            name,
+            IMAGES / seconds,
+            "images/s",
+            peer=peer,
+            compile_seconds=None if peer else compiling() - before,
+            accuracy=left,
+            seconds=seconds,
+        )
+
+    difference = np.abs(model(inputs).cpu().numpy() - logits(x)).max()
+    record("No attack", f"{IMAGES} images", accuracy=accuracy(x), scores_differ_by=difference)
+    compiling = compile_clock()
     for norm, budget in BUDGETS.items():
-        print(f"\n{f'{norm} {budget}':30} {'ours':>16} {'torchattacks ' + torchattacks.__version__:>20}")
         for name, (ours, theirs) in pairs(model, norm, budget).items():
-            start = time.perf_counter()
-            left = accuracy(ours(logits, x, y))
-            middle = time.perf_counter()
-            peer = accuracy(theirs(inputs, labels).detach().permute(0, 2, 3, 1).numpy())
-            times = middle - start, time.perf_counter() - middle
-            print(f"{name:30} {left:7.1f}% {times[0]:5.0f} s {peer:11.1f}% {times[1]:5.0f} s", flush=True)
+            case = f"{norm} {budget}, {name}"
+            report(case, "ours, with compiling", functools.partial(ours, logits, x, y), peer=False)
+            report(case, f"torchattacks on {device}", functools.partial(from_torch, theirs), peer=True)

@@ -1,19 +1,19 @@
 """A whole sweep, draws and scores included, against NumPy and SciPy; then its memory at 100,000 seeds."""
 
-import resource
-import sys
-import time
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from _common import CORES, DIM, TOL, describe_machine
+from _common import DIM, ON_CPU, TOL, threadpool_limits
+from _report import CORES, QUICK, begin, record, timed
 from _scipy_peer import scipy_path
 from scipy.special import ndtr
-from threadpoolctl import threadpool_limits
 
 import cl_theory as cl
 
 N, MARGINS, MUS = 100, [0.5, 1.0], np.array([0.1, 1.0, 10.0])
+POINTS = len(MARGINS) * len(MUS)
+SEEDS, LARGE = (1000, 10_000) if QUICK and ON_CPU else (10_000, 100_000)
+PEER_SEEDS = 1000 if QUICK else 10_000
 
 
 def build(margin: float, mu: float) -> cl.Curriculum:
@@ -21,8 +21,8 @@ def build(margin: float, mu: float) -> cl.Curriculum:
     return cl.Curriculum([cl.Stage(easy, N, 0.1), cl.Stage(hard, N, mu)])
 
 
-def ours(seeds: int) -> np.ndarray:
-    results = cl.sweep(build, {"margin": MARGINS, "mu": MUS}, seeds, progress=False)
+def ours(seeds: int, **options: Any) -> np.ndarray:
+    results = cl.sweep(build, {"margin": MARGINS, "mu": MUS}, seeds, progress=False, **options)
     return results["error"].isel(stage=-1).mean("seed").values
 
 
@@ -39,24 +39,30 @@ def peer(seeds: int) -> np.ndarray:
     return total / seeds
 
 
-def timed(sweep: Callable[[int], np.ndarray], seeds: int) -> tuple[float, np.ndarray]:
-    start = time.perf_counter()
-    errors = sweep(seeds)
-    return time.perf_counter() - start, errors
+def report(name: str, seeds: int, seconds: float, **more: Any) -> None:
+    record(
+        f"{POINTS} points",
+        f"{name}, {seeds:,} seeds",
+        seeds * POINTS / seconds,
+        "runs/s",
+        seconds=seconds,
+        **more,
+    )
 
 
 if __name__ == "__main__":
-    describe_machine()
-    cold, _ = timed(ours, 10_000)
-    warm, our_errors = timed(ours, 10_000)
+    begin(__doc__)
+    cold, _ = timed(ours, SEEDS)
+    warm, our_errors = timed(ours, SEEDS)
     with threadpool_limits(1):
-        one_core, peer_errors = timed(peer, 10_000)
-    theirs = one_core / CORES
-    print(f"10,000 seeds × 6 points: {warm:.1f} s, and {cold - warm:.1f} s more the first time, to compile")
-    print(f"NumPy and SciPy, one core's time over {CORES}: {theirs:.1f} s")
-    print(f"Ratio: {theirs / warm:.2f}, or {theirs / cold:.2f} with compiling")
-    print(f"The mean errors differ by at most {100 * np.abs(our_errors - peer_errors).max():.3f} points")
+        one_core, peer_errors = timed(peer, PEER_SEEDS)
 
-    seconds, _ = timed(ours, 100_000)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"100,000 seeds: {seconds:.1f} s, and the process peaked at {peak / 2**30:.2f} GiB")
+    def agreement(errors: np.ndarray) -> tuple[str, float]:
+        """The two sides draw different data, so this includes the noise of sampling."""
+        return "points from the peer's mean errors", 100 * np.abs(errors - peer_errors).max()
+
+    report("cl.sweep", SEEDS, warm, compile_seconds=cold - warm, accuracy=agreement(our_errors))
+    report("cl.sweep with compiling", SEEDS, cold)
+    report("NumPy and SciPy", PEER_SEEDS, one_core / CORES, peer=True)
+    seconds, our_errors = timed(ours, LARGE)
+    report("cl.sweep", LARGE, seconds, accuracy=agreement(our_errors))

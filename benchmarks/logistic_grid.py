@@ -1,4 +1,7 @@
-"""256 data sets times 8 values of μ, each solved to a gap of 1e-5, against SciPy, scikit-learn and optax."""
+"""256 data sets times 8 values of μ, each solved to a gap of 1e-5, against SciPy, scikit-learn and optax.
+
+An accelerator gets thousands of data sets at once, and the peers on its CPU solve only the first of them.
+"""
 
 import functools
 
@@ -6,13 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import sklearn
-from _common import DIM, MUS, SIZES, TOL, Entry, compiled, describe_machine, mixture, on_one_core, race
+from _common import DIM, MUS, ON_CPU, SIZES, TOL, Entry, compiled, mixture, on_device, on_one_core, race
+from _report import QUICK, begin, needs
 from _scipy_peer import scipy_path
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
 
 import cl_theory as cl
+
+with needs():
+    import sklearn
+    from sklearn.linear_model import LogisticRegression
+
+# The data sets of a CPU, and the first of them, which are all that the slow peers solve.
+COUNT, FEW, ROUNDS = (64, 16, 3) if QUICK else (256, 64, 7)
+ACCELERATOR_ROWS = 2_048_000 if QUICK else 4_096_000  # Over all data sets: 0.8 or 1.6 GB.
 
 
 def gaps(x: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -56,7 +66,7 @@ def optax_solve(x: jax.Array, y: jax.Array, mu: jax.Array) -> jax.Array:
 
 
 def measure(n: int) -> float:
-    x, y = mixture(256, n)
+    x, y = mixture(COUNT if ON_CPU else ACCELERATOR_ROWS // n, n)
     scipy = functools.partial(scipy_path, mus=MUS, anchor=np.zeros(DIM), tol=TOL)
 
     def path(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -68,20 +78,31 @@ def measure(n: int) -> float:
     def lbfgs(x: jax.Array, y: jax.Array) -> jax.Array:
         return jax.vmap(optax_solve, (None, None, 0))(x, y, MUS)
 
+    def precise_lbfgs(x: jax.Array, y: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):
+            return lbfgs(x, y)
+
+    arrays, optax_name = on_device(x, y), "optax.lbfgs, vmapped over μ"
+    if ON_CPU:
+        batches, optaxes = (4, 8, 16), [compiled(optax_name, lbfgs, on_device(x[:FEW], y[:FEW]), 8, False)]
+    else:
+        # optax fills the device as we do. Its default products are faster, but may miss the tolerance.
+        ways = {optax_name: lbfgs, f"{optax_name}, full precision": precise_lbfgs}
+        batches, optaxes = (len(x),), [compiled(*way, arrays, len(x), False) for way in ways.items()]
+    first = x[:COUNT], y[:COUNT]
     entries = [
-        *(compiled("cl.solve_path", path, x, y, batch) for batch in (4, 8, 16)),
-        compiled("cl.solve, vmapped over μ", over_mu, x, y, 16),
-        on_one_core("SciPy L-BFGS-B, warm, float64", scipy, x, y),
-        on_one_core("SciPy L-BFGS-B, warm, float32", scipy, x.astype(np.float32), y.astype(np.float32)),
-        # The slow peers solve the first 64 data sets only.
-        loosest_sklearn(x[:64], y[:64]),
-        compiled("optax.lbfgs, vmapped over μ", lbfgs, x[:64], y[:64], 8, ours=False),
+        *(compiled("cl.solve_path", path, arrays, batch) for batch in batches),
+        compiled("cl.solve, vmapped over μ", over_mu, arrays, batches[-1]),
+        on_one_core("SciPy L-BFGS-B, warm, float64", scipy, *first),
+        on_one_core("SciPy L-BFGS-B, warm, float32", scipy, *(part.astype(np.float32) for part in first)),
+        loosest_sklearn(x[:FEW], y[:FEW]),
+        *optaxes,
     ]
-    return race(f"Logistic grid, n = {n}", entries, functools.partial(gaps, x, y))
+    return race(f"n = {n:,}", entries, functools.partial(gaps, x, y), ROUNDS)
 
 
 if __name__ == "__main__":
-    describe_machine()
+    begin(__doc__)
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
         ratios = [measure(n) for n in SIZES]
     print(f"Ratio to the fastest peer, geometric mean: {np.exp(np.mean(np.log(ratios))):.2f}")

@@ -1,23 +1,25 @@
 """1,000 values of r, each to 0.1%, against loops of SciPy and of CVXPY.
 
 Ours also certifies each value from both sides, and its time includes finding both tasks' least risks.
-The peers are given those, and give one number.
+The peers are given those, and give one number. An accelerator gets 16,000 values at once.
 """
 
 import functools
 import time
 from collections.abc import Callable
 
-import cvxpy as cp
 import jax
 import numpy as np
-from _common import CORES, describe_machine
+from _common import ON_CPU, threadpool_limits
+from _report import CORES, QUICK, begin, needs, record
 from scipy import optimize, special
-from threadpoolctl import threadpool_limits
 
 import cl_theory as cl
 
-COUNT, ROWS, ALPHA = 1000, 500, 0.5
+ROWS, ALPHA = 500, 0.5
+COUNT, BATCH = (250 if QUICK else 1000, 250) if ON_CPU else (16_000, 16_000)
+# The peers solve only the first cases.
+SCIPY_COUNT, CONIC_COUNT, PEER_ROUNDS, ROUNDS = (50, 3, 1, 5) if QUICK else (250, 10, 3, 15)
 
 
 def logistic(z: np.ndarray) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
@@ -71,6 +73,8 @@ def nested(z: np.ndarray, tol: float) -> Callable[[np.ndarray, float], float]:
 
 
 def conic(z: np.ndarray) -> Callable[[np.ndarray, float], float]:
+    import cvxpy as cp
+
     v, centre, bound = cp.Variable(z.shape[1]), cp.Parameter(z.shape[1]), cp.Parameter()
     problem = cp.Problem(cp.Minimize(cp.norm(v - centre)), [cp.sum(cp.logistic(-z @ v)) / len(z) <= bound])
 
@@ -98,45 +102,50 @@ def measure(dim: int) -> float:
     anchors = cl.sweep(first, seeds=COUNT, keep_params=True)["params"].values[:, 0]
 
     def brackets(tasks: list, anchors: jax.Array) -> cl.transfer.Radius:
-        return jax.lax.map(lambda w: cl.transfer.radius(*tasks, w, ALPHA), anchors, batch_size=250)
+        return jax.lax.map(lambda w: cl.transfer.radius(*tasks, w, ALPHA), anchors, batch_size=BATCH)
 
     start = time.perf_counter()
     program = jax.jit(brackets).lower(tasks, anchors).compile()
     compiling, found = time.perf_counter() - start, jax.device_get(program(tasks, anchors))
-    ours = timed(lambda: jax.block_until_ready(program(tasks, anchors)), 15)
-    widest = np.max(1 - found.lower / found.upper)
-    print(f"d = {dim}: {ours:.3f} s, and {compiling:.1f} s to compile; widest bracket {widest:.2%}")
+    ours = timed(lambda: jax.block_until_ready(program(tasks, anchors)), ROUNDS)
+    case, widest = f"d = {dim}", ("widest bracket (%)", 100 * np.max(1 - found.lower / found.upper))
+    record(
+        case,
+        f"cl.transfer.radius, {BATCH:,} at a time",
+        COUNT / ours,
+        "values/s",
+        compile_seconds=compiling,
+        accuracy=widest,
+        accurate=widest[1] <= 0.101,
+        values=COUNT,
+    )
 
     source, target = (np.float64(x) * np.float64(y)[:, None] for x, y in tables)
     least = [optimize.minimize(logistic(z), np.zeros(dim), jac=True, tol=1e-10).fun for z in (source, target)]
-    cases = [(w, least[1] + ALPHA * (logistic(source)(w)[0] - least[0])) for w in np.float64(anchors)]
+    centres = np.float64(anchors[:SCIPY_COUNT])
+    cases = [(w, least[1] + ALPHA * (logistic(source)(w)[0] - least[0])) for w in centres]
 
     def misses(solve: Callable[..., float], count: int) -> float:
         middle = (found.lower + found.upper)[:count] / 2
         return np.max(np.abs([solve(*case) for case in cases[:count]] / middle - 1))
 
     def loosest(make: Callable[..., Callable[..., float]]) -> Callable[..., float]:
-        return next(s for tol in 0.1 / 2 ** np.arange(16) if misses(s := make(target, tol), 250) < 1e-3)
+        solvers = (make(target, tol) for tol in 0.1 / 2 ** np.arange(16))
+        return next(solve for solve in solvers if misses(solve, SCIPY_COUNT) < 1e-3)
 
-    # The peers solve only the first cases, and their times are scaled up.
-    peers = [
-        ("SciPy SLSQP", loosest(slsqp), 250),
-        ("SciPy L-BFGS-B", loosest(nested), 250),
-        ("CVXPY", conic(target), 10),
-    ]
-    ratios = []
+    peers = [("SciPy SLSQP", loosest(slsqp), SCIPY_COUNT), ("SciPy L-BFGS-B", loosest(nested), SCIPY_COUNT)]
+    with needs(f"CVXPY at {case}"):
+        peers.append(("CVXPY", conic(target), CONIC_COUNT))
+    rates = []
     for name, solve, count in peers:
-        miss, theirs = (
-            misses(solve, count),
-            timed(functools.partial(misses, solve, count), 3) * COUNT / count / CORES,
-        )
-        ratios.append(theirs / ours)
-        print(f"  {name}, one core over {CORES}: {theirs:.2f} s, within {miss:.2%}; ratio {ratios[-1]:.1f}")
-    return min(ratios)
+        miss = "furthest from our value (%)", 100 * misses(solve, count)
+        rates.append(CORES * count / timed(functools.partial(misses, solve, count), PEER_ROUNDS))
+        record(case, name, rates[-1], "values/s", peer=True, accuracy=miss, values=count)
+    return COUNT / ours / max(rates)
 
 
 if __name__ == "__main__":
-    describe_machine()
+    begin(__doc__)
     with threadpool_limits(1):
         ratios = [measure(dim) for dim in (20, 100)]
     print(f"Ratio to the fastest peer, geometric mean: {np.exp(np.mean(np.log(ratios))):.1f}")

@@ -1,6 +1,5 @@
 """`cl-theory compare` from start to finish: the bike study, and tables of 100,000 and 1,000,000 rows."""
 
-import argparse
 import json
 import os
 import subprocess
@@ -12,9 +11,23 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from _report import HERE, QUICK, Record, begin, record, skip
 
 COLUMNS, STAGES, SEEDS = 50, 4, 5
 BIKE = "--label cnt --stage mnth --where yr=0 --order 1,2,3,4,5,6 --features hr:workingday,temp,hum,windspeed"
+SIZES, BLOCK = ((10_000, 100_000), 10_000) if QUICK else ((100_000, 1_000_000), 50_000)
+# The command itself, then a last line with what only its own process can know.
+PROGRAM = f"""
+import json, sys
+sys.path.append({str(HERE)!r})
+from _report import compile_clock, peaks
+from cl_theory._cli import app
+compiling = compile_clock()
+try:
+    app()
+finally:
+    print("\\n" + json.dumps(dict(compile_seconds=compiling(), memory=peaks())))
+"""
 
 
 def write_table(path: Path, rows: int, classes: bool) -> None:
@@ -22,47 +35,46 @@ def write_table(path: Path, rows: int, classes: bool) -> None:
     rng = np.random.default_rng(0)
     laws = np.cumsum(rng.normal(size=(STAGES, COLUMNS - 2)), axis=0) / COLUMNS**0.5
     with path.open("wb") as stream:
-        for block in range(rows // 50_000):
-            x, stage = rng.normal(size=(50_000, COLUMNS - 2)).round(4), rng.integers(STAGES, size=50_000)
+        for block in range(rows // BLOCK):
+            x, stage = rng.normal(size=(BLOCK, COLUMNS - 2)).round(4), rng.integers(STAGES, size=BLOCK)
             y = np.einsum("ij,ij->i", x, laws[stage]) + rng.normal(size=len(x))
             columns = {f"x{i}": column for i, column in enumerate(x.T)}
             table = pa.table({**columns, "stage": stage, "y": y > 0 if classes else y.round(4)})
             pa.csv.write_csv(table, stream, pa.csv.WriteOptions(include_header=block == 0))
 
 
-def command(*arguments: object) -> tuple[float, float]:
-    """The seconds and the peak GiB of one fresh process."""
-    program = [sys.executable, "-c", "from cl_theory._cli import app; app()", "compare", "--json"]
+def command(*arguments: object) -> Record:
+    """The seconds, compiling included, and the peaks of one fresh process."""
+    program = [sys.executable, "-c", PROGRAM, "compare", "--json", *map(str, arguments)]
     start = time.perf_counter()
-    with subprocess.Popen([*program, *map(str, arguments)], stdout=subprocess.PIPE) as process:
-        output = process.stdout.read() if process.stdout else b""
-        usage = os.wait4(process.pid, 0)[2]
+    process = subprocess.run(program, stdout=subprocess.PIPE, check=False)
+    seconds = time.perf_counter() - start
+    if process.returncode:
+        raise RuntimeError(f"cl-theory compare exited with status {process.returncode}.")
+    output, _, measured = process.stdout.rstrip().rpartition(b"\n")
     assert json.loads(output)["verdict"]
-    return time.perf_counter() - start, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return {"name": "cl-theory compare, with compiling", "seconds": seconds, **json.loads(measured)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--classes", action="store_true", help="two classes in place of a regression")
-    classes = parser.parse_args().classes
+    classes = begin(__doc__, classes="two classes in place of a regression").classes
     with tempfile.TemporaryDirectory() as name:
         folder, bike = Path(name), Path(os.environ.get("CL_THEORY_DATA", "."), "bike", "hour.csv")
-        if bike.exists():
+        if not QUICK and not bike.exists():
+            skip("the bike study", f"{bike} is missing; set CL_THEORY_DATA to the folder that holds bike/.")
+        elif not QUICK:
             outputs = "--report", folder / "report.html", "--model", folder / "model.json"
-            seconds, peak = command(bike, *BIKE.split(), "--n", 80, "--n-target", 20, *outputs)
-            print(f"The bike study, with its report and model: {seconds:.1f} s, {peak:.2f} GiB")
+            measured = command(bike, *BIKE.split(), "--n", 80, "--n-target", 20, *outputs)
+            record("The bike study, with its report and model", **measured)
         times = []
-        for rows in (100_000, 1_000_000):
+        for rows in SIZES:
             write_table(folder / "table.csv", rows, classes)
-            seconds, peak = command(
-                folder / "table.csv", "--label", "y", "--stage", "stage", "--seeds", SEEDS
+            measured = command(folder / "table.csv", "--label", "y", "--stage", "stage", "--seeds", SEEDS)
+            times.append(measured["seconds"])
+            case = f"{rows:,} rows × {COLUMNS} columns, {SEEDS} seeds"
+            record(
+                case, throughput=rows / times[-1], unit="rows/s", **measured, time_ratio=times[-1] / times[0]
             )
-            print(
-                f"{rows:,} rows × {COLUMNS} columns, {SEEDS} seeds: {seconds:.1f} s, {peak:.2f} GiB",
-                flush=True,
-            )
-            times.append(seconds)
-        print(f"Ratio: {times[1] / times[0]:.1f}")
 
 
 if __name__ == "__main__":

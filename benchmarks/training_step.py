@@ -1,22 +1,21 @@
 """One step of PGD-10 training at batch 128, against PyTorch; and the memory that training peaks at."""
 
 import functools
-import resource
-import sys
-import time
+import os
 from collections.abc import Callable
 
 import jax
 import numpy as np
 import optax
-from _common import describe_machine
+from _report import QUICK, begin, needs, record, skip, timed
 from flax import nnx
 
 import cl_theory as cl
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device.
 ON_CPU = jax.default_backend() == "cpu"
-STEPS, ROUNDS = (4, 7) if ON_CPU else (500, 5)
+STEPS, ROUNDS = (2 if ON_CPU else 50, 2) if QUICK else (4, 7) if ON_CPU else (500, 5)
 Timed = Callable[[], object]
 
 
@@ -111,43 +110,60 @@ def peer(
     return train
 
 
-def race(title: str, entries: dict[str, tuple[Timed, int]], rounds: int = ROUNDS) -> dict[str, float]:
-    """Median seconds a step, taking turns after one call each to compile."""
+def has_peer() -> bool:
+    with needs("PyTorch"):
+        import torch
+
+        if ON_CPU or (jax.default_backend() == "gpu" and torch.cuda.is_available()):
+            return True
+        skip("PyTorch", f"torch {torch.__version__} cannot use this device.")
+    return False
+
+
+def race(
+    title: str,
+    entries: dict[str, tuple[Timed, int]],
+    unit: str = "steps/s",
+    rounds: int = ROUNDS,
+    cold: dict[str, float] | None = None,
+) -> None:
+    """Median rates, taking turns after one call each to compile. `cold` has the times of earlier ones."""
     times: dict[str, list[float]] = {name: [] for name in entries}
     for _ in range(rounds + 1):
-        for name, (call, steps) in entries.items():
-            start = time.perf_counter()
-            call()
-            times[name].append((time.perf_counter() - start) / steps)
-    seconds = {name: float(np.median(each[1:])) for name, each in times.items()}
-    print(f"\n{title}", *(f"  {name:40} {1000 * value:8.2f} ms" for name, value in seconds.items()), sep="\n")
-    return seconds
+        for name, (call, _steps) in entries.items():
+            times[name].append(timed(call)[0])
+    for name, (_call, steps) in entries.items():
+        first, seconds = (cold or {}).get(name, times[name][0]), float(np.median(times[name][1:]))
+        record(
+            title,
+            name,
+            steps / seconds,
+            unit,
+            peer=name.startswith("PyTorch"),
+            compile_seconds=max(first - seconds, 0),
+            milliseconds=1000 * seconds / steps,
+        )
 
 
 if __name__ == "__main__":
-    describe_machine()
+    options = begin(__doc__, seeds="also set a sweep over four seeds against vmap")
     rng = np.random.default_rng(0)
     x, y = rng.random((ROWS, 28, 28, 1), np.float32), rng.integers(10, size=ROWS)
     data = cl.tasks.Dataset(x, y, x[:8], y[:8], loss="softmax")
     calls = {channels: ours(data, channels) for channels in [(32, 64), (16, 32)]}
-    calls[32, 64]()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"Training on {ROWS:,} images, the process peaked at {peak / 2**30:.2f} GiB")
+    cold = {(32, 64): {"cl-theory": timed(calls[32, 64])[0]}}
+    record(f"Training on {ROWS:,} images", "cl-theory, before PyTorch is loaded")
 
     styles = {
         "PyTorch": (False, False),
         "PyTorch, channels last": (True, False),
         f"PyTorch, channels last, {'torch.compile' if ON_CPU else 'a CUDA graph'}": (True, True),
     }
+    styles = styles if has_peer() else {}
     for channels, call in calls.items():
         peers = {name: (peer(x, y, channels, *style), STEPS) for name, style in styles.items()}
-        seconds = race(f"A step with channels {channels}", {"cl-theory": (call, STEPS)} | peers)
-        print(
-            f"  Ratio to the fastest peer: {min(seconds[name] for name in peers) / seconds['cl-theory']:.2f}"
-        )
-    race(
-        "One gradient with respect to the images",
-        {way: (input_gradient(x, way), STEPS) for way in ("patches", "stock")},
-    )
-    if "--seeds" in sys.argv:
-        race("A step of one of four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS), rounds=1)
+        race(f"Channels {channels}", {"cl-theory": (call, STEPS)} | peers, cold=cold.get(channels))
+    ways = {way: (input_gradient(x, way), STEPS) for way in ("patches", "stock")}
+    race("A gradient with respect to the images", ways, "gradients/s")
+    if options.seeds:
+        race("Four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS), rounds=1)
