@@ -1,0 +1,98 @@
+"""What `store=` adds to the sweep of gaussian_sweep.py; then time and memory at 100,000 and 1,000,000 runs.
+
+The stores are temporary folders, so TMPDIR chooses the disk that is measured.
+"""
+
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from _report import QUICK, Record, begin, compile_clock, needs, peaks, record, timed
+
+with needs():
+    import threadpoolctl  # noqa: F401  The children need it, and only this process can skip.
+
+ROUNDS = 3 if QUICK else 7
+
+
+def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it in a new process. Only those import JAX, so each has the device and its peaks to itself."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def stored(sweep: Callable[..., Any], seeds: int) -> tuple[float, Any]:
+    """Time a sweep into an empty store, without the time to remove it."""
+    with tempfile.TemporaryDirectory() as folder:
+        return timed(lambda: sweep(seeds, store=Path(folder, "store")))
+
+
+def overhead() -> list[Record]:
+    from _common import ON_CPU
+    from gaussian_sweep import LARGE, POINTS, SEEDS, ours
+
+    seeds = SEEDS if ON_CPU else LARGE
+    ways = {"without a store": timed, "with a store": stored}
+    rounds = [{name: way(ours, seeds) for name, way in ways.items()} for _ in range(1 + ROUNDS)]
+    plain, kept = (
+        {
+            "case": f"{seeds:,} seeds × {POINTS} points",
+            "name": name,
+            "throughput": seeds * POINTS / seconds,
+            "unit": "runs/s",
+            "compile_seconds": max(rounds[0][name][0] - seconds, 0),
+            "memory": peaks(),
+            "seconds": seconds,
+        }
+        for name in ways
+        for seconds in [statistics.median(each[name][0] for each in rounds[1:])]
+    )
+    # Each round is its own comparison, so that a drift in the machine's speed cancels.
+    added = [100 * (each["with a store"][0] / each["without a store"][0] - 1) for each in rounds[1:]]
+    difference = abs(rounds[-1]["with a store"][1] - rounds[-1]["without a store"][1]).max()
+    kept |= {"overhead_percent": statistics.median(added), "least": min(added), "most": max(added)}
+    return [plain, kept | {"accuracy": ("change in the mean errors", difference)}]
+
+
+def scale(factor: int) -> Record:
+    from gaussian_sweep import LARGE, build
+
+    import cl_theory as cl
+
+    def sweep(seeds: int, store: Path) -> Any:
+        return cl.sweep(build(1.0, 1.0), seeds=seeds, store=store, progress=False)
+
+    runs, compiling = factor * LARGE, compile_clock()
+    stored(sweep, LARGE // 10)
+    beforehand = compiling()
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, results = timed(sweep, runs, Path(folder, "store"))
+        memory = peaks()  # Before any result is read back.
+        gap = float(results["gap"].max())
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    return {
+        "case": f"{runs:,} runs of two stages",
+        "name": "with a store, in a fresh process",
+        "throughput": runs / seconds,
+        "unit": "runs/s",
+        "compile_seconds": beforehand,
+        "accuracy": ("worst gap", gap),
+        "memory": memory,
+        "seconds": seconds,
+        "of_which_compiling": compiling() - beforehand,  # Zero, unless the chunks grow with the seeds.
+        "MiB_on_disk": size / 2**20,
+    }
+
+
+if __name__ == "__main__":
+    begin(__doc__)
+    for entry in fresh(overhead):
+        record(**entry)
+    record(**(small := fresh(scale, 1)))
+    large = fresh(scale, 10)
+    memory = [entry["memory"]["process_peak_host_bytes"] for entry in (small, large)]
+    record(**large, time_ratio=large["seconds"] / small["seconds"], memory_ratio=memory[1] / memory[0])
