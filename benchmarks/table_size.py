@@ -50,7 +50,7 @@ def command(*arguments: object) -> Record:
     process = subprocess.run(program, stdout=subprocess.PIPE, check=False)
     seconds = time.perf_counter() - start
     if process.returncode:
-        raise RuntimeError(f"cl-theory compare exited with status {process.returncode}.")
+        sys.exit(f"cl-theory compare exited with status {process.returncode}.")
     output, _, measured = process.stdout.rstrip().rpartition(b"\n")
     assert json.loads(output)["verdict"]
     return {"name": "cl-theory compare, with compiling", "seconds": seconds, **json.loads(measured)}
