@@ -17,7 +17,7 @@ lint: .venv/.with-lint
 # torchattacks pins old packages that its attacks never import, so it comes without them.
 bench: .venv/.with-bench
 	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
-	for script in benchmarks/[!_]*.py; do $(BIN)/python $$script || exit; done
+	$(BIN)/python benchmarks/run.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

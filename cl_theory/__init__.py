@@ -8,6 +8,7 @@ from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._diagnosis import diagnose
+from cl_theory._hosts import connect
 from cl_theory._solve import Fit, solve, solve_path
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.descent import Descent
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from cl_theory._compare.from_table import compare_table
     from cl_theory._compare.model import Model
     from cl_theory._compare.study import Study
+    from cl_theory._store.lazy import open_sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,11 +48,13 @@ __all__ = [
     "bounds",
     "compare",
     "compare_table",
+    "connect",
     "data",
     "design",
     "diagnose",
     "experiments",
     "models",
+    "open_sweep",
     "optim",
     "paired_difference",
     "plot",
@@ -66,14 +70,20 @@ __all__ = [
 # These load Flax, Matplotlib, xarray, SciPy or the network stack, so they wait until they are used.
 # `estimators` is not in __all__, because it needs an extra.
 _LAZY_MODULES = ("data", "estimators", "experiments", "models", "plot")
-_LAZY_NAMES = {"compare": "api", "compare_table": "from_table", "Model": "model", "Study": "study"}
+_LAZY_NAMES = {
+    "compare": "_compare.api",
+    "compare_table": "_compare.from_table",
+    "Model": "_compare.model",
+    "Study": "_compare.study",
+    "open_sweep": "_store.lazy",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY_NAMES:
-        return getattr(importlib.import_module(f"{__name__}._compare.{_LAZY_NAMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

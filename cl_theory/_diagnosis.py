@@ -11,7 +11,8 @@ from cl_theory import _checks, bounds
 from cl_theory._assumptions import constant
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
 from cl_theory._statistics import summarize
-from cl_theory._sweep.api import FORMAT_VERSION, sweep
+from cl_theory._sweep.api import sweep
+from cl_theory._sweep.layout import FORMAT_VERSION
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
 from cl_theory.transfer._pointwise import excess_risks, map_runs, root_mean_square
 

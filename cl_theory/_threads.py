@@ -19,13 +19,13 @@ def cores() -> int:
 
 def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:
     """Some of JAX's settings can be set for one thread alone, and other threads would not inherit them."""
-    options = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
-    settings = [(option, option.value) for option in options]
+    known = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
+    settings = [(option, option.value) for option in known]
 
-    def call(*arguments: Any) -> T:
+    def call(*arguments: Any, **options: Any) -> T:
         with contextlib.ExitStack() as stack:
             for option, value in settings:
                 stack.enter_context(option(value))
-            return function(*arguments)
+            return function(*arguments, **options)
 
     return call

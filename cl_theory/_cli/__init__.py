@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import cl_theory as cl
-from cl_theory._cli import experiments, tables
+from cl_theory._cli import experiments, sweeps, tables
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -27,5 +27,7 @@ def main(
 
 for command in (tables.compare, tables.predict, tables.update):
     app.command(rich_help_panel="Your own table")(command)
+for action in (sweeps.sweep, sweeps.show):
+    app.command(rich_help_panel="Sweeps")(action)
 for experiment in (experiments.gaussian, experiments.rotated_mnist, experiments.adversarial_mnist):
     app.command(rich_help_panel="Experiments")(experiment)

@@ -24,6 +24,6 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError) as error:
         say("Error: " + " ".join([str(error), *getattr(error, "__notes__", [])]), "red")
         raise typer.Exit(1) from None
-    except MemoryError:
-        say("Error: The memory ran out. Use fewer rows or features.", "red")
+    except MemoryError as error:
+        say(f"Error: The memory ran out. {str(error) or 'Use fewer rows or features.'}", "red")
         raise typer.Exit(1) from None

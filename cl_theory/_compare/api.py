@@ -1,26 +1,24 @@
 """`compare`: from a stage's arrays to a study."""
 
-import platform
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-import cl_theory
 from cl_theory import _checks
 from cl_theory._compare import wording
 from cl_theory._compare.arms import DECAYS, MAX_CURVATURE_SIZE, RIDGES, SCALES, Trained
 from cl_theory._compare.arrays import check_features, check_labels
 from cl_theory._compare.draws import Data, check_size, plan_sizes
 from cl_theory._compare.evidence import Estimate
-from cl_theory._compare.features import Features, float_type
+from cl_theory._compare.features import Features
 from cl_theory._compare.labels import read_labels
 from cl_theory._compare.leaks import find_leaks
 from cl_theory._compare.measure import measure
 from cl_theory._compare.study import StageFacts, Study
 from cl_theory._progress import progress_bar
 from cl_theory._sweep.grid import read_seeds
+from cl_theory._versions import versions
 
 MAX_SEEDS = 10_000
 _USUAL_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 5, 500_000
@@ -139,7 +137,7 @@ def run_study(
         "standardize": bool(data.standardize),
         "level": float(level),
         "candidates": {"scale": list(SCALES), "decay": list(DECAYS), "ridge": list(RIDGES)},
-        "versions": _versions(),
+        "versions": versions(),
     }
     return Study(
         verdict=wording.verdict_of(difference("curriculum", "target_only")),
@@ -182,14 +180,3 @@ def _uncertified(results: dict[str, list[Trained]]) -> list[str]:
     return [
         f"On some seeds a solver stopped short of its tolerance: {counts}. Look for extreme values."
     ] * bool(counts)
-
-
-def _versions() -> dict[str, str]:
-    return {
-        "cl-theory": cl_theory.__version__,
-        "jax": jax.__version__,
-        "numpy": np.__version__,
-        "python": platform.python_version(),
-        "device": jax.devices()[0].device_kind,
-        "precision": float_type().name,
-    }

@@ -1,6 +1,7 @@
 """`sweep`: from a builder and a grid to a labelled Dataset."""
 
-import math
+import hashlib
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,20 +9,18 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from cl_theory import _checks, _weights
+from cl_theory import _checks, _hosts
 from cl_theory._curriculum.stage import Curriculum
-from cl_theory._curriculum.step import Outcome
 from cl_theory._solvers.base import Solver
-from cl_theory._sweep.execute import default_chunk_size, execute
-from cl_theory._sweep.grid import build_points, read_axes, read_seeds
-from cl_theory._sweep.plan import make_plan
+from cl_theory._sweep.execute import execute
+from cl_theory._sweep.experiment import Experiment, make_experiment
+from cl_theory._sweep.grid import read_seeds
+from cl_theory._sweep.layout import Arrays
 from cl_theory._weights import Params
-from cl_theory.tasks._base import params_like
 
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 1
 MAX_RESULT_BYTES = 16 << 30
 # A sweep repeats each program many times, so it accepts less padding than a single run does.
 _WASTE = 1.5
@@ -36,6 +35,7 @@ def sweep(
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: int | Iterable[int] = 256,
     *,
+    store: str | os.PathLike[str] | None = None,
     solver: Solver | None = None,
     init: Params | None = None,
     keep_params: bool = False,
@@ -47,16 +47,22 @@ def sweep(
     Seed s is `cl.run` with `jax.random.key(s)`, to the solver's tolerance. So all points see the same
     draws, and a seed's result does not depend on the chunk size or on the other seeds.
 
+    The seeds are shared among all devices, and among all processes after `cl.connect` or
+    `jax.distributed.initialize`. Every process must then make the same call, and each gets all the results.
+
     Args:
         build: Takes one keyword for each axis and returns a Curriculum. It gets plain Python values, so
             it may branch on them and set n or the number of stages. With no grid, pass a Curriculum.
         grid: The values along each axis.
         seeds: A count, for the seeds 0, 1, …, or the seeds themselves.
+        store: A folder that keeps finished seeds. The same call again computes only what is missing, and
+            one with other settings is refused. Large results then come back lazily.
         solver: As in `cl.run`.
         init: As in `cl.run`.
         keep_params: Also return each stage's parameters, as `params`. A pytree's are laid end to end,
             as by `jax.flatten_util.ravel_pytree`.
-        chunk_size: Seeds vectorised together. None fits the cache and the memory.
+        chunk_size: Seeds vectorised together on each device. None fits a CPU's cache or an accelerator's
+            memory. It is halved if the memory runs out.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
 
     Returns:
@@ -70,7 +76,29 @@ def sweep(
         >>> dict(cl.sweep(build, grid={"mu": [0.1, 1.0]}, seeds=8)["error"].sizes)
         {'mu': 2, 'seed': 8, 'stage': 1}
     """
-    results, failed = run_sweep(build, grid, seeds, solver, init, keep_params, chunk_size, progress, _WASTE)
+
+    def prepare() -> tuple[np.ndarray, Experiment]:
+        if chunk_size is not None:
+            _checks.whole("chunk_size", chunk_size, 1)
+        if not isinstance(store, str | os.PathLike | None):
+            raise ValueError(f"store is {store!r}. Pass the path of a folder.")
+        return read_seeds(seeds), make_experiment(build, grid, solver, init, keep_params, _WASTE)
+
+    chosen, experiment = _hosts.together(prepare)
+    digests = experiment.digests() if store is not None or jax.process_count() > 1 else {}
+    if jax.process_count() > 1:
+        _check_all_agree(repr((digests, store is None)).encode() + chosen.tobytes())
+    if store is None:
+        arrays = _hosts.together(lambda: compute(experiment, _hosts.own_share(chosen), chunk_size, progress))
+        arrays = {name: _hosts.joined_shares(array, len(chosen), axis=1) for name, array in arrays.items()}
+        results, failed = (
+            labelled(experiment, chosen, arrays),
+            experiment.plan.failures(arrays["converged"]).sum(),
+        )
+    else:
+        from cl_theory._sweep.durable import sweep_into_store  # It loads xarray.
+
+        results, failed = sweep_into_store(experiment, digests, chosen, store, chunk_size, progress)
     if failed:
         warnings.warn(
             f"{failed:,} of {results['converged'].size:,} stages did not converge; `converged` marks them. "
@@ -81,72 +109,37 @@ def sweep(
     return results
 
 
-def run_sweep(
-    build: Any,
-    grid: Any,
-    seeds: Any,
-    solver: Solver | None,
-    init: Any,
-    keep_params: bool,
-    chunk_size: int | None,
-    progress: bool | None,
-    waste: float,
-) -> tuple["xr.Dataset", int]:
-    """The results, and the number of stages that failed."""
-    # Imported here to keep `import cl_theory` light.
-    import xarray as xr
+def compute(
+    experiment: Experiment, seeds: np.ndarray, chunk_size: int | None, progress: bool | None
+) -> Arrays:
+    """These seeds' results, in memory and from this process alone."""
+    from cl_theory._progress import progress_bar  # Imported here to keep `import cl_theory` light.
 
-    from cl_theory._progress import progress_bar
-
-    axes, seed_values = read_axes(grid), read_seeds(seeds)
-    if chunk_size is not None:
-        chunk_size = min(_checks.whole("chunk_size", chunk_size, 1), len(seed_values))
-    curricula = build_points(build, axes)
-    plan = make_plan(curricula, solver, waste, init)
-
-    sizes = {name: len(axis.values) for name, axis in axes.items()}
-    shape = (math.prod(sizes.values()), len(seed_values), len(plan.levels))
-    results = _allocate(shape, {_stored_like(params_like(task)) for task in plan.roots}, keep_params)
-    with progress_bar("Sweeping", len(seed_values) * len(plan.jobs()), progress) as advance:
-        execute(plan, seed_values, chunk_size or default_chunk_size(plan), results, advance)
-
-    failed = 0
-    for point, curriculum in enumerate(curricula):
-        failed += int(np.count_nonzero(~results["converged"][point, :, : len(curriculum)]))
-        for array in results.values():
-            array[point, :, len(curriculum) :] = array[point, :, len(curriculum) - 1, None]
-
-    dims = (*axes, "seed", "stage", "feature", "output")
-    shaped = {name: array.reshape(*sizes.values(), *array.shape[1:]) for name, array in results.items()}
-    labels = {name: (name, axis.labels) for name, axis in axes.items()}
-    dataset = xr.Dataset(
-        {name: (dims[: array.ndim], array) for name, array in shaped.items()},
-        coords={**labels, "seed": seed_values, "stage": np.arange(len(plan.levels))},
-        attrs={"format_version": FORMAT_VERSION},
-    )
-    return dataset, failed
-
-
-def _stored_like(like: Params) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(
-        like.shape if _weights.is_array(like) else (_weights.count(like),), _weights.float_type(like)
-    )
-
-
-def _allocate(shape: tuple[int, ...], params: set[Any], keep_params: bool) -> dict[str, np.ndarray]:
-    dtype = np.result_type(*(like.dtype for like in params))
-    layout: dict[str, Any] = dict.fromkeys(Outcome._fields[1:], (shape, dtype))
-    layout["converged"] = shape, np.dtype(bool)
-    if keep_params:
-        if len(params) > 1:
-            raise ValueError(
-                "The parameters' shape varies over the grid. Leave keep_params off, or split it."
-            )
-        layout["params"] = shape + params.pop().shape, dtype
-    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
-    if size > MAX_RESULT_BYTES:
+    if (size := experiment.layout.bytes_a_seed * len(seeds) * jax.process_count()) > MAX_RESULT_BYTES:
         raise ValueError(
-            f"The results would take {size / 2**30:,.0f} GiB, and the limit is {MAX_RESULT_BYTES >> 30}. "
-            "Sweep ranges of seeds one at a time, with seeds=range(start, stop)."
+            f"The results would take {size / 2**30:,.0f} GiB, and the limit in memory is "
+            f"{MAX_RESULT_BYTES >> 30}. Pass store=, a folder to keep them in."
         )
-    return {name: np.empty(*spec) for name, spec in layout.items()}
+    results = experiment.layout.empty(len(seeds))
+
+    def deliver(positions: range, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            results[name][:, positions.start : positions.stop] = array
+
+    with progress_bar("Sweeping", len(seeds), progress) as advance:
+        execute(experiment.plan, experiment.layout, seeds, chunk_size, deliver, advance)
+    return results
+
+
+def labelled(experiment: Experiment, seeds: np.ndarray, arrays: Arrays) -> "xr.Dataset":
+    layout = experiment.layout
+    return layout.dataset(seeds, {name: a.reshape(*layout.grid, *a.shape[1:]) for name, a in arrays.items()})
+
+
+def _check_all_agree(description: bytes) -> None:
+    digests = _hosts.gather(np.frombuffer(hashlib.sha256(description).digest(), np.uint8))
+    if (other := (digests != digests[0]).any(axis=1)).any():
+        raise ValueError(
+            f"Process {other.argmax()} was given another sweep than process 0. Give every process the same "
+            "grid, seeds, data and store."
+        )

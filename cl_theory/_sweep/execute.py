@@ -11,30 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cl_theory import _weights
-from cl_theory._curriculum.anchors import curvature_size
+from cl_theory import _devices
 from cl_theory._curriculum.step import Outcome, Step, first_anchor
+from cl_theory._devices import Devices
 from cl_theory._pytree import Stack
+from cl_theory._sweep.chunks import Chunks, default_chunk_size
+from cl_theory._sweep.layout import Arrays, Layout
 from cl_theory._sweep.plan import Job, Plan
 from cl_theory._threads import cores, with_this_threads_settings
 from cl_theory._weights import Params
-from cl_theory.tasks import Dataset, Task
-from cl_theory.tasks._base import input_size, params_like
+from cl_theory.tasks import Task
 
-_CACHE_BYTES = 4 << 20  # One chunk's examples, which a solver reads many times.
-_MEMORY_BYTES = 128 << 20  # One chunk's largest temporary array.
-_MAX_CPU_CHUNK, _MAX_ACCELERATOR_CHUNK = 64, 1024
-_MAX_NETWORK_CHUNK = 8  # On an accelerator. A network's activations cannot be sized from outside.
+# The three programs of a sweep. Each takes what all runs have in common, and then what differs by seed.
 
 
-@jax.jit
-def _start(task: Task, init: Params | None, seeds: Array) -> tuple[Array, Params]:
+def start(common: tuple[Task, Params | None], seeds: Array) -> tuple[Array, Params]:
     keys = jax.vmap(jax.random.key)(seeds)
-    return keys, jax.vmap(first_anchor, (None, None, 0))(task, init, keys)
+    return keys, jax.vmap(first_anchor, (None, None, 0))(*common, keys)
 
 
-@jax.jit
-def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
+def draw(common: tuple[Stack[Step], int], keys: Array) -> list[Any]:
+    sources, position = common
     # The keys are not batched over tasks, so vmap draws the random numbers once for all of them.
     samples = jax.vmap(lambda i: jax.vmap(sources.at(i).draw, (0, None))(keys, position))(
         jnp.arange(sources.size)
@@ -42,84 +39,60 @@ def _draw(sources: Stack[Step], keys: Array, position: int) -> list[Any]:
     return [jax.tree.map(lambda stacked, i=i: stacked[i], samples) for i in range(sources.size)]
 
 
-@jax.jit
-def _train(step: Step, samples: Any, before: Any, keys: Array, position: int) -> tuple[Outcome, Array | None]:
-    def train(run: Any) -> tuple[Outcome, Array | None]:
+def train(common: tuple[Step, int], runs: tuple[Any, Any, Array]) -> tuple[Outcome, Array | None]:
+    step, position = common
+
+    def one(run: Any) -> tuple[Outcome, Array | None]:
         sample, (previous, curvature), key = run
         return step.train(sample, previous, curvature, key, position)
 
-    return step.each(train, (samples, before, keys))
-
-
-def default_chunk_size(plan: Plan) -> int:
-    """A size that follows the experiment but not the number of seeds, so that it cannot move a result."""
-    on_cpu = jax.default_backend() == "cpu"
-    most = _MAX_CPU_CHUNK if on_cpu else _MAX_ACCELERATOR_CHUNK
-    for job in plan.jobs():
-        task, rows = job.step.task, job.step.capacity
-        like, inputs = params_like(task), input_size(task)
-        width = _weights.float_type(like).itemsize
-        scored = len(task.x_test) if isinstance(task, Dataset) else 0
-        outputs = np.size(job.step.mu) * _weights.count(like) // inputs
-        examples = max(rows * inputs * width, 1)
-        most = min(most, _MEMORY_BYTES // max(examples, max(rows, scored, inputs) * outputs * width))
-        if job.step.remembers:
-            most = min(
-                most, _MEMORY_BYTES // (np.size(job.step.mu) * (curvature_size(task) or 1) ** 2 * width)
-            )
-        if on_cpu:
-            most = min(most, _CACHE_BYTES // examples)
-        if not _weights.is_array(like):
-            most = min(most, 1 if on_cpu else _MAX_NETWORK_CHUNK)
-    # A power of two lets experiments of similar size share compiled programs.
-    return 1 << (int(max(most, 1)).bit_length() - 1)
-
-
-def _run_chunk(plan: Plan, seeds: np.ndarray) -> Iterator[tuple[Job, int, Outcome]]:
-    starts = [_start(task, plan.init, seeds) for task in plan.roots]
-    keys, anchors = (
-        starts[0][0],
-        {number: (jax.device_get(start[1]), None) for number, start in enumerate(starts)},
-    )
-    for position, level in enumerate(plan.levels):
-        solutions: dict[int, Any] = {}
-        for draw in level:
-            for sample, jobs in zip(_draw(draw.sources, keys, position), draw.jobs, strict=True):
-                for job in jobs:
-                    trained = _train(job.step, sample, anchors[job.anchor], keys, position)
-                    outcome, curvature = jax.device_get(trained)
-                    for column in range(job.columns.max() + 1):
-                        pick = operator.itemgetter(np.s_[:, column])
-                        solutions[job.first + column] = jax.tree.map(pick, (outcome.params, curvature))
-                    yield job, position, outcome
-        anchors = solutions
+    return step.each(one, runs)
 
 
 def execute(
     plan: Plan,
+    layout: Layout,
     seeds: np.ndarray,
-    chunk_size: int,
-    results: dict[str, np.ndarray],
-    advance: Callable[[int], None],
+    chunk_size: int | None,
+    deliver: Callable[[range, Arrays], None],
+    advance: Callable[[float], None],
 ) -> None:
-    """Fill in `results`, each of shape (points, seeds, stages, ...), and tell `advance` of each job done."""
-    starts = iter(range(0, len(seeds), chunk_size))
-    lock, stop = threading.Lock(), threading.Event()
+    """Hand each chunk's positions and results to `deliver`, and tell `advance` of the seeds done."""
+    devices, stop = _devices.local_devices(), threading.Event()
+    if chunk_size is None:
+        chunk_size = default_chunk_size(plan, layout, len(seeds), devices)
+    else:
+        chunk_size = max(min(int(chunk_size), -(-len(seeds) // len(devices))), 1)
+    chunks, jobs = Chunks(len(seeds), chunk_size, len(devices)), len(plan.jobs())
+    replicate = _devices.replicator(devices)
+
+    def run(function: Any, common: Any, runs: Any) -> Any:
+        return _devices.sharded(function, devices)(replicate(common), runs)
 
     def next_chunk() -> bool:
-        with lock:
-            start = next(starts, None)
-        if start is None:
+        if stop.is_set() or (taken := chunks.take()) is None:
             return False
-        real = seeds[start : start + chunk_size]
+        positions, length = taken
+        results, count, done = layout.empty(len(positions)), len(positions), 0
         # The last chunk is filled up, so that every seed runs through the same compiled programs.
-        for job, position, outcome in _run_chunk(plan, np.resize(real, chunk_size).astype(np.uint32)):
-            for name, array in results.items():
-                values = _joined(getattr(outcome, name))[: len(real), job.columns]
-                array[job.points, start : start + len(real), position] = values.swapaxes(0, 1)
-            advance(len(real))
-            if stop.is_set():
-                return False
+        filled = np.resize(seeds[positions.start : positions.stop], length).astype(np.uint32)
+        try:
+            for job, position, outcome in _outcomes(plan, filled, run):
+                for name, array in results.items():
+                    values = _joined(getattr(outcome, name))[:count, job.columns]
+                    array[job.points, :, position] = values.swapaxes(0, 1)
+                done += 1
+                advance(count / jobs)
+                if stop.is_set() and done < jobs:
+                    return False
+        except Exception as error:
+            if not _devices.is_out_of_memory(error):
+                raise
+            advance(-done * count / jobs)
+            chunks.halve(positions, length)
+            return True
+        _repeat_last_stages(plan, results)
+        deliver(positions, results)
         return True
 
     @with_this_threads_settings
@@ -127,14 +100,30 @@ def execute(
         while next_chunk():
             pass
 
-    next_chunk()  # Alone, so that each program is compiled once.
-    threads = _thread_count(plan)
+    threads = _thread_count(plan, devices)
     with ThreadPoolExecutor(threads) as pool:
         try:
             for future in wait([pool.submit(work) for _ in range(threads)], return_when=FIRST_EXCEPTION).done:
                 future.result()
         finally:
             stop.set()
+
+
+def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterator[tuple[Job, int, Outcome]]:
+    starts = [run(start, (task, plan.init), seeds) for task in plan.roots]
+    keys, anchors = starts[0][0], {i: (jax.device_get(params), None) for i, (_, params) in enumerate(starts)}
+    for position, level in enumerate(plan.levels):
+        solutions: dict[int, Any] = {}
+        for sources, users in level:
+            for sample, jobs in zip(run(draw, (sources, position), keys), users, strict=True):
+                for job in jobs:
+                    trained = run(train, (job.step, position), (sample, anchors[job.anchor], keys))
+                    outcome, curvature = jax.device_get(trained)
+                    for column in range(job.columns.max() + 1):
+                        pick = operator.itemgetter(np.s_[:, column])
+                        solutions[job.first + column] = jax.tree.map(pick, (outcome.params, curvature))
+                    yield job, position, outcome
+        anchors = solutions
 
 
 def _joined(field: Any) -> np.ndarray:
@@ -144,13 +133,20 @@ def _joined(field: Any) -> np.ndarray:
     return np.concatenate([leaf.reshape(*leaf.shape[:2], -1) for leaf in jax.tree.leaves(field)], axis=2)
 
 
-def _thread_count(plan: Plan) -> int:
+def _repeat_last_stages(plan: Plan, results: Arrays) -> None:
+    for position in range(plan.lengths.min(), len(plan.levels)):
+        ended = plan.lengths <= position
+        for array in results.values():
+            array[ended, :, position] = array[ended, :, position - 1]
+
+
+def _thread_count(plan: Plan, devices: Devices) -> int:
     """XLA spreads one program of small steps poorly over a CPU's cores, so each core runs its own chunks."""
-    if jax.default_backend() != "cpu":
+    if not _devices.on_cpu(devices):
         return 2
     # A user's own task or solver may call LAPACK in batches, which needs a thread to spare: see _linalg.
     kinds = {
         type(part) for job in plan.jobs() for part in (job.step.task, job.step.solver) if part is not None
     }
     foreign = any(not kind.__module__.startswith("cl_theory.") for kind in kinds)
-    return max(cores() - foreign, 1)
+    return max((cores() - foreign) // len(devices), 1)

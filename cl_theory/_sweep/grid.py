@@ -65,7 +65,11 @@ def _label(value: Any) -> Any:
 def read_seeds(seeds: int | Iterable[int]) -> np.ndarray:
     if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
         return np.arange(_checks.whole("seeds", seeds, 1, MAX_SEEDS))
-    chosen = np.array(list(itertools.islice(seeds, MAX_SEEDS + 1)))
+    if isinstance(seeds, range):
+        _checks.whole("The number of seeds", len(seeds[: MAX_SEEDS + 1]), 1, MAX_SEEDS)
+        chosen = np.arange(seeds.start, seeds.stop, seeds.step)
+    else:
+        chosen = np.array(list(itertools.islice(seeds, MAX_SEEDS + 1)))
     whole = chosen.ndim == 1 and chosen.dtype.kind in "iu" and chosen.size > 0
     if not whole or chosen.min() < 0 or chosen.max() >= 2**32 or len(np.unique(chosen)) < len(chosen):
         raise ValueError("seeds must be a count, or distinct whole numbers from 0 to 2³² − 1.")
@@ -90,7 +94,8 @@ def build_points(build: Callable[..., Curriculum] | Curriculum, axes: dict[str, 
         try:
             curriculum = make(**point)
         except ValueError as error:
-            error.add_note(f"This was at the grid point {point}.")
+            if point:
+                error.add_note(f"This was at the grid point {point}.")
             raise
         if not isinstance(curriculum, Curriculum):
             raise ValueError(f"build returned a {type(curriculum).__name__}. Return cl.Curriculum(stages).")

@@ -44,14 +44,20 @@ class Draw(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The tasks that give the first anchors unless `init` does, and the draws of each stage."""
+    """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length."""
 
     roots: list[Task]
     levels: list[list[Draw]]
     init: Any
+    lengths: np.ndarray
 
     def jobs(self) -> list[Job]:
         return [job for level in self.levels for draw in level for jobs in draw.jobs for job in jobs]
+
+    def failures(self, converged: np.ndarray) -> np.ndarray:
+        """For each seed, the stages that failed. The repeats after a short curriculum's end do not count."""
+        real = np.arange(len(self.levels)) < self.lengths[:, None, None]
+        return np.sum(real & ~converged, axis=(0, 2))
 
 
 def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: float, init: Any = None) -> Plan:
@@ -74,7 +80,7 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: flo
         levels.append(level)
     for task in roots.values():
         init = None if init is None else check_params("init", init, [task])
-    plan = Plan(list(roots.values()), levels, init)
+    plan = Plan(list(roots.values()), levels, init, np.array(list(map(len, curricula))))
     _share_path_lengths(plan.jobs())
     return plan
 

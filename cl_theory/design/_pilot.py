@@ -13,7 +13,8 @@ from cl_theory import _checks
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
 from cl_theory._pytree import assign
 from cl_theory._solvers.base import Solver
-from cl_theory._sweep.api import run_sweep
+from cl_theory._sweep.api import compute, labelled
+from cl_theory._sweep.experiment import make_experiment
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._base import innermost, with_innermost
 from cl_theory.tasks._dataset import split_rows
@@ -27,9 +28,9 @@ def pilot_sweep(
     build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: Solver | None = None
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
-    chosen = range(_FIRST_SEED, _FIRST_SEED + _checks.whole("seeds", seeds, 1, 1_000_000))
-    results, _ = run_sweep(build, grid, chosen, solver, None, keep_params, None, progress=None, waste=8.0)
-    return results
+    chosen = _FIRST_SEED + np.arange(_checks.whole("seeds", seeds, 1, 1_000_000))
+    experiment = make_experiment(build, grid, solver, None, keep_params, waste=8.0)
+    return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 
 def for_validation(curriculum: Curriculum) -> Curriculum:

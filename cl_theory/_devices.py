@@ -1,0 +1,68 @@
+"""Spreading independent runs over this process's devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Devices = tuple[Any, ...]
+_RUNS = "runs"
+_ASSUMED_MEMORY = 8 << 30
+
+
+def local_devices() -> Devices:
+    """All of them, unless `jax.default_device` names one."""
+    default = jax.default_device.value
+    if default is None or isinstance(default, str):
+        return tuple(jax.local_devices(backend=default))
+    return (default,)
+
+
+def on_cpu(devices: Devices) -> bool:
+    return bool(devices[0].platform == "cpu")
+
+
+def memory(devices: Devices) -> int:
+    """The bytes that JAX may use on the smallest accelerator."""
+    return min(int((device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)) for device in devices)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    told = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+    return isinstance(error, MemoryError) or (told and isinstance(error, RuntimeError | ValueError))
+
+
+@functools.lru_cache(maxsize=256)
+def sharded(function: Callable[..., Any], devices: Devices) -> Callable[[Any, Any], Any]:
+    """Compile `function(common, runs)`, with the first axis of `runs` and of the results cut across devices.
+
+    Each device runs the whole function on its share, so loops end when its own runs do, and no device
+    waits for or talks to another.
+    """
+    if len(devices) == 1:
+        return jax.jit(function)
+    specs, mesh = (PartitionSpec(), PartitionSpec(_RUNS)), _mesh(devices)
+    each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
+    return jax.jit(each, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+
+
+def replicator(devices: Devices) -> Callable[[Any], Any]:
+    """A function that puts a pytree's tables on every device, each once however often it is met."""
+    where = NamedSharding(_mesh(devices), PartitionSpec())
+    placed: dict[int, tuple[Any, Any]] = {}
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        if id(leaf) not in placed:
+            placed[id(leaf)] = leaf, jax.device_put(leaf, where)  # Holding the leaf keeps its id its own.
+        return placed[id(leaf)][1]
+
+    return (lambda tree: tree) if len(devices) == 1 else functools.partial(jax.tree.map, place)
+
+
+def _mesh(devices: Devices) -> Mesh:
+    return Mesh(np.array(devices), (_RUNS,), axis_types=(jax.sharding.AxisType.Auto,))

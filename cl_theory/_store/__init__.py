@@ -1,0 +1,1 @@
+"""A sweep on disk. docs/stores.md describes the format."""

@@ -1,0 +1,131 @@
+"""The files of a store that say which experiment it holds, and which seeds were asked for."""
+
+import contextlib
+import datetime
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from cl_theory._files import atomic_write
+from cl_theory._store.chunk_file import FORMAT_VERSION, DamagedError, checksum
+from cl_theory._store.fingerprint import plain_repr
+from cl_theory._sweep.layout import Layout
+from cl_theory._versions import versions
+
+FORMAT, NAME, JOBS = "cl-theory sweep", "sweep.json", "jobs"
+Manifest = dict[str, Any]
+
+
+def describe(layout: Layout, digests: dict[str, str], settings: dict[str, Any]) -> Manifest:
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "experiment": checksum(json.dumps(digests, sort_keys=True).encode()),
+        "digests": digests,
+        "axes": [
+            {"name": name, "dtype": str(labels.dtype), "labels": list(map(_storable, labels.tolist()))}
+            for name, labels in layout.axes.items()
+        ],
+        "variables": {
+            name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in layout.variables.items()
+        },
+        "settings": settings,
+    }
+
+
+def layout_of(manifest: Manifest) -> Layout:
+    def labels(axis: dict[str, Any]) -> np.ndarray:
+        if axis["dtype"] == "object":
+            return np.fromiter(map(_restored, axis["labels"]), object, len(axis["labels"]))
+        return np.array(axis["labels"], axis["dtype"])
+
+    variables = {name: (each["dtype"], tuple(each["shape"])) for name, each in manifest["variables"].items()}
+    return Layout({axis["name"]: labels(axis) for axis in manifest["axes"]}, variables)
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    if not path.is_file():
+        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+        raise ValueError(
+            f"{folder} is not a sweep's store: {cause}. Give the folder that was the sweep's store."
+        )
+    damaged = DamagedError(
+        f"{path} is damaged, or is not a store's. Run the sweep that wrote the store again, which repairs "
+        "it, or choose another folder."
+    )
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = manifest["format_version"] if manifest["format"] == FORMAT else None
+        if version == FORMAT_VERSION:
+            layout_of(manifest)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise damaged from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"The store {folder} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade cl-theory."
+        )
+    if version != FORMAT_VERSION or not {"experiment", "digests"} <= manifest.keys():
+        raise damaged
+    return manifest
+
+
+def write(folder: Path, manifest: Manifest, replace: bool) -> None:
+    """Unless `replace`, the first of two jobs that start together wins, and the other finds its file."""
+    draft = folder / f".{NAME}.{uuid.uuid4().hex}.partial"
+    atomic_write(draft, json.dumps(manifest, indent=1).encode() + b"\n")
+    try:
+        if replace:
+            draft.replace(folder / NAME)
+        else:
+            os.link(draft, folder / NAME)
+    except FileExistsError:
+        pass
+    except OSError:  # No hard links here. Chunks name their experiment, so even a lost race mixes nothing.
+        if not (folder / NAME).exists():
+            draft.replace(folder / NAME)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def note_job(folder: Path, seeds: np.ndarray) -> None:
+    """Each job has a file of its own, so that none overwrites another's."""
+    ordered, now = np.sort(seeds), datetime.datetime.now(datetime.UTC)
+    breaks = np.flatnonzero(np.diff(ordered) > 1)
+    ranges = np.column_stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]].astype(np.int64) + 1])
+    job = {
+        "format_version": FORMAT_VERSION,
+        "started": now.isoformat(timespec="seconds"),
+        "seeds": ranges.tolist(),
+    }
+    job |= {"processes": jax.process_count(), "devices": jax.device_count(), "versions": versions()}
+    (folder / JOBS).mkdir(exist_ok=True)
+    atomic_write(
+        folder / JOBS / f"{now:%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}.json", json.dumps(job).encode()
+    )
+
+
+def jobs(folder: Path) -> list[dict[str, Any]]:
+    """Oldest first. No result depends on them, so a damaged one is passed over."""
+    found = []
+    for path in sorted((folder / JOBS).glob("[!.]*.json")):
+        with contextlib.suppress(ValueError):
+            job = json.loads(path.read_bytes())
+            found += [job] * (isinstance(job, dict) and {"seeds", "versions", "started"} <= job.keys())
+    return found
+
+
+def _storable(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return list(map(_storable, label))
+    return label if isinstance(label, int | float | str | None) else plain_repr(label)
+
+
+def _restored(label: Any) -> Any:
+    return tuple(map(_restored, label)) if isinstance(label, list) else label

@@ -1,0 +1,61 @@
+"""A sweep's checked settings: everything that decides a seed's results."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+from cl_theory._curriculum.stage import Curriculum
+from cl_theory._solvers.base import Solver
+from cl_theory._solvers.exact import Exact
+from cl_theory._store.fingerprint import fingerprint, plain_repr
+from cl_theory._sweep.grid import build_points, read_axes
+from cl_theory._sweep.layout import Layout, make_layout
+from cl_theory._sweep.plan import Plan, make_plan
+
+_LONGEST_TEXT = 2000
+
+
+class Experiment(NamedTuple):
+    curricula: list[Curriculum]
+    solver: Solver
+    plan: Plan
+    layout: Layout
+
+    def digests(self) -> dict[str, str]:
+        return fingerprint(
+            {
+                "grid": [(name, labels.tolist()) for name, labels in self.layout.axes.items()],
+                "curricula": self.curricula,
+                "solver": self.solver,
+                "init": jax.tree.leaves(self.plan.init),
+                "variables": (self.layout.variables["error"][0], "params" in self.layout.variables),
+                "random": (jax.default_prng_impl.value, jax.threefry_partitionable.value),
+            }
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """For people to read. The digests are what is compared."""
+        stages = [
+            {field.name: _text(getattr(stage, field.name)) for field in dataclasses.fields(stage)}
+            for stage in self.curricula[0]
+        ]
+        return {
+            "stages_at_first_point": stages,
+            "solver": _text(self.solver),
+            "init": self.plan.init is not None,
+        }
+
+
+def make_experiment(
+    build: Any, grid: Any, solver: Solver | None, init: Any, keep_params: bool, waste: float
+) -> Experiment:
+    axes, solver = read_axes(grid), Exact() if solver is None else solver
+    curricula = build_points(build, axes)
+    plan = make_plan(curricula, solver, waste, init)
+    labels = {name: axis.labels for name, axis in axes.items()}
+    return Experiment(curricula, solver, plan, make_layout(labels, plan.roots, len(plan.levels), keep_params))
+
+
+def _text(value: Any) -> str:
+    return plain_repr(value)[:_LONGEST_TEXT]

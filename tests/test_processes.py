@@ -1,0 +1,237 @@
+"""Sweeps in real processes: on several devices, on several hosts over loopback, and killed."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import xarray as xr
+
+import cl_theory as cl
+from cl_theory._experiment_file import ExperimentFile
+
+KILLS = int(os.environ.get("CL_THEORY_KILLS", "3"))
+ENDLESS = 10**6
+FILE = """
+chunk_size = 4
+keep_params = true
+[grid]
+mu = [0.1, 1.0]
+[[stages]]
+task = { kind = "GaussianMixture", dim = 5, margin = 2.0 }
+n = 20
+mu = "$mu"
+[[stages]]
+task = { kind = "GaussianMixture", dim = 5, margin = 1.0 }
+n = 20
+mu = "$mu"
+"""
+STUDY = """
+import numpy as np
+x = np.random.default_rng(0).normal(size=(70, 4))
+y = x.sum(axis=1) + np.sin(np.arange(70))
+study = cl.compare([(x[:40], y[:40]), (x[40:], y[40:])], seeds=5)
+"""
+
+
+class Lab:
+    """Starts processes on the CPU, with one cache of compiled programs."""
+
+    def __init__(self, folder, text):
+        self.file, self.cache, self.started = folder / "sweep.toml", folder / "cache", []
+        self.file.write_text(text)
+
+    def python(self, code, *arguments, devices=1):
+        env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+        env |= {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        }
+        # A shell that runs the tests in the background makes its children ignore Ctrl-C.
+        code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + code
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        self.started.append(
+            subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        )
+        return self.started[-1]
+
+    def sweep(self, store, seeds, *options, devices=1):
+        arguments = "sweep", self.file, "--store", store, "--seeds", seeds, "--cache", self.cache, *options
+        return self.python("from cl_theory._cli import app; app()", *arguments, devices=devices)
+
+    def expected(self, seeds):
+        file = ExperimentFile(self.file)
+        return cl.sweep(file.build, file.grid, seeds, keep_params=True, chunk_size=64)
+
+    def check(self, results):
+        expected = self.expected(results.seed.values)
+        assert results["converged"].all()
+        # Two solutions within the gap of 1e-5 lie within this distance at the least μ, if the anchors agree.
+        xr.testing.assert_allclose(results["params"], expected["params"], atol=2 * (2e-5 / 0.1) ** 0.5)
+        assert abs(results["error"] - expected["error"]).mean() < 1e-5
+
+
+@pytest.fixture
+def lab(request, tmp_path_factory):
+    """SGD is the quickest solver to trace, so tests that start many processes use it."""
+    solver = getattr(request, "param", "SGD")
+    lab = Lab(tmp_path_factory.mktemp("lab"), f'solver = {{ kind = "{solver}" }}' + FILE)
+    yield lab
+    for process in lab.started:
+        if process.returncode is None:
+            process.kill()
+            process.communicate()
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=180)
+    assert process.returncode == status, err
+    return out, err
+
+
+def wait_for(condition, *processes):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert all(process.poll() is None for process in processes), [
+            p.communicate() for p in processes if p.poll()
+        ]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def stored(store):
+    """When each chunk was written."""
+    return {path: path.stat().st_mtime_ns for path in store.glob("chunks/*.nc")}
+
+
+def assert_each_seed_was_computed_once(store, earlier):
+    assert earlier.items() <= stored(store).items()
+    seeds = np.concatenate([xr.load_dataset(path, engine="scipy").seed for path in stored(store)])
+    assert len(seeds) == len(set(seeds))
+
+
+def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp_path):
+    moments, kept = random.Random(0), {}
+
+    def has_grown():
+        return len(stored(tmp_path)) > len(kept)
+
+    for attempt in range(KILLS):
+        process = lab.sweep(tmp_path, ENDLESS)
+        if attempt % 10 == 9:
+            time.sleep(moments.uniform(0, 4))  # While it starts, or reads the store.
+        else:
+            wait_for(has_grown, process)
+            time.sleep(moments.uniform(0, 0.5))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+        assert kept.items() <= stored(tmp_path).items()
+        kept.update(stored(tmp_path))
+        if attempt == 0:
+            compiled = set(lab.cache.iterdir())
+
+    process = lab.sweep(tmp_path, ENDLESS)
+    wait_for(has_grown, process)
+    process.send_signal(signal.SIGINT)
+    assert "the same command resumes" in finish(process, 130)[1]
+    assert compiled == set(lab.cache.iterdir()) != set()  # Later processes compiled nothing new.
+
+    seeds = cl.open_sweep(tmp_path).seed.max().item() + 50
+    for process in [lab.sweep(store, seeds) for store in (tmp_path, tmp_path / "unbroken")]:
+        assert "finished" in finish(process)[0]
+    assert_each_seed_was_computed_once(tmp_path, kept)
+    xr.testing.assert_identical(cl.open_sweep(tmp_path).load(), cl.open_sweep(tmp_path / "unbroken").load())
+
+
+@pytest.mark.parametrize("lab", ["Exact"], indirect=True)
+def test_four_devices_give_what_one_does(lab, tmp_path):
+    code = f"""
+import json, pathlib, sys, jax, cl_theory as cl
+from cl_theory import _devices
+from cl_theory._experiment_file import ExperimentFile
+used, fetch = set(), jax.device_get
+jax.device_get = lambda tree: used.add(len(jax.tree.leaves(tree)[0].devices())) or fetch(tree)
+file = ExperimentFile(pathlib.Path(sys.argv[1]))
+cl.sweep(file.build, file.grid, 37, store=sys.argv[2], keep_params=True, chunk_size=4)
+{STUDY}
+print(json.dumps([sorted(used), study.arms]))
+"""
+    process, names = lab.python(code, lab.file, tmp_path, devices=4), {"cl": cl}
+    exec(STUDY, names)
+    used, arms = json.loads(finish(process)[0])
+    assert used == [4]
+    for name, arm in names["study"].arms.items():
+        assert arms[name] == pytest.approx(arm, rel=1e-3)
+    file = ExperimentFile(lab.file)
+    lab.check(cl.sweep(file.build, file.grid, 50, store=tmp_path, keep_params=True))  # It resumes on one.
+
+
+@pytest.mark.parametrize("lab", ["Exact"], indirect=True)
+def test_two_processes_give_what_one_does_and_fail_together(lab, tmp_path):
+    code = """
+import pathlib, sys, jax, cl_theory as cl
+from cl_theory._experiment_file import ExperimentFile
+_, path, folder, address, index = sys.argv
+cl.connect(address, 2, int(index))
+file = ExperimentFile(pathlib.Path(path))
+def sweep(seeds, store=None):
+    return cl.sweep(file.build, file.grid, seeds, store=store, keep_params=True, chunk_size=4)
+sweep(37).to_netcdf(f"{folder}/{index}.nc", engine="scipy")
+sweep(8, f"{folder}/store")
+assert sweep(8, f"{folder}/store").sizes["seed"] == 8  # Nothing is left to share.
+assert sweep(37, f"{folder}/store").sizes["seed"] == 37
+for seeds in (5 + int(index), -int(index) or 5):
+    try:
+        sweep(seeds)
+    except (ValueError, ChildProcessError) as error:
+        print(error)
+"""
+    address = free_address()
+    first, second = (finish(p)[0] for p in [lab.python(code, lab.file, tmp_path, address, i) for i in (0, 1)])
+    assert "another sweep" in first
+    assert "Process 1 of this sweep failed" in first
+    assert "seeds is -1" in second
+    for results in (
+        *map(xr.load_dataset, (tmp_path / "0.nc", tmp_path / "1.nc")),
+        cl.open_sweep(tmp_path / "store"),
+    ):
+        assert results.sizes["seed"] == 37
+        lab.check(results.assign_coords(seed=results.seed.astype(int)))
+    assert_each_seed_was_computed_once(tmp_path / "store", {})
+
+
+def test_a_dead_worker_leaves_a_store_that_one_process_finishes(lab, tmp_path):
+    address, seeds = free_address(), 20_000
+    survivor, victim = (
+        lab.sweep(tmp_path, seeds, "--coordinator", address, "--processes", 2, "--process", i) for i in (0, 1)
+    )
+    wait_for(lambda: any(int(path.name[:10]) >= seeds // 2 for path in stored(tmp_path)), survivor, victim)
+    victim.kill()
+    assert "has died" in finish(survivor, 1)[1]
+    kept = stored(tmp_path)
+    assert seeds // 2 < cl.open_sweep(tmp_path).sizes["seed"] < seeds
+
+    file = ExperimentFile(lab.file)
+    lab.check(cl.sweep(file.build, file.grid, seeds, store=tmp_path, keep_params=True))
+    assert_each_seed_was_computed_once(tmp_path, kept)
+
+
+def test_a_coordinator_that_does_not_answer_is_named(lab, tmp_path):
+    address = free_address()
+    options = "--coordinator", address, "--processes", 2, "--process", 1, "--timeout", 0.5
+    message = finish(lab.sweep(tmp_path / "store", 10, *options), 1)[1]
+    assert f"The coordinator at {address} did not answer" in message
+    assert "Traceback" not in message
+    assert not (tmp_path / "store").exists()
