@@ -1,6 +1,7 @@
 """A sweep described in TOML. docs/sweep-files.md lists the keys."""
 
 import difflib
+import functools
 import inspect
 import tomllib
 import zipfile
@@ -210,4 +211,4 @@ def _descent(
 
 
 def _mlp(sizes: list[int], dropout: float = 0.0, batch_norm: bool = False) -> Callable[..., Any]:
-    return lambda rngs: cl.models.MLP(sizes, dropout=dropout, batch_norm=batch_norm, rngs=rngs)
+    return functools.partial(cl.models.MLP, sizes, dropout=dropout, batch_norm=batch_norm)

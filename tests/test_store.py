@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import functools
 import json
 import os
 import shutil
@@ -13,15 +14,18 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
+from flax import linen, nnx
 from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import cl_theory as cl
 from cl_theory._cli import app
-from cl_theory._store import chunk_file, writer
+from cl_theory._experiment_file import ExperimentFile
+from cl_theory._store import chunk_file, manifest, writer
 from cl_theory._store.fingerprint import fingerprint
 from cl_theory._sweep import durable, execute
+from cl_theory._sweep.experiment import make_experiment
 
 GRID = {"stages": [1, 2], "mu": [0.5, 2.0]}
 EXAMPLES = Path(__file__).parent.parent / "experiments"
@@ -203,6 +207,10 @@ def test_the_fingerprint_sees_into_optimisers_networks_and_code():
             cl.tasks.GaussianMixture(3), lambda rngs: cl.models.MLP([3, width, 1], rngs=rngs)
         )
 
+    def built(layer):
+        model = nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), layer)
+        return cl.tasks.Network(cl.tasks.GaussianMixture(3), model)
+
     def own_class(body):
         names = {"__name__": "__main__", "SCALE": 2}
         exec(f"class Task:\n    def sample(self): return {body}", names)
@@ -214,11 +222,75 @@ def test_the_fingerprint_sees_into_optimisers_networks_and_code():
         (lambda every: cl.Descent(optax.MultiSteps(optax.sgd(0.1), every)), 2, 3),
         (cl.Descent, optax.adam(0.1), optax.sgd(0.1)),
         (network, 4, 5),
+        (built, nnx.relu, nnx.gelu),
+        (lambda rate: built(nnx.Dropout(rate, rngs=nnx.Rngs(0))), 0.1, 0.2),
+        (lambda bias: cl.tasks.Network(cl.tasks.GaussianMixture(3), linen.Dense(1, bias)), True, False),
+        (lambda b1: cl.Descent(cl.optim.proximal_adam(0.1, 1.0, b1=b1)), 0.8, 0.9),
+        (lambda make: cl.Descent(make(0.1)), cl.optim.add_anchor_penalty, cl.optim.add_curvature_penalty),
         (own_class, "SCALE + 1", "SCALE - 1"),
     ]
     for make, one, other in makers:
         first, again, second = (fingerprint({"it": make(value)}) for value in (one, one, other))
         assert first == again != second, one
+
+
+def digest(thing):
+    return fingerprint({"it": thing})["data"][:8]
+
+
+def test_this_release_knows_the_stores_of_earlier_ones():
+    """Never update these digests: users' stores hold them, and would no longer resume."""
+    x, mixture = np.arange(40.0).reshape(20, 2), cl.tasks.GaussianMixture(20)
+    things = {
+        "table": cl.Stage(
+            cl.tasks.Dataset(x, x[:, 0], x, x[:, 1], loss="squared"), 5, cl.LeaveOneOut([1, 2])
+        ),
+        "robust": cl.Stage(cl.tasks.Adversarial(mixture, 0.1), 5, solver=cl.SGD(), anchor=cl.Rescaled()),
+        "sphere": cl.tasks.SphereRegression(np.ones(2)),
+        "proximal": cl.Descent(cl.optim.proximal_adam(0.1, 1.0)),
+        "lambda": lambda step, low=0.5: min([low * k for k in range(step) if k % 2 or not low]),
+    }
+    found = {name: digest(thing) for name, thing in things.items()}
+    for path in EXAMPLES.glob("*.toml"):  # This also shows that each is a valid sweep.
+        file = ExperimentFile(path)
+        digests = make_experiment(file.build, file.grid, None, None, False, 1.5).digests()
+        found[path.stem] = digest(digests)
+    assert found == {
+        "table": "f5ad5218",
+        "robust": "fac6046b",
+        "sphere": "b50e84f2",
+        "proximal": "a72b185d",
+        "lambda": "cd494700",
+        "drift": "b7d80a80",
+        "network": "e1050a9e",
+        "gaussian": "89ffd4ff",
+    }
+
+
+def test_the_fingerprint_does_not_see_where_this_package_keeps_things(monkeypatch):
+    def things():
+        model = functools.partial(cl.models.MLP, [3, 2, 1], dropout=0.1)
+        network = cl.tasks.Network(cl.tasks.GaussianMixture(3), model)
+        return cl.Stage(network, 5, solver=cl.Descent(optax.sgd, learning_rate=0.1)), cl.Exact()
+
+    before = digest(things())
+    for kind in (cl.Stage, cl.Exact, cl.Descent, cl.models.MLP, type(things()[0].task.model)):
+        monkeypatch.setattr(kind, "__module__", "cl_theory._moved")
+    monkeypatch.setattr(cl.Exact, "fit", lambda *_: None)
+    assert digest(things()) == before
+
+
+def test_a_users_function_counts_as_it_was_loaded_and_without_its_comments(tmp_path):
+    def loaded(source, on_disk=None):
+        path, names = tmp_path / f"{len(list(tmp_path.iterdir()))}.py", {"__name__": "__main__"}
+        path.write_text(on_disk or source)
+        exec(compile(source, path, "exec"), names)
+        return digest(names["f"])
+
+    plain, other = "def f(a, b): return a - b", "def f(a, b): return b - a"
+    assert loaded(plain) == loaded('\ndef f(a: int, b):\n    "Less."\n    return (a - b)  # Why.')
+    assert loaded(plain) != loaded(other) != loaded(plain, on_disk=other)
+    assert len({loaded(f"f = [lambda a: a + 1, lambda a: a + 2][{i}]") for i in (0, 1)}) == 2
 
 
 def test_a_newer_store_and_a_folder_of_other_files_are_left_alone(finished, tmp_path):
@@ -242,6 +314,16 @@ def test_show_gives_the_means_that_summarize_does(finished):
     for point in shown["points"]:
         for end, value in point["excess_risk"].items():
             assert value == pytest.approx(expected[end].sel(point["at"]).item())
+
+
+def test_show_counts_every_jobs_seeds_and_sweep_its_own(tmp_path):
+    (path := tmp_path / "a.toml").write_text('store = "out"' + FILE)
+    invoke("sweep", path)
+    manifest.note_job(tmp_path / "out", np.arange(1000))  # As a job does before it is killed.
+    assert "250 of 250 seeds, finished" in invoke("sweep", path, "--seeds", 250).stdout
+    shown = invoke("show", tmp_path / "out").stdout
+    assert "250 of 1,000 seeds, 25% done" in shown
+    assert "The latest of 3 jobs asked for 250 seeds" in shown
 
 
 def test_a_chunk_is_halved_until_it_fits(monkeypatch):
@@ -293,15 +375,6 @@ def test_a_files_data_is_found_beside_it_and_may_not_change(tmp_path):
         np.savez(tmp_path / "data.npz", x=x, y=x[:, 0] + shift)
         assert (result := invoke("sweep", path, "--store", tmp_path / "out")).exit_code == status
     assert "differs in the data" in result.stderr
-
-
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
-def test_the_example_files_describe_valid_sweeps(path):
-    from cl_theory._experiment_file import ExperimentFile
-    from cl_theory._sweep.experiment import make_experiment
-
-    file = ExperimentFile(path)
-    assert len(make_experiment(file.build, file.grid, None, None, False, 1.5).curricula) > 1
 
 
 @pytest.mark.parametrize(

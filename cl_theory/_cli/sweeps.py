@@ -76,7 +76,9 @@ def sweep(
         except ConnectionError as error:
             _stop(f"Error: {error}", 1)
         if jax.process_index() == 0:
-            show(folder)
+            summary = _summary(folder)
+            # This job is done, whatever other jobs have asked of the store.
+            _print(folder, summary | {"seeds_wanted": summary["seeds_done"]})
 
 
 def _stop(message: str, status: int) -> None:
@@ -92,13 +94,22 @@ def show(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Print a store's progress, and the means of the seeds that it has."""
-    from cl_theory._store.summary import VARIABLES, summarize_store
-
     with plain_errors():
-        summary = summarize_store(store)
+        summary = _summary(store)
     if as_json:
         typer.echo(json.dumps(summary, indent=2))
-        return
+    else:
+        _print(store, summary)
+
+
+def _summary(store: Path) -> dict[str, Any]:
+    from cl_theory._store.summary import summarize_store
+
+    return summarize_store(store)
+
+
+def _print(store: Path, summary: dict[str, Any]) -> None:
+    from cl_theory._store.summary import VARIABLES
 
     console, points = Console(markup=False, highlight=False, emoji=False), summary["points"]
     done, wanted = summary["seeds_done"], summary["seeds_wanted"]
@@ -115,12 +126,9 @@ def show(
         where = (
             f"{count(job['devices'], 'device')} in {job['processes']} process{'es' * (job['processes'] > 1)}"
         )
-        console.print(
-            printable(
-                f"The latest of {count(len(summary['jobs']), 'job')} began at {job['started']}, on {where}: "
-                f"{versions}."
-            )
-        )
+        which = f"The latest of {len(summary['jobs']):,} jobs" if summary["jobs"][1:] else "Its job"
+        asked = count(sum(stop - start for start, stop in job["seeds"]), "seed")
+        console.print(printable(f"{which} asked for {asked} at {job['started']}, on {where}: {versions}."))
     if done:
         names = [
             name for name in VARIABLES if name == "error" or any(p[name]["mean"] is not None for p in points)

@@ -1,10 +1,15 @@
-"""Digests that tell one experiment from another, alike in every process and on every device."""
+"""Digests that tell one experiment from another, alike in every process and on every device.
+
+Stores outlive releases, so a digest holds none of this package's code, module paths or private names.
+tests/test_store.py pins some digests: a change to those stops existing stores from resuming.
+"""
 
 import dataclasses
 import functools
 import hashlib
 import inspect
 import re
+import site
 import sys
 import sysconfig
 import types
@@ -14,17 +19,24 @@ from typing import Any
 import jax
 import numpy as np
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from cl_theory._store import choices
+from cl_theory._store.source import code_text, names_used
+from cl_theory.tasks import Network
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    "<frozen",
+)
 _FOLLOWED = (int, float, str, tuple, dict, np.generic, np.ndarray, jax.Array)
 
 
 def fingerprint(parts: Mapping[str, Any]) -> dict[str, str]:
-    """A digest of each part, and one named "data" of the contents of all their arrays."""
-    walk = _Walk()
-    return {
-        **{name: _digest(walk.text(part)) for name, part in parts.items()},
-        "data": walk.data.hexdigest()[:32],
-    }
+    """A digest of each part without its arrays' contents, and one named "data" of all of them with."""
+    models: dict[int, Any] = {}
+    outline, whole = _Walk(models, contents=False), _Walk(models, contents=True)
+    return {name: _digest(outline.text(part)) for name, part in parts.items()} | {"data": whole.text(parts)}
 
 
 def plain_repr(value: Any) -> str:
@@ -38,8 +50,8 @@ def _digest(text: str) -> str:
 class _Walk:
     """Writes an object as text. An optimiser is a closure, so functions are followed to what they hold."""
 
-    def __init__(self) -> None:
-        self.data = hashlib.sha256()
+    def __init__(self, models: dict[int, Any], contents: bool) -> None:
+        self._models, self._contents = models, contents
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def text(self, value: Any) -> str:
@@ -49,13 +61,12 @@ class _Walk:
             return f"{value:.12g}"  # Maths libraries differ in the last digit.
         if value is None or isinstance(value, int | str | bytes | np.dtype):
             return repr(value)
-        if isinstance(value, np.ndarray | jax.Array):
-            return self._array(value)
         if isinstance(value, list | tuple):
             return f"({','.join(map(self.text, value))})"
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "itself"
-            self._seen[id(value)] = value, _digest(self._parts(value))
+            is_array = isinstance(value, np.ndarray | jax.Array)
+            self._seen[id(value)] = value, self._array(value) if is_array else _digest(self._parts(value))
         return self._seen[id(value)][1]
 
     def _array(self, value: Any) -> str:
@@ -63,57 +74,60 @@ class _Walk:
             value = jax.random.key_data(value)
         if value.dtype == object or value.ndim == 0:
             return self.text(np.asarray(value).tolist())
-        if id(value) not in self._seen:
-            contents = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
-            self._seen[id(value)] = value, hashlib.sha256(contents).hexdigest()
-        self.data.update(self._seen[id(value)][1].encode())
-        return f"{value.dtype}{value.shape}"
+        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data if self._contents else b""
+        return f"{value.dtype}{value.shape}{hashlib.sha256(data).hexdigest()}"
 
     def _parts(self, value: Any) -> str:
         if isinstance(value, Mapping):
-            return self.text([(key, value[key]) for key in sorted(value, key=plain_repr)])
+            return repr(sorted((self.text(key), self.text(each)) for key, each in value.items()))
         if isinstance(value, set | frozenset):
-            return self.text(sorted(value, key=plain_repr))
+            return repr(sorted(map(self.text, value)))
         if isinstance(value, types.CodeType):
-            return self.text([value.co_code, value.co_consts, value.co_names])
+            return self.text(code_text(value))
+        if isinstance(value, types.ModuleType):
+            return value.__name__.partition("._")[0]
         if isinstance(value, functools.partial):
             return self.text([value.func, value.args, value.keywords])
         if isinstance(value, types.MethodType):
             return self.text([value.__func__, value.__self__])
+        if isinstance(value, type):
+            own = [self._members(vars(base)) for base in value.__mro__ if _is_users(base)]
+            return self.text([value.__name__, [members for members in own if members]])
+        if (inner := _unwrapped(value)) is not value:
+            return self._parts(inner)
         if isinstance(value, types.FunctionType):
             return self._function(value)
-        if isinstance(value, type):
-            own = [vars(base) for base in value.__mro__ if _is_users(base)]
-            return self.text([value.__name__, [self._members(members) for members in own]])
-        if callable(value) and hasattr(value, "__wrapped__"):  # Under jit or custom_jvp.
-            return self.text(value.__wrapped__)
         if dataclasses.is_dataclass(value):
-            # A field at its default is left out, so that a later release can add one.
-            fields = {
-                field.name: (getattr(value, field.name, None), field.default)
-                for field in dataclasses.fields(value)
-            }
-            return self.text(
-                [type(value), {name: now for name, (now, usual) in fields.items() if not _same(now, usual)}]
-            )
-        if isinstance(value, types.ModuleType):
-            return value.__name__
-        leaves, structure = jax.tree.flatten(value)
-        if not jax.tree_util.treedef_is_leaf(structure):
-            return self.text([type(value), plain_repr(structure), leaves])
-        return (
-            self.text([type(value), vars(value)]) if getattr(value, "__dict__", None) else plain_repr(value)
-        )
+            return self.text([type(value), self._fields(value)])
+        children, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+        if (node := structure.node_data()) is not None:
+            return self.text([type(value), node[1], children])
+        if getattr(value, "__dict__", None):
+            return self.text([type(value), vars(value)])
+        return plain_repr(value)
+
+    def _fields(self, value: Any) -> dict[str, Any]:
+        found = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if not _is_ours(type(value)):
+            return found if _is_users(type(value)) else choices.unusual(type(value), found)
+        found = choices.arguments(value)
+        if isinstance(value, Network):
+            if id(value.model) not in self._models:
+                self._models[id(value.model)] = choices.architecture(value, _is_users)
+            found["model"] = self._models[id(value.model)]
+        return found
 
     def _function(self, function: types.FunctionType) -> str:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         held = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
         if not _is_users(function):
-            return self.text([function.__qualname__, held])
-        held |= {
-            name: function.__globals__[name]
-            for name in _names(function.__code__) & function.__globals__.keys()
-        }
+            # The function that made it, such as `scale_by_adam`, and the values that this was given.
+            maker = function.__qualname__.partition(".<locals>")[0]
+            if not _is_ours(function):
+                return self.text([maker, held])
+            return self.text(["" if maker.startswith("_") else maker, sorted(map(self.text, held.values()))])
+        used = names_used(function.__code__) & function.__globals__.keys()
+        held |= {name: function.__globals__[name] for name in used}
         return self.text(
             [function.__code__, function.__defaults__, function.__kwdefaults__, self._members(held)]
         )
@@ -121,36 +135,47 @@ class _Walk:
     def _members(self, members: Mapping[str, Any]) -> dict[str, Any]:
         """Those that can shape a result. Lists and other objects are more often logs, so they stay out."""
         found = {
-            name: getattr(value, "fget", getattr(value, "__func__", value)) for name, value in members.items()
+            name: _unwrapped(getattr(value, "fget", getattr(value, "__func__", value)))
+            for name, value in members.items()
         }
-        return {
-            name: value
-            for name, value in found.items()
-            if (inspect.isfunction(value) and (_is_users(value) or not name.startswith("_")))
-            or (
-                not name.startswith("__")
-                and (isinstance(value, _FOLLOWED) or callable(value) or dataclasses.is_dataclass(value))
-            )
-        }
+        return {name: value for name, value in found.items() if _can_matter(name, value)}
 
 
-def _same(value: Any, default: Any) -> bool:
-    return isinstance(value, tuple | None) and not value and type(value) is type(default) and not default
+def _can_matter(name: str, value: Any) -> bool:
+    if name.startswith("__"):
+        # Python writes some of a class's methods itself, differently in each version.
+        return inspect.isfunction(value) and _is_users(value) and not _is_generated(name, value)
+    if inspect.isfunction(value):
+        return _is_users(value) or not name.startswith("_")
+    if name.startswith(choices.FLAX_NAMES):
+        return False
+    return isinstance(value, _FOLLOWED) or callable(value) or dataclasses.is_dataclass(value)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+def _is_generated(name: str, function: types.FunctionType) -> bool:
+    code = function.__code__
+    return name.startswith("__annotate") or "__create_fn__" in code.co_qualname or code.co_name == "<lambda>"
+
+
+def _unwrapped(value: Any) -> Any:
+    """A function without a library's wrappers, such as jit and custom_jvp."""
+    while callable(value) and hasattr(value, "__wrapped__") and not isinstance(value, type):
+        if _is_users(value if inspect.isfunction(value) else type(value)):
+            break
+        value = value.__wrapped__
+    return value
+
+
+def _is_ours(thing: Any) -> bool:
+    return (thing.__module__ or "").partition(".")[0] == "cl_theory"
 
 
 def _is_users(thing: Any) -> bool:
     """Whether its code is the user's own, and so may change between runs without a new version."""
     module = thing.__module__ or ""
-    if module.partition(".")[0] in ("cl_theory", *sys.builtin_module_names):
+    if _is_ours(thing) or module.partition(".")[0] in sys.builtin_module_names:
         return False
-    file = (
-        thing.__code__.co_filename
-        if inspect.isfunction(thing)
-        else getattr(sys.modules.get(module), "__file__", "")
-    )
-    return module == "__main__" or not (file or "").startswith((*_LIBRARIES, "<frozen"))
+    if inspect.isfunction(thing):  # A library's wrapper takes on the module of what it wraps.
+        return not thing.__code__.co_filename.startswith(_LIBRARIES)
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module == "__main__" or not file.startswith(_LIBRARIES)
