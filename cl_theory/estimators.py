@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -19,8 +20,18 @@ from cl_theory._compare.draws import Data
 from cl_theory._compare.features import Features
 from cl_theory._compare.labels import read_labels
 from cl_theory._compare.model import Model, check_arm, fit_model
+from cl_theory._tables import Table
 
 __all__ = ["CurriculumClassifier", "CurriculumRegressor"]
+
+
+def _sorted(stages: pd.Series) -> list[Any]:
+    """In an ordered Categorical's order, or else as a table's stages: "2" before "10", May before June."""
+    found = stages.drop_duplicates()
+    if getattr(found.dtype, "ordered", False):
+        return list(found.sort_values())
+    codes = Table.from_frame(found.to_frame("stages")).categories("stages").codes
+    return list(found.iloc[np.argsort(codes, kind="stable")])
 
 
 class _Curriculum(BaseEstimator):
@@ -33,7 +44,7 @@ class _Curriculum(BaseEstimator):
 
     def fit(self, X: Any, y: Any, stages: Any = None) -> Self:
         """`stages` names each row's stage. Without it all rows are one stage, and the arms are all alike."""
-        check_arm(self.arm)
+        check_arm(self.arm, self.loss)
         real = self._task == "regression"
         X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=real, ensure_min_samples=2)
         if not real:
@@ -53,19 +64,21 @@ class _Curriculum(BaseEstimator):
     def _rows(self, stages: Any, count: int) -> dict[str, np.ndarray]:
         if stages is None:
             return {"0": np.arange(count)}
-        stages = np.asarray(stages)
-        if stages.shape != (count,) or (stages != stages).any():
+        column = pd.Series(stages) if np.ndim(stages) == 1 else None
+        if column is None or len(column) != count or column.isna().any():
             raise ValueError(
                 f"stages must name a stage for each of the {count} rows. Pass a flat list with no NaN."
             )
-        order = np.unique(stages) if self.order is None else self.order
-        rows = {str(name): np.flatnonzero(stages == name) for name in order}
+        order = _sorted(column) if self.order is None else self.order
+        rows = {str(name): np.flatnonzero(column == name) for name in order}
         if sum(map(len, rows.values())) != count:
             raise ValueError(
                 f"Some rows have a stage that order={self.order!r} lacks. Add it, or drop those rows."
             )
-        # A fold of a cross-validation may lack a stage.
-        return {name: each for name, each in rows.items() if len(each)}
+        rows = {name: each for name, each in rows.items() if len(each)}  # A fold may lack a stage.
+        if lone := [name for name, each in rows.items() if len(each) < 2]:
+            raise ValueError(f"Stage {lone[0]!r} has one row, too few to tune on. Merge it with another.")
+        return rows
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

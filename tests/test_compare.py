@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -71,10 +72,13 @@ def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
         "sources_only": sources,
         "curriculum": by_refitting(target, sources[1]),
         "reversed": by_refitting(target, by_refitting(first, by_refitting(second)[1])[1]),
-        "target_only": by_refitting(target),
+        "target_only": by_refitting(draw.target.rows),
         "pooled": by_refitting(draw.pooled),
-        "rescaled": min((by_refitting(target, sources[1], c) for c in arms.SCALES), key=lambda pair: pair[0]),
     }
+    (pooled_x, *_), (own_x, *_) = real(target), real(draw.target.rows)
+    same_outputs = np.linalg.lstsq(own_x, pooled_x @ sources[1])[0]
+    by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in arms.SCALES]
+    expected["rescaled"] = min(by_scale, key=lambda pair: pair[0])
     by_decay = [by_refitting(arms.aged(draw, decay)) for decay in arms.DECAYS]
     shares = special.softmax(-14 * np.log([score for score, _ in by_decay]) / 4)
     expected["recency_pooled"] = (
@@ -106,7 +110,7 @@ def test_the_curvature_arm_scores_each_candidate_by_exact_leave_one_out(monkeypa
 
 def test_a_classifier_is_cross_validated_as_scikit_learn_would():
     draw, _ = drawn([(x, y > 50) for x, y in tables()], "logistic", n_target=40)
-    (trained,), rows = arms.Trainer([draw]).target_only(), draw.stages[-1]
+    (trained,), rows = arms.Trainer([draw]).target_only(), draw.target.rows
     (x, y, _), fold = real(rows), rows.fold[:40]
 
     def fit(mu, kept):
@@ -179,6 +183,32 @@ def test_noise_rarely_helps_and_a_related_source_mostly_does():
     assert helps(1.0) >= 9
 
 
+def test_a_source_cannot_help_by_knowing_only_which_class_is_rare():
+    rng = np.random.default_rng(0)
+    stages = [(rng.normal(size=(n, 60)), rng.random(n) < 0.12) for n in (100, 300)]
+    study = cl.compare(stages, seeds=8, n=60, n_target=40)
+    assert study.verdict == "inconclusive"
+    assert study.arms["target_only"].low < study.arms["constant"].mean
+
+
+def test_the_controls_without_sources_do_not_depend_on_them(study):
+    *sources, target = tables()
+    moved = cl.compare([*((100 + 7 * x, -y) for x, y in sources), target], "squared", 16, n_target=14)
+    assert moved.arms["target_only"] == pytest.approx(study.arms["target_only"], rel=1e-5)
+    predictions = (each.model("target_only").predict(target[0]) for each in (moved, study))
+    np.testing.assert_allclose(*predictions, rtol=1e-5)
+
+
+def test_data_frames_are_matched_by_name(study):
+    *sources, (x, y) = [(pd.DataFrame(x).add_prefix("c"), y) for x, y in tables()]
+    named = cl.compare([*((x.iloc[:, ::-1], y) for x, y in sources), (x, y)], "squared", 16, n_target=14)
+    assert named.arms["curriculum"] == pytest.approx(study.arms["curriculum"], rel=1e-4)
+    model = named.model()
+    np.testing.assert_allclose(model.predict(x.iloc[:, ::-1]), model.predict(x.to_numpy()))
+    with pytest.raises(ValueError, match="no column 'c0'"):
+        model.predict(x.rename(columns={"c0": "other"}))
+
+
 def test_more_seeds_do_not_shrink_the_interval_below_that_of_the_rows():
     rng = np.random.default_rng(0)
     errors = (rng.random((200, 2)) < [0.2, 0.3]).astype(float)
@@ -206,7 +236,7 @@ def test_scaling_standardises_numbers_and_leaves_indicators(seed, offset, spread
     numbers[:3, 0] = np.nan
     features, rows = Features(numbers, rng.integers(-1, 3, (50, 1)), (3,)), np.arange(50)
     x = fit_scaling(features, rows, True).encode(features, rows)
-    assert (x[3:, 1].mean(), x[3:, 1].std(), *x[:3, 1]) == pytest.approx((0, 1, 0, 0, 0), abs=1e-3)
+    assert (x[3:, 1].mean(), x[3:, 1].std(), *x[:3, 1]) == pytest.approx((0, 0.5, 0, 0, 0), abs=1e-3)
     np.testing.assert_array_equal(
         x[:, [0, 2, 3]], np.column_stack([np.ones(50), numbers[:, 1], np.zeros(50)])
     )

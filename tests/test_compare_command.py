@@ -95,6 +95,9 @@ def test_columns_that_give_the_label_away_are_named(shop):
     assert warnings("price", "town") == []
     assert "'in_store' and 'online' together" in warnings("price", "in_store")[0]
     assert "'log_sales' gives" in warnings("price", "log_sales")[0]
+    shop["sales"] = np.digitize(shop.sales, [14, 22]) * 1.5
+    shop["code"], shop["refund"] = shop.sales.map({0: 7, 1.5: 2, 3: 4}), shop.online.where(shop.sales > 0)
+    assert [each.split()[0] for each in warnings("price", "code", "refund")] == ["'code'", "'refund'"]
 
 
 def test_a_model_predicts_for_new_rows_and_learns_a_new_category(shop):
@@ -112,7 +115,15 @@ def test_a_model_predicts_for_new_rows_and_learns_a_new_category(shop):
     run("update model.json december.csv --out next.json")
     updated = cl.Model.load("next.json")
     assert updated.stages == ("9", "10", "11", "december")
-    assert updated.predict("new.csv") == pytest.approx([22.5, 24, 35, 15], abs=1.5)
+    with pytest.warns(UserWarning, match="Filled in 1 row"):
+        assert updated.predict("new.csv") == pytest.approx([22.5, 24, 35, 15], abs=1.5)
+
+
+def test_true_and_false_stay_booleans_and_match_one_and_zero(shop):
+    table = shop.assign(sales=shop.sales > 18, town=shop.town == "Oslo")
+    model = cl.compare_table(table, label="sales", stage="month", n_target=28, seeds=2).model()
+    assert (model.predict(table) == table.sales).mean() > 0.9
+    np.testing.assert_array_equal(model.predict(table.astype({"town": int})), model.predict(table))
 
 
 def test_a_text_label_gets_classes_and_probabilities(shop):

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
@@ -27,3 +28,18 @@ def test_the_last_stage_of_the_order_is_the_target():
 
     pipeline, given = make_pipeline(StandardScaler(), model), {"curriculumregressor__stages": stages}
     assert cross_val_score(pipeline, x, 2 * x[:, 0], cv=2, params=given).min() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("names", "kind"),
+    [
+        (["2", "9", "10"], object),
+        (["2023-12-31", "2024-01-09", "2024-02-01"], "datetime64[s]"),
+        (["easy", "medium", "hard"], pd.CategoricalDtype(["easy", "medium", "hard"], ordered=True)),
+    ],
+)
+def test_stages_are_sorted_as_people_would(names, kind):
+    x, stages = np.random.default_rng(0).normal(size=(120, 3)), pd.Series(names[::-1] * 40).astype(kind)
+    assert [name[:10] for name in CurriculumRegressor().fit(x, x[:, 0], stages).model_.stages] == names
+    with pytest.raises(ValueError, match="one row"):
+        CurriculumRegressor().fit(x[:4], x[:4, 0], stages[:4])

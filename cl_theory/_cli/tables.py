@@ -89,7 +89,7 @@ def compare(
     from cl_theory._compare.terminal import show
 
     with plain_errors():
-        if arm is not None and check_arm(arm) and model is None:
+        if arm is not None and check_arm(arm, loss) and model is None:
             raise ValueError("--arm chooses the model to save. Say where, with --model.")
         _check_outputs([table], force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
         study = cl.compare_table(
@@ -115,11 +115,11 @@ def compare(
         else:
             show(study, Console(markup=False, highlight=False, emoji=False))
         _remark(study.notes, study.warnings)
+        if model is not None:
+            _save(study.model(arm), model, "trained on all rows")
         if report is not None:
             study.save_report(report)
             say(f"The report is in {report}")
-        if model is not None:
-            _save(study.model(arm), model, "trained on all rows")
 
 
 def predict(
@@ -145,7 +145,7 @@ def predict(
         _check_outputs([model, table], force, (out, None))
         trained, rows = cl.Model.load(model), as_table(table, **reading)
         scores, notes = trained._scores(rows)
-        added = {f"predicted_{trained.label}": trained._predictions(scores)}
+        added = {f"predicted_{trained.label or 'label'}": trained._predictions(scores)}
         if trained.classes is not None and trained.loss in ("logistic", "softmax"):
             chances = trained._labels.probabilities(scores).T.astype("float32")
             added |= {

@@ -1,5 +1,6 @@
 """`compare`: from a stage's arrays to a study."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from cl_theory import _checks
 from cl_theory._compare import wording
 from cl_theory._compare.arms import DECAYS, MAX_CURVATURE_SIZE, RIDGES, SCALES, Trained
-from cl_theory._compare.arrays import check_features, check_labels
+from cl_theory._compare.arrays import by_name, check_features, check_labels, column_names
+from cl_theory._compare.columns import Columns
 from cl_theory._compare.draws import Data, check_size, plan_sizes
 from cl_theory._compare.evidence import Estimate
 from cl_theory._compare.features import Features
@@ -43,7 +45,7 @@ def compare(
 
     Args:
         stages: One (x, y) a stage, the target last. NaN in x is a missing value. y holds numbers, rows of
-            numbers, classes of any type, or one-hot rows.
+            numbers, classes of any type, or one-hot rows. DataFrames are matched to the target's by name.
         loss: Any of `cl.solve`'s. None is squared for a regression, and logistic or softmax for classes.
         seeds: A count, or the seeds themselves. None is 32, falling to 5 for a very large table.
         n: Rows to train on from each source. None takes them all.
@@ -67,7 +69,11 @@ def compare(
             "stages must list at least two pairs (x, y), with the target's last. For a table, use "
             "cl.compare_table."
         )
-    xs = [check_features(x, f"x of stage {i}") for i, (x, _) in enumerate(pairs)]
+    names = column_names(pairs[-1][0])
+    xs = [
+        check_features(by_name(x, names, f"x of stage {i}"), f"x of stage {i}")
+        for i, (x, _) in enumerate(pairs)
+    ]
     ys = [
         check_labels(pair[1], len(x), f"y of stage {i}")
         for i, (pair, x) in enumerate(zip(pairs, xs, strict=True))
@@ -92,10 +98,10 @@ def compare(
     features = Features.of_numbers(np.concatenate(xs))
     data = Data(features, y, labels, {str(i): each for i, each in enumerate(rows)}, standardize)
     study = run_study(data, seeds, n, n_target, level, progress)
-    study.warnings.extend(find_leaks(data, [f"x{i}" for i in range(xs[0].shape[1])], [], {}))
+    study.warnings.extend(find_leaks(data, names or [f"x{i}" for i in range(xs[0].shape[1])], [], {}))
     if gaps := int(np.isnan(features.numbers).any(axis=1).sum()):
         study.notes.append(f"Filled in missing values in {gaps:,} of the rows, with the training mean.")
-    return study
+    return dataclasses.replace(study, _columns=Columns(names, (), ()) if names else None)
 
 
 def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:

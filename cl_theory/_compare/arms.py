@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from cl_theory._compare.batching import train_all
-from cl_theory._compare.draws import Draw, padded_width
-from cl_theory._compare.features import float_type
+from cl_theory._compare.draws import Alone, Draw, padded_width
+from cl_theory._compare.features import Scaling, float_type
 from cl_theory._compare.kernels import LEAST_MU, Curved, Plain, Rows, Tuned
 from cl_theory._compare.labels import Labels
 from cl_theory._curriculum.anchors import SCALES
@@ -36,11 +36,15 @@ _MUS = 11
 
 
 class Trained(NamedTuple):
-    """An arm's result on one draw, with what tuning chose, and the fits of its stages if it has several."""
+    """An arm's result on one draw, with what tuning chose, and the fits of its stages if it has several.
+
+    `scaling` is the arm's own, if it does not use the draw's.
+    """
 
     fit: Tuned
     chosen: dict[str, float]
     stages: tuple[Tuned, ...] = ()
+    scaling: Scaling | None = None
 
 
 def curvature_size(labels: Labels, width: int) -> int | None:
@@ -59,14 +63,14 @@ def mu_grid(rows: Rows) -> np.ndarray:
 class Trainer:
     """Has a method for each of `ARMS`, which gives one result a draw.
 
-    `start` is a model to go on from. Otherwise a regression starts from the mean of the first rows that
-    an arm trains on, so that the labels' offset does not matter, and a classifier starts from zero.
+    `start` is a model to go on from. Otherwise an arm starts from the best constant for its first rows.
+    A start at zero would let any source help, merely by knowing the labels' offset or their base rate.
     """
 
     def __init__(self, draws: Sequence[Draw], start: Tuned | None = None, alone: bool = False) -> None:
         self.draws, self.start, labels = draws, start, draws[0].labels
         self.train = functools.partial(train_all, get_loss(labels.loss), alone=alone)
-        self.zero, self.fresh = np.zeros_like(draws[0].constant), float(labels.classes is None)
+        self.zero = np.zeros_like(draws[0].constant)
         self.labels, self.sources = labels, len(draws[0].stages) - 1
         self._chains: dict[tuple[int, tuple[int, ...]], tuple[Tuned, ...]] = {}
 
@@ -83,13 +87,21 @@ class Trainer:
         return self._in_order(lambda draw: [*draw.shuffled.tolist(), self.sources])
 
     def target_only(self) -> list[Trained]:
-        return self._in_order(lambda draw: [self.sources])
+        return self._alone([draw.target for draw in self.draws])
 
     def rescaled(self) -> list[Trained]:
-        anchors = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
-        rivals = self._each(SCALES, lambda i, c: self._job(self.draws[i].stages[-1], anchors[i], c))
+        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself."""
+        fits = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
+        anchors = [
+            fit and fit._replace(params=draw.scaling.translate(fit.params, draw.target.scaling))
+            for draw, fit in zip(self.draws, fits, strict=True)
+        ]
+        rivals = self._each(SCALES, lambda i, c: self._job(self.draws[i].target.rows, anchors[i], c))
         picks = [_least([fit.score for fit in fits]) for fits in rivals]
-        return [_with_mu(fits[pick], scale=SCALES[pick]) for fits, pick in zip(rivals, picks, strict=True)]
+        return [
+            _with_mu(fits[pick], scale=SCALES[pick])._replace(scaling=draw.target.scaling)
+            for draw, fits, pick in zip(self.draws, rivals, picks, strict=True)
+        ]
 
     def pooled(self) -> list[Trained]:
         return [_with_mu(fit) for fit in self.train([self._job(draw.pooled) for draw in self.draws])]
@@ -99,8 +111,7 @@ class Trainer:
         return [self._blend(*pair) for pair in zip(self.draws, rivals, strict=True)]
 
     def all_on_target(self) -> list[Trained]:
-        jobs = [self._job(draw.whole_budget) for draw in self.draws if draw.whole_budget is not None]
-        return [_with_mu(fit) for fit in self.train(jobs)]
+        return self._alone([draw.whole_budget for draw in self.draws if draw.whole_budget is not None])
 
     def constant(self) -> list[Trained]:
         return [Trained(Tuned(draw.constant, np.nan, np.inf, True), {}) for draw in self.draws]
@@ -114,15 +125,11 @@ class Trainer:
         fits = [first._replace(params=each[0], curvature=each[1])] * len(self.draws)
         for position in range(self.sources + 1):
             # The first stage has nothing to keep, which a decay of zero says.
-            kept, fresh, jobs = (
-                decays * (position > 0 or self.start is not None),
-                self._number(self.fresh),
-                [],
-            )
+            kept, jobs = decays * (position > 0 or self.start is not None), []
             for draw, fit in zip(self.draws, fits, strict=True):
                 rows = draw.stages[position]
                 rows = rows if position == self.sources else rows._replace(fold=np.full_like(rows.fold, -1))
-                jobs.append(Curved(rows, fit.params, fresh, ridges, kept, fit.curvature))
+                jobs.append(Curved(rows, fit.params, self._fresh(rows), ridges, kept, fit.curvature))
             fits = self.train(jobs)
 
         def best_ridges(fits: Tuned) -> list[Tuned]:
@@ -151,11 +158,18 @@ class Trainer:
         blend = blend if best.curvature is None else blend._replace(curvature=mean("curvature"))
         return _with_mu(blend, decay=float(shares @ DECAYS))
 
+    def _alone(self, parts: Sequence[Alone]) -> list[Trained]:
+        fits = self.train([self._job(part.rows) for part in parts])
+        return [_with_mu(fit)._replace(scaling=part.scaling) for part, fit in zip(parts, fits, strict=True)]
+
     def _job(self, rows: Rows, previous: Tuned | None = None, scale: float = 1.0) -> Plain:
         anchor, kept = (
             (self.zero, 0.0) if previous is None else (previous.params * self._number(scale), scale)
         )
-        return Plain(rows, anchor, self._number(self.fresh * (1 - kept)), mu_grid(rows))
+        return Plain(rows, anchor, self._fresh(rows, 1 - kept), mu_grid(rows))
+
+    def _fresh(self, rows: Rows, share: float = 1.0) -> np.ndarray:
+        return self._number(share and share * self.labels.trust_in_constant(rows.y, rows.weights))
 
     def _number(self, value: float) -> np.ndarray:
         return np.asarray(value, float_type())

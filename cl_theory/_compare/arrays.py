@@ -28,6 +28,22 @@ def check_features(x: Any, name: str = "x") -> np.ndarray:
     return matrix
 
 
+def column_names(x: Any) -> tuple[str, ...] | None:
+    """A DataFrame's names, if they are text and tell its columns apart."""
+    names = tuple(getattr(x, "columns", ()))
+    distinct = len(set(names)) == len(names) > 0
+    return names if distinct and all(isinstance(name, str) for name in names) else None
+
+
+def by_name(x: Any, names: tuple[str, ...] | None, name: str = "x") -> Any:
+    """A DataFrame's columns in the order of `names`. Anything without names goes by position."""
+    if names is None or (own := column_names(x)) is None:
+        return x
+    if missing := [each for each in names if each not in own]:
+        raise ValueError(f"{name} has no column {missing[0]!r}. Add it, or pass an array to go by position.")
+    return x[list(names)]
+
+
 def check_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
     """Finite numbers, booleans or text."""
     labels = np.asarray(y)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 LARGEST = 1e100  # Squares of larger numbers could overflow.
 Level = tuple[str, ...]
+_TRUTHS: dict[Level, Level] = {("0",): ("false",), ("1",): ("true",)}
 
 
 class Category(NamedTuple):
@@ -24,6 +25,12 @@ class Category(NamedTuple):
     @property
     def name(self) -> str:
         return ":".join(self.columns)
+
+    def found(self, table: "Table", rows: np.ndarray) -> tuple[np.ndarray, list[Level]]:
+        """As `crossed`, but 0 and 1 stand for false and true if training saw only those."""
+        codes, levels = crossed(table, self.columns, rows)
+        truths = self.levels and set(self.levels) <= set(_TRUTHS.values())
+        return codes, [_TRUTHS.get(level, level) for level in levels] if truths else levels
 
 
 class Columns(NamedTuple):
@@ -42,10 +49,10 @@ class Columns(NamedTuple):
 
     def grown(self, table: "Table", rows: np.ndarray) -> "Columns":
         """With any further categories that these rows have, after the known ones."""
-        categories = []
-        for columns, known in self.categories:
-            levels = dict.fromkeys([*known, *crossed(table, columns, rows)[1]])
-            categories.append(Category(columns, tuple(levels)))
+        categories = (
+            each._replace(levels=tuple(dict.fromkeys([*each.levels, *each.found(table, rows)[1]])))
+            for each in self.categories
+        )
         return self._replace(categories=tuple(categories))
 
     def read(self, table: "Table", rows: np.ndarray) -> tuple[Features, list[str]]:
@@ -68,7 +75,7 @@ class Columns(NamedTuple):
         counts, any_gap = dict(zip(self.numbers, gaps.sum(axis=0), strict=True)), gaps.any(axis=1)
         codes = np.empty((len(rows), len(self.categories)), np.int32)
         for place, category in enumerate(self.categories):
-            found, levels = crossed(table, category.columns, rows)
+            found, levels = category.found(table, rows)
             known = {level: code for code, level in enumerate(category.levels)}
             codes[:, place] = np.array([*(known.get(level, -1) for level in levels), -1])[found]
             counts[category.name], any_gap = np.sum(found < 0), any_gap | (found < 0)
@@ -144,7 +151,11 @@ def read_label(table: "Table", name: str, rows: np.ndarray, text: bool) -> tuple
     """The labels that are present, and their rows."""
     if text:
         codes, levels = crossed(table, [name], rows)
-        return np.array([level for (level,) in levels], object)[codes[codes >= 0]], rows[codes >= 0]
+        classes = np.array([level for (level,) in levels], object)
+        classes = classes == "true" if set(levels) <= set(_TRUTHS.values()) else classes
+        return classes[codes[codes >= 0]], rows[codes >= 0]
+    if table.kind(name) == "date":
+        raise ValueError(f"The label {name!r} holds dates. Choose a column of numbers or of classes.")
     values = read_numbers(table, name, rows)
     values, rows = values[~np.isnan(values)], rows[~np.isnan(values)]
     whole = (values % 1 == 0).all() and (np.abs(values) < 2**53).all()

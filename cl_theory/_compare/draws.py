@@ -44,13 +44,21 @@ class Sizes(NamedTuple):
         return sum(self.stages) if self.whole_budget else self.stages[-1]
 
 
+class Alone(NamedTuple):
+    """Rows of the target with a scaling of their own, so that no source can touch a control."""
+
+    rows: Rows
+    scaling: Scaling
+
+
 class Draw(NamedTuple):
-    """One run's training rows, encoded: by stage, all together, and as many again from the target alone."""
+    """One run's training rows, encoded: by stage, all together, and from the target alone."""
 
     stages: list[Rows]
     pooled: Rows
     ages: np.ndarray
-    whole_budget: Rows | None
+    target: Alone
+    whole_budget: Alone | None
     shuffled: np.ndarray
     constant: np.ndarray
     scaling: Scaling
@@ -122,11 +130,12 @@ def draw(
 ) -> Draw:
     """Encode these rows. Unless a scaling is given, it and the labels' are fitted to them and no others."""
     stages, labels = [np.sort(rows) for rows in stages], data.labels
+    given = scaling
     if scaling is None:
         scaling = fit_scaling(data.features, np.concatenate(stages), data.standardize)
         labels = labels.fitted(data.y[stages[-1]])
 
-    def encoded(rows: np.ndarray) -> Rows:
+    def encoded(rows: np.ndarray, scaling: Scaling) -> Rows:
         # Dealing rows out in order of class gives every fold its share of each.
         order = rng.permutation(len(rows))
         if labels.classes is not None:
@@ -139,14 +148,25 @@ def draw(
     total = _round_up(sum(sizes))
     capacities = padded_sizes(sizes, [0] * len(sizes), 2.0, _FREE_ROWS)
     capacities = [total if total <= _FREE_ROWS else _round_up(size) for size in capacities]
-    parts = [_joined([encoded(rows)], size, width) for rows, size in zip(stages, capacities, strict=True)]
+    parts = [
+        _joined([encoded(rows, scaling)], size, width) for rows, size in zip(stages, capacities, strict=True)
+    ]
     real = [Rows(*(array[:size] for array in part)) for part, size in zip(parts, sizes, strict=True)]
     ages = np.pad(np.repeat(np.arange(len(sizes))[::-1], sizes), (0, total - sum(sizes)))
     constant = np.zeros((width, labels.outputs), float_type())
     constant[0] = labels.constant(data.y[stages[-1]])
-    extra = None if whole_budget is None else _joined([encoded(whole_budget)], total, width)
     shuffled = rng.permutation(len(stages) - 1)
-    return Draw(parts, _joined(real, total, width), ages, extra, shuffled, constant, scaling, labels)
+
+    def alone(rows: np.ndarray, capacity: int) -> Alone:
+        own = given or fit_scaling(data.features, rows, data.standardize)
+        return Alone(_joined([encoded(rows, own)], capacity, width), own)
+
+    # The target keeps its folds, which pairs the control more closely with the other arms.
+    target = alone(stages[-1], capacities[-1])
+    target = target._replace(rows=parts[-1]._replace(x=target.rows.x))
+    extra = None if whole_budget is None else alone(whole_budget, total)
+    pooled = _joined(real, total, width)
+    return Draw(parts, pooled, ages, target, extra, shuffled, constant, scaling, labels)
 
 
 def padded_width(width: int) -> int:

@@ -60,6 +60,13 @@ class Scaling(NamedTuple):
             done += len(block)
         return x
 
+    def translate(self, params: np.ndarray, other: "Scaling") -> np.ndarray:
+        """The parameters that give the same outputs under another scaling."""
+        moved, numbers = params.astype(float), slice(1, 1 + len(self.scale))
+        moved[0] += ((other.centre - self.centre) / self.scale) @ moved[numbers]
+        moved[numbers] *= (other.scale / self.scale)[:, None]
+        return moved.astype(params.dtype)
+
     def apply(self, features: Features, rows: np.ndarray, params: np.ndarray) -> Iterator[np.ndarray]:
         """The encoded rows times `params`, a block at a time."""
         return (self.encode(features, block) @ params for block in features.blocks(rows))
@@ -93,4 +100,6 @@ def fit_scaling(features: Features, rows: np.ndarray, standardize: bool) -> Scal
     if not standardize and scaled.any():
         kept = np.clip(spread[scaled] / np.median(spread[scaled]), 1 / _SPREAD_RATIO, _SPREAD_RATIO)
         scale[scaled] *= np.sqrt(np.mean(kept**2)) / kept
+    if features.levels or (binary & (spread > 0)).any():
+        scale[scaled] *= 2  # An indicator's spread is at most ½, and one μ penalises both kinds.
     return Scaling(fill, np.where(binary & (spread > 0), 0, fill), scale)

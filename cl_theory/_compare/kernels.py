@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
 
 class Plain(NamedTuple):
-    """A stage anchored at `anchor` + `fresh` · (the mean of its own labels), with μ chosen from `mus`."""
+    """A stage anchored at `anchor` + `fresh` · (its own best constant), with μ chosen from `mus`."""
 
     rows: Rows
     anchor: Any
@@ -41,7 +41,7 @@ class Plain(NamedTuple):
 class Curved(NamedTuple):
     """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
 
-    The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the mean of the stage's own labels).
+    The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
     """
 
     rows: Rows
@@ -74,8 +74,15 @@ def summed_hessian(loss: Loss, rows: Rows, params: Array) -> Array:
     return hessian.dense(loss, rows.x, loss.encode(y, w), rows.weights, w)
 
 
-def _centred(rows: Rows, weights: Array, anchor: Array, fresh: Array) -> Array:
-    return anchor.at[0].add(fresh * matmul(weights, rows.y) / jnp.sum(weights))
+def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, fresh: Array) -> Array:
+    """Add to the intercept `fresh` times the constant that fits these rows: a mean, or a base rate."""
+    if loss.labels == "real":
+        return anchor.at[0].add(fresh * matmul(weights, rows.y) / jnp.sum(weights))
+    classes = jnp.arange(max(anchor.shape[1], 2), dtype=rows.y.dtype)
+    logs = jnp.log(matmul(weights, (rows.y == classes).astype(weights.dtype)) + 0.5)
+    constant = logs - jnp.mean(logs) if loss.labels == "classes" else jnp.diff(logs)
+    # A hinge's margin ends at 1, so its constant is 2p − 1 and not the log odds.
+    return anchor.at[0].add(fresh * (jnp.tanh(constant / 2) if "hinge" in loss.name else constant))
 
 
 def _mean_shift(rows: Rows) -> Array:
@@ -85,7 +92,10 @@ def _mean_shift(rows: Rows) -> Array:
 
 
 def _plain_squares(loss: Loss, job: Plain) -> Tuned:
-    (x, y, weights, fold), anchor = job.rows, _centred(job.rows, job.rows.weights, job.anchor, job.fresh)
+    (x, y, weights, fold), anchor = (
+        job.rows,
+        _centred(loss, job.rows, job.rows.weights, job.anchor, job.fresh),
+    )
     ridge, residual = decompose(x, weights, standardised=True), y - matmul(x, anchor)
     # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
     left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
@@ -106,7 +116,7 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
         fresh, total = (1 - decay) * job.fresh, gram + decay * curvature
         ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
         lower = hessian.cholesky(total, ridge, jnp.bool_(True))
-        pull = ridge * (_centred(job.rows, weights, decay * anchor, fresh) - anchor)
+        pull = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
         params = anchor + _linalg.cho_solve(lower, moment - matmul(gram, anchor) + pull)
 
         def left_out() -> Array:
@@ -135,7 +145,7 @@ def _plain(loss: Loss, job: Plain) -> Tuned:
     x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
 
     def fit(weights: Array) -> Any:
-        anchor = _for_solver(loss, _centred(job.rows, weights, job.anchor, job.fresh))
+        anchor = _for_solver(loss, _centred(loss, job.rows, weights, job.anchor, job.fresh))
         return fit_path(loss, x, y, weights, anchor, job.mus, None, None)
 
     fits = jax.vmap(fit)(kept)
@@ -156,7 +166,9 @@ def _curved(loss: Loss, job: Curved) -> Tuned:
 
         def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             weights, count = kept[fold], jnp.sum(kept[fold])
-            centre = _for_solver(loss, _centred(job.rows, weights, decay * anchor, (1 - decay) * job.fresh))
+            centre = _for_solver(
+                loss, _centred(loss, job.rows, weights, decay * anchor, (1 - decay) * job.fresh)
+            )
             mu, bowl = (
                 jnp.maximum(ridge / count, LEAST_MU),
                 Bowl(curvature / count, _for_solver(loss, anchor)),

@@ -59,6 +59,20 @@ class Labels(NamedTuple):
         shares = np.log(np.bincount(y, minlength=len(self.classes)) + 0.5)
         return np.diff(shares) if self.outputs == 1 else shares
 
+    def trust_in_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
+        """How far to follow the best constant for these encoded labels, from 0 to 1.
+
+        The classes' shares in a few rows are mostly noise, so they are shrunk towards equal ones by
+        James and Stein's factor.
+        """
+        if self.classes is None:
+            return 1.0
+        codes = y.argmax(axis=1) if self.loss == "squared" else y[:, 0].astype(int)
+        count, total = len(self.classes), weights.sum(dtype=float)
+        shares, rows = np.bincount(codes, weights, count) / total, total**2 / np.sum(weights**2)
+        chi_squared = rows * count * np.sum((shares - 1 / count) ** 2)
+        return 1 - (count - 1) / max(chi_squared, count - 1)
+
     def errors(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The squared error or the mistake, (n, arms), for scores of shape (n, arms, outputs)."""
         if self.classes is None:

@@ -28,10 +28,8 @@ def find_leaks(
     if len(rows) < _MIN_ROWS or np.ptp(y) == 0:
         return []
     columns = dict(zip(numbers, data.features.numbers[rows].T.astype(float), strict=True))
-    alone = [name for name, x in columns.items() if _orders(x, y, real)]
-    alone += [
-        name for name, x in zip(categories, data.features.codes[rows].T, strict=True) if _groups(x, y, real)
-    ]
+    alone = [name for name, x in columns.items() if _orders(x, y, real) or _groups(x, y)]
+    alone += [name for name, x in zip(categories, data.features.codes[rows].T, strict=True) if _groups(x, y)]
     others = {name: x for name, x in {**columns, **unused}.items() if name not in alone}
     groups = [[name] for name in alone] + ([_summands(others, y)] if real else [])
 
@@ -59,9 +57,12 @@ def _orders(x: np.ndarray, y: np.ndarray, real: bool) -> bool:
     return apart and len(y) - np.bincount(y).max() >= 5  # A few rows could lie at one end by chance.
 
 
-def _groups(codes: np.ndarray, y: np.ndarray, real: bool) -> bool:
-    """Whether each category has one label."""
-    _, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
+def _groups(values: np.ndarray, y: np.ndarray) -> bool:
+    """Whether each of a few values has one label, or a missing value marks a whole label's rows."""
+    gaps = np.isnan(values) | ((values < 0) & (values.dtype.kind == "i"))
+    if min(gaps.sum(), (~gaps).sum()) >= 5 and np.array_equal(gaps, y == y[gaps][0]):
+        return True
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     return len(first) <= len(y) / 4 and bool((y == y[first][inverse]).all())
 
 

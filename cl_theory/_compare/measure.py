@@ -42,7 +42,7 @@ def measure(
             ]
             advance(len(seeds) / len(results))
         for back, (draw, test) in enumerate(zip(draws, tests, strict=True), start=-len(draws)):
-            errors = _errors(data, draw, test, [done[back].fit.params for done in results.values()])
+            errors = _errors(data, draw, test, [done[back] for done in results.values()])
             if not all(np.isfinite(done[back].fit.params).all() for done in results.values()):
                 raise ValueError(
                     "Training overflowed. Look for labels or features of wildly different sizes."
@@ -57,12 +57,18 @@ def measure(
     return Measured(evidence, results)
 
 
-def _errors(data: Data, draw: Draw, test: np.ndarray, params: list[np.ndarray]) -> np.ndarray:
-    joined = np.concatenate(params, axis=1)[: data.features.width]
-    blocks = zip(data.features.blocks(test), draw.scaling.apply(data.features, test, joined), strict=True)
-    return np.concatenate(
-        [
-            draw.labels.errors(scores.reshape(len(rows), len(params), -1), data.y[rows])
-            for rows, scores in blocks
-        ]
-    )
+def _errors(data: Data, draw: Draw, test: np.ndarray, arms: list[Trained]) -> np.ndarray:
+    """(test rows, arms). Arms that share a scaling share the encoding of the rows."""
+    scalings = [arm.scaling or draw.scaling for arm in arms]
+    params = np.stack([arm.fit.params[: data.features.width] for arm in arms], axis=1)
+    errors = np.empty((len(test), len(arms)))
+    for scaling in {id(each): each for each in scalings}.values():
+        group = np.flatnonzero([each is scaling for each in scalings])
+        blocks = scaling.apply(data.features, test, params[:, group].reshape(len(params), -1))
+        errors[:, group] = np.concatenate(
+            [
+                draw.labels.errors(scores.reshape(len(rows), len(group), -1), data.y[rows])
+                for rows, scores in zip(data.features.blocks(test), blocks, strict=True)
+            ]
+        )
+    return errors

@@ -2,24 +2,26 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+import warnings
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from cl_theory._compare import model_file
 from cl_theory._compare.arms import ARMS, MAX_CURVATURE_SIZE, Trained, Trainer, aged, curvature_size
-from cl_theory._compare.arrays import check_features, check_labels
+from cl_theory._compare.arrays import by_name, check_features, check_labels
 from cl_theory._compare.columns import Columns, read_label
 from cl_theory._compare.draws import MIN_ROWS, Data, Draw, check_size, draw, padded_width
 from cl_theory._compare.features import Features, Scaling, float_type
 from cl_theory._compare.kernels import Tuned, summed_hessian
 from cl_theory._compare.labels import Labels
-from cl_theory._losses import get_loss
+from cl_theory._losses import SmoothLoss, get_loss
 from cl_theory._text import count
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table
 
+T = TypeVar("T")
 MODEL_ARMS = [name for name in ARMS if name != "all_on_target"]
 _ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
 
@@ -29,7 +31,7 @@ class Model:
     """A linear model that takes raw rows. Get one from `Study.model` or `Model.load`.
 
     One that was trained on a table takes a DataFrame or a file's path, and finds its columns by name.
-    One that was trained on arrays takes an array.
+    One that was trained on arrays takes an array. Unseen categories and missing values give a warning.
 
     Attributes:
         arm: How it was trained.
@@ -78,11 +80,11 @@ class Model:
 
     def predict(self, x: Any) -> np.ndarray:
         """A number or a class for each row."""
-        return self._predictions(self._scores(x)[0])
+        return self._predictions(_warned(*self._scores(x)))
 
     def predict_proba(self, x: Any) -> np.ndarray:
         """(rows, classes), for the logistic and softmax losses."""
-        return self._labels.probabilities(self._scores(x)[0])
+        return self._labels.probabilities(_warned(*self._scores(x)))
 
     def update(self, x: Any, y: Any = None, *, anchor: str | None = None, name: str | None = None) -> "Model":
         """A new model, trained on one more stage without the old rows. This one is left as it is.
@@ -96,7 +98,7 @@ class Model:
                 its curvature, the plain one after the `curriculum` arm, and otherwise the rescaled one.
             name: The stage's name.
         """
-        return self._updated(x, y, anchor, name)[0]
+        return _warned(*self._updated(x, y, anchor, name))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file, with a format version. A failure leaves any file of that name as it was."""
@@ -108,9 +110,8 @@ class Model:
         return cls(**model_file.read(path))
 
     def _unscaled(self) -> np.ndarray:
-        params, numbers = self._params.astype(float), slice(1, 1 + len(self._scaling.scale))
-        params[numbers] /= self._scaling.scale[:, None]
-        params[0] -= self._scaling.centre @ params[numbers]
+        raw = self._scaling._replace(centre=np.zeros(1), scale=np.ones(1))
+        params = self._scaling.translate(self._params.astype(float), raw)
         if self.classes is None:
             params *= self._labels.scale
             params[0] += self._labels.centre
@@ -124,7 +125,7 @@ class Model:
 
     def _scores(self, x: Any) -> tuple[np.ndarray, list[str]]:
         """The linear outputs, and notes on the rows."""
-        if self._columns is None:
+        if self._columns is None or (self.label is None and not _is_file(x)):
             features, notes = self._array_features(x), list[str]()
         else:
             table = as_table(x)
@@ -133,9 +134,12 @@ class Model:
         return np.concatenate(list(scores)), notes
 
     def _array_features(self, x: Any) -> Features:
-        if isinstance(x, str | os.PathLike) or hasattr(x, "as_written"):
-            raise ValueError("This model was trained on arrays, so it knows no column names. Pass an array.")
-        matrix, width = check_features(x), len(self._scaling.scale)
+        if _is_file(x):
+            raise ValueError("This model was trained on arrays, not on a table. Pass arrays, in Python.")
+        matrix, width = (
+            check_features(by_name(x, self._columns and self._columns.numbers)),
+            len(self._scaling.scale),
+        )
         if matrix.shape[1] != width:
             raise ValueError(f"x has {matrix.shape[1]} features. Pass {width}, as in training.")
         return Features.of_numbers(matrix)
@@ -177,11 +181,12 @@ class Model:
     def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, list[str]]:
         if self._columns is None or self.label is None:
             features = self._array_features(x)
-            return None, features, check_labels(y, len(features.numbers)), []
+            return self._columns, features, check_labels(y, len(features.numbers)), []
         if y is not None:
             raise ValueError(f"This model takes its labels from the column {self.label!r}. Leave y out.")
         table = as_table(x)
-        text = self.classes is not None and self.classes.dtype.kind in "UO"
+        kind = "f" if self.classes is None else self.classes.dtype.kind
+        text = kind in "UO" or (kind == "b" and table.kind(self.label) == "text")
         values, rows = read_label(table, self.label, np.arange(len(table)), text)
         columns = self._columns.grown(table, rows)
         features, notes = columns.read(table, rows)
@@ -209,7 +214,20 @@ class Model:
         return Tuned(params, np.nan, np.nan, True, curvature)
 
 
-def check_arm(arm: str) -> str:
+def _warned(value: T, notes: list[str]) -> T:
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return value
+
+
+def _is_file(x: Any) -> bool:
+    """A path, or a table that a command has read from one."""
+    return isinstance(x, str | os.PathLike) or hasattr(x, "as_written")
+
+
+def check_arm(arm: str, loss: str | None = None) -> str:
+    if arm == "curvature" and loss is not None and not isinstance(get_loss(loss), SmoothLoss):
+        raise ValueError(f"The curvature arm needs a smooth loss, and {loss} is not. Use recency_pooled.")
     if arm not in MODEL_ARMS:
         raise ValueError(f"There is no model for an arm {arm!r}. Choose one of: {', '.join(MODEL_ARMS)}.")
     return arm
@@ -246,7 +264,7 @@ def _model(
         side = len(curvature) // len(params) * width
         curvature = np.array(curvature[:side, :side])
     facts = arm, stages, label, trained.chosen, bool(trained.fit.converged)
-    return Model(*facts, columns, drawn.scaling, drawn.labels, params[:width], curvature)
+    return Model(*facts, columns, trained.scaling or drawn.scaling, drawn.labels, params[:width], curvature)
 
 
 def as_table(source: Any, **format: Any) -> "Table":

@@ -63,11 +63,11 @@ def findings(
         sentences.append(f"The best arm is {best}, at {shown(best)}, {lead} of the curriculum.")
     if not beats(best, "constant"):
         sentences.append(
-            f"A constant predictor does as well, at {shown('constant')}: no arm is clearly better than "
-            "ignoring the features."
+            f"A constant predictor does as well as far as these rows can tell, at {shown('constant')}: no "
+            "arm is clearly better than ignoring the features."
         )
     elif not beats("curriculum", "constant"):
-        sentences.append(f"A constant predictor, at {shown('constant')}, does as well as the curriculum.")
+        sentences.append(f"The curriculum is not clearly better than a constant, at {shown('constant')}.")
     if "all_on_target" in arms and beats("all_on_target", best):
         sentences.append(
             f"As many labels from the target alone would do better still: {shown('all_on_target')}."
