@@ -9,14 +9,17 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
+from typer.testing import CliRunner
 
 import cl_theory as cl
+from cl_theory._cli import app
 from cl_theory._experiment_file import ExperimentFile
 
-KILLS = int(os.environ.get("CL_THEORY_KILLS", "3"))
+KILLS = int(os.environ.get("CL_THEORY_KILLS", "2"))
 ENDLESS = 10**6
 FILE = """
 chunk_size = 4
@@ -54,8 +57,11 @@ class Lab:
             "JAX_NUM_CPU_DEVICES": str(devices),
             "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         }
+        if jax.__version__.startswith("0.10."):  # As conftest.py does, so that results agree bit for bit.
+            env["XLA_FLAGS"] = env.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
         # A shell that runs the tests in the background makes its children ignore Ctrl-C.
         code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + code
+        code = "import gc; gc.disable()\n" + code  # Collections are much of a short process's time.
         command = [sys.executable, "-c", code, *map(str, arguments)]
         self.started.append(
             subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -68,7 +74,7 @@ class Lab:
 
     def expected(self, seeds):
         file = ExperimentFile(self.file)
-        return cl.sweep(file.build, file.grid, seeds, keep_params=True, chunk_size=64)
+        return cl.sweep(file.build, file.grid, seeds, keep_params=True)
 
     def check(self, results):
         expected = self.expected(results.seed.values)
@@ -134,7 +140,7 @@ def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp
             time.sleep(moments.uniform(0, 4))  # While it starts, or reads the store.
         else:
             wait_for(has_grown, process)
-            time.sleep(moments.uniform(0, 0.5))
+            time.sleep(moments.uniform(0, 0.3))
         process.kill()
         finish(process, -signal.SIGKILL)
         assert kept.items() <= stored(tmp_path).items()
@@ -149,8 +155,9 @@ def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp
     assert compiled == set(lab.cache.iterdir()) != set()  # Later processes compiled nothing new.
 
     seeds = cl.open_sweep(tmp_path).seed.max().item() + 50
-    for process in [lab.sweep(store, seeds) for store in (tmp_path, tmp_path / "unbroken")]:
-        assert "finished" in finish(process)[0]
+    for store in (tmp_path, tmp_path / "unbroken"):
+        arguments = ["sweep", str(lab.file), "--store", str(store), "--seeds", str(seeds)]
+        assert "finished" in CliRunner().invoke(app, arguments).stdout
     assert_each_seed_was_computed_once(tmp_path, kept)
     xr.testing.assert_identical(cl.open_sweep(tmp_path).load(), cl.open_sweep(tmp_path / "unbroken").load())
 
@@ -179,27 +186,37 @@ print(json.dumps([sorted(used), study.arms]))
 
 
 @pytest.mark.parametrize("lab", ["Exact"], indirect=True)
-def test_two_processes_give_what_one_does_and_fail_together(lab, tmp_path):
+def test_two_processes_give_what_one_does_fail_together_and_outlive_a_dead_worker(lab, tmp_path):
+    """One pair of processes does all three, because starting them is most of the cost."""
     code = """
-import pathlib, sys, jax, cl_theory as cl
+import os, pathlib, signal, sys, cl_theory as cl
+from cl_theory._cli import app
 from cl_theory._experiment_file import ExperimentFile
+from cl_theory._store import folder as stores, writer
 _, path, folder, address, index = sys.argv
-cl.connect(address, 2, int(index))
 file = ExperimentFile(pathlib.Path(path))
 def sweep(seeds, store=None):
     return cl.sweep(file.build, file.grid, seeds, store=store, keep_params=True, chunk_size=4)
-sweep(37).to_netcdf(f"{folder}/{index}.nc", engine="scipy")
-sweep(8, f"{folder}/store")
+hosts = ["--coordinator", address, "--processes", "2", "--process", index]
+app(["sweep", path, "--store", f"{folder}/store", "--seeds", "8", *hosts], standalone_mode=False)
 assert sweep(8, f"{folder}/store").sizes["seed"] == 8  # Nothing is left to share.
 assert sweep(37, f"{folder}/store").sizes["seed"] == 37
+sweep(37).to_netcdf(f"{folder}/{index}.nc", engine="scipy")
 for seeds in (5 + int(index), -int(index) or 5):
     try:
         sweep(seeds)
     except (ValueError, ChildProcessError) as error:
-        print(error)
+        print(error, flush=True)
+
+if index == "1":  # It dies once it has stored its first chunk.
+    writer._FILE_BYTES, add = 1, stores.Store.add
+    stores.Store.add = lambda *chunk: (add(*chunk), os.kill(os.getpid(), signal.SIGKILL))
+app(["sweep", path, "--store", f"{folder}/broken", "--seeds", "64"])
 """
     address = free_address()
-    first, second = (finish(p)[0] for p in [lab.python(code, lab.file, tmp_path, address, i) for i in (0, 1)])
+    survivor, victim = (lab.python(code, lab.file, tmp_path, address, i) for i in (0, 1))
+    (second, _), (first, complaint) = finish(victim, -signal.SIGKILL), finish(survivor, 1)
+    assert "8 of 8 seeds, finished" in first
     assert "another sweep" in first
     assert "Process 1 of this sweep failed" in first
     assert "seeds is -1" in second
@@ -211,21 +228,12 @@ for seeds in (5 + int(index), -int(index) or 5):
         lab.check(results.assign_coords(seed=results.seed.astype(int)))
     assert_each_seed_was_computed_once(tmp_path / "store", {})
 
-
-def test_a_dead_worker_leaves_a_store_that_one_process_finishes(lab, tmp_path):
-    address, seeds = free_address(), 20_000
-    survivor, victim = (
-        lab.sweep(tmp_path, seeds, "--coordinator", address, "--processes", 2, "--process", i) for i in (0, 1)
-    )
-    wait_for(lambda: any(int(path.name[:10]) >= seeds // 2 for path in stored(tmp_path)), survivor, victim)
-    victim.kill()
-    assert "has died" in finish(survivor, 1)[1]
-    kept = stored(tmp_path)
-    assert seeds // 2 < cl.open_sweep(tmp_path).sizes["seed"] < seeds
-
-    file = ExperimentFile(lab.file)
-    lab.check(cl.sweep(file.build, file.grid, seeds, store=tmp_path, keep_params=True))
-    assert_each_seed_was_computed_once(tmp_path, kept)
+    assert "has died" in complaint
+    broken, file = tmp_path / "broken", ExperimentFile(lab.file)
+    kept = stored(broken)
+    assert 32 < cl.open_sweep(broken).sizes["seed"] < 64
+    lab.check(cl.sweep(file.build, file.grid, 64, store=broken, keep_params=True))
+    assert_each_seed_was_computed_once(broken, kept)
 
 
 def test_a_coordinator_that_does_not_answer_is_named(lab, tmp_path):

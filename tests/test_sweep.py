@@ -1,4 +1,5 @@
 import itertools
+import os
 import subprocess
 import sys
 
@@ -37,11 +38,15 @@ def test_every_point_and_seed_equals_a_single_run():
 
 
 @pytest.mark.optimised
-def test_a_seed_does_not_depend_on_the_other_seeds_or_the_chunk_size():
+def test_a_seed_does_not_depend_on_the_other_seeds():
     many = cl.sweep(build, GRID, seeds=300)
     xr.testing.assert_identical(cl.sweep(build, GRID, seeds=3), many.isel(seed=slice(3)))
     xr.testing.assert_identical(cl.sweep(build, GRID, seeds=[299, 70]), many.sel(seed=[299, 70]))
-    xr.testing.assert_allclose(cl.sweep(build, GRID, seeds=300, chunk_size=7), many, atol=1e-5)
+
+
+def test_a_seed_does_not_depend_on_the_chunk_size():
+    small, usual = (cl.sweep(build, GRID, seeds=300, chunk_size=size) for size in (7, None))
+    xr.testing.assert_allclose(small, usual, atol=1e-5)
 
 
 def test_shared_stages_are_trained_once_and_mu_forms_a_path():
@@ -81,11 +86,17 @@ def test_the_number_of_stages_and_many_tasks_can_vary_in_float64(float64):
 
 def test_chunks_that_factorise_at_the_same_time_do_not_deadlock():
     code = """
-import cl_theory as cl
+import gc, jax, cl_theory as cl
+gc.disable()
+jax.config.update("jax_disable_most_optimizations", True)
 task = cl.tasks.GaussianMixture(60, loss="hinge")
-assert cl.sweep(cl.Curriculum([cl.Stage(task, 50)]), seeds=3000)["converged"].all()
+assert cl.sweep(cl.Curriculum([cl.Stage(task, 50)]), seeds=256)["converged"].all()
 """
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=180)
+    # Four chunks are enough: with batched LAPACK calls in place of _linalg's loops, this hangs.
+    older = (
+        {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version__.startswith("0.10.") else {}
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=180, env=os.environ | older)
 
 
 def test_failed_runs_are_kept_marked_and_warned_of():
