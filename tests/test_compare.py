@@ -78,7 +78,7 @@ def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
     (pooled_x, *_), (own_x, *_) = real(target), real(draw.target.rows)
     same_outputs = np.linalg.lstsq(own_x, pooled_x @ sources[1])[0]
     by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in arms.SCALES]
-    expected["rescaled"] = min(by_scale, key=lambda pair: pair[0])
+    expected["rescaled"] = by_scale[np.argmin(7 * np.log([s for s, _ in by_scale]) + np.sign(arms.SCALES))]
     by_decay = [by_refitting(arms.aged(draw, decay)) for decay in arms.DECAYS]
     shares = special.softmax(-14 * np.log([score for score, _ in by_decay]) / 4)
     expected["recency_pooled"] = (

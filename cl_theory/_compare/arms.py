@@ -90,14 +90,19 @@ class Trainer:
         return self._alone([draw.target for draw in self.draws])
 
     def rescaled(self) -> list[Trained]:
-        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself."""
+        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself.
+
+        A scale above zero is one more parameter, and pays Akaike's price of one unit of log likelihood.
+        """
         fits = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
         anchors = [
             fit and fit._replace(params=draw.scaling.translate(fit.params, draw.target.scaling))
             for draw, fit in zip(self.draws, fits, strict=True)
         ]
         rivals = self._each(SCALES, lambda i, c: self._job(self.draws[i].target.rows, anchors[i], c))
-        picks = [_least([fit.score for fit in fits]) for fits in rivals]
+        picks = [
+            _least(self._surprise(*pair) + np.sign(SCALES)) for pair in zip(self.draws, rivals, strict=True)
+        ]
         return [
             _with_mu(fits[pick], scale=SCALES[pick])._replace(scaling=draw.target.scaling)
             for draw, fits, pick in zip(self.draws, rivals, picks, strict=True)
@@ -144,10 +149,7 @@ class Trainer:
         A few rows often rank the decays wrongly, and an average loses less by that than a choice does.
         With many rows all the weight goes to the best.
         """
-        scores = np.nan_to_num([float(fit.score) for fit in fits], nan=np.inf)
-        if self.labels.loss not in ("logistic", "softmax"):  # Take the errors to be normal.
-            scores = self.labels.outputs * np.log(np.maximum(scores, 1e-30)) / 2
-        shares = special.softmax(-draw.stages[-1].weights.sum() * np.minimum(scores, 1e30) / 2)
+        shares = special.softmax(-self._surprise(draw, fits) / 2)
         used = [(share, fit) for share, fit in zip(shares, fits, strict=True) if share > 1e-6]
 
         def mean(name: str) -> np.ndarray:
@@ -157,6 +159,13 @@ class Trainer:
         blend = best._replace(params=mean("params"), converged=all(fit.converged for _, fit in used))
         blend = blend if best.curvature is None else blend._replace(curvature=mean("curvature"))
         return _with_mu(blend, decay=float(shares @ DECAYS))
+
+    def _surprise(self, draw: Draw, fits: Sequence[Tuned]) -> np.ndarray:
+        """Each fit's negative log likelihood on the target's rows when held out, up to a constant."""
+        scores = np.nan_to_num([float(fit.score) for fit in fits], nan=np.inf)
+        if self.labels.loss not in ("logistic", "softmax"):  # Take the errors to be normal.
+            scores = self.labels.outputs * np.log(np.maximum(scores, 1e-30)) / 2
+        return draw.stages[-1].weights.sum() * np.minimum(scores, 1e30)
 
     def _alone(self, parts: Sequence[Alone]) -> list[Trained]:
         fits = self.train([self._job(part.rows) for part in parts])
