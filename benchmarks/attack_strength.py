@@ -25,7 +25,7 @@ KEY = jax.random.key(0)
 BUDGETS = {"linf": 0.3, "l2": 2.0}
 
 
-def trained(images: cl.data.Images) -> tuple[cl.tasks.Network, cl.tasks.Weights]:
+def trained(images: cl.data.Images) -> tuple[cl.tasks.Network, cl.tasks.Variables]:
     data = cl.tasks.Dataset(*images[:2], images.x_test[:8], images.y_test[:8], loss="softmax")
     network = cl.tasks.Network(data, functools.partial(cl.models.CNN, (16, 32)))
     curriculum = cl.design.ramp(

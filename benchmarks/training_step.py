@@ -11,6 +11,8 @@ from _report import QUICK, begin, needs, record, skip, timed
 from flax import nnx
 
 import cl_theory as cl
+from cl_theory._solvers.descent_steps import advance, objective_of
+from cl_theory._solvers.descent_steps import begin as begin_descent
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device.
@@ -30,9 +32,9 @@ def ours(data: cl.tasks.Dataset, channels: tuple[int, int]) -> Timed:
     )
 
     @jax.jit
-    def train(task: cl.tasks.Task, batch: cl.Batch, anchor: cl.tasks.Weights) -> object:
-        objective = solver.objective(task, batch, anchor, jax.numpy.float32(MU))
-        return solver.advance(objective, solver.begin(anchor), key, 0, STEPS)
+    def train(task: cl.tasks.Task, batch: cl.Batch, anchor: cl.tasks.Variables) -> object:
+        objective = objective_of(solver, task, batch, anchor, jax.numpy.float32(MU))
+        return advance(solver, objective, begin_descent(solver, anchor), key, 0, STEPS)
 
     batch = cl.Batch(x, y, jax.numpy.ones(ROWS))
     return lambda: jax.block_until_ready(train(task, batch, anchor))

@@ -3,20 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cl_theory import attacks, bounds, design, optim, tasks, transfer
+from cl_theory import attacks, bounds, design, losses, optim, tasks, transfer
+from cl_theory._analysis.diagnosis import diagnose
+from cl_theory._analysis.statistics import paired_difference, summarize
+from cl_theory._convex import Fit, solve, solve_path
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
-from cl_theory._diagnosis import diagnose
-from cl_theory._hosts import connect
-from cl_theory._solve import Fit, solve, solve_path
+from cl_theory._runtime.hosts import connect
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory._solvers.sgd import SGD
-from cl_theory._statistics import paired_difference, summarize
 from cl_theory._sweep.api import ConvergenceWarning, sweep
+from cl_theory._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from cl_theory import data, experiments, models, plot
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from cl_theory._compare.study import Study
     from cl_theory._store.lazy import open_sweep
 
-__version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Batch",
@@ -53,6 +53,7 @@ __all__ = [
     "design",
     "diagnose",
     "experiments",
+    "losses",
     "models",
     "open_sweep",
     "optim",

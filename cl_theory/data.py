@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 import platformdirs
 
-from cl_theory._files import atomic_write, writable_folder
+from cl_theory._runtime.files import atomic_write, writable_folder
 
 __all__ = ["DataError", "Images", "load"]
 

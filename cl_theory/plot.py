@@ -10,7 +10,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 
-from cl_theory._statistics import summarize
+from cl_theory._analysis.statistics import summarize
 
 __all__ = ["curves", "diagnosis", "heatmap"]
 

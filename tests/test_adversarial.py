@@ -10,8 +10,8 @@ import pytest
 from scipy.optimize import minimize
 
 import cl_theory as cl
-from cl_theory._losses import get_loss
-from cl_theory._solve.robust import fit_robust
+from cl_theory._convex.robust import fit_robust
+from cl_theory._core.losses import get_loss
 from cl_theory.tasks import Adversarial, Dataset, GaussianMixture
 
 KEY = jax.random.key(0)

@@ -14,9 +14,9 @@ import pytest
 from typer.testing import CliRunner
 
 import cl_theory as cl
-from cl_theory._checkpoints import Checkpoints
 from cl_theory._cli import app
 from cl_theory._curriculum.resumable import train_stage
+from cl_theory._runtime.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.optimised
 SMOKE = ["adversarial-mnist", "--preset", "smoke"]

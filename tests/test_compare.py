@@ -147,9 +147,10 @@ def test_the_verdict_follows_the_sources(study):
     assert study.effect.mean == pytest.approx(study.arms["curriculum"].mean - study.arms["target_only"].mean)
     assert "constant" not in " ".join(study.findings)
 
-    opposed = cl.compare(tables(related=-3), loss="squared", seeds=16, n_target=14)
-    assert opposed.verdict == "hurts"
-    assert opposed.arms["rescaled"].mean < 1.05 * opposed.arms["target_only"].mean
+    # With 14 rows for 12 features one split can mislead the choice of scale, so judge it over some tables.
+    opposed = [cl.compare(tables(seed, related=-3), "squared", 16, n_target=14) for seed in range(4)]
+    assert opposed[0].verdict == "hurts"
+    assert np.mean([each.arms["rescaled"].mean / each.arms["target_only"].mean for each in opposed]) < 1.05
     noise = [(x, np.random.default_rng(len(x)).normal(size=len(x))) for x, _ in tables()]
     assert "A constant predictor does as well" in str(cl.compare(noise, seeds=16, n_target=14))
 

@@ -8,6 +8,7 @@ import pytest
 from reference import objective
 
 import cl_theory as cl
+from cl_theory._solvers.leave_one_out import left_out_errors
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression
 
 KEY = jax.random.key(3)
@@ -137,13 +138,12 @@ def test_leave_one_out_matches_refitting(n, float64):
 
 
 def test_padding_past_the_dimension_does_not_change_leave_one_out():
-    task, mu = LinearRegression(np.ones(20), 100.0), cl.LeaveOneOut([1e-4, 1e-2, 1, 10, 100])
+    task, mus = LinearRegression(np.ones(20), 100.0), jnp.array([1e-4, 1e-2, 1, 10, 100])
     x, y = jax.vmap(task.sample, (0, None))(jax.random.split(KEY, 64), 30)
 
     def chosen(rows):
-        return jax.vmap(lambda x, y: mu.choose(cl.Batch(x, y, jnp.arange(rows) < 15), jnp.zeros(20)))(
-            x[:, :rows], y[:, :rows]
-        )
+        batch = cl.Batch(x[:, :rows], y[:, :rows], jnp.tile(jnp.arange(rows) < 15, (64, 1)))
+        return jax.vmap(left_out_errors, (0, None, None))(batch, jnp.zeros(20), mus).argmin(axis=1)
 
     np.testing.assert_array_equal(chosen(30), chosen(15))
 

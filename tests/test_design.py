@@ -67,8 +67,8 @@ def test_the_order_equals_brute_force(seed, tasks, drop, in_order):
         for head in arrange(range(tasks - 1), k)
     ]
     found = design.best_order(costs, first, alpha, drop=drop, in_order=in_order)
-    assert found.tasks == min(orders, key=value)
-    assert found.value == pytest.approx(value(found.tasks))
+    assert found.indices == min(orders, key=value)
+    assert found.bound == pytest.approx(value(found.indices))
 
 
 def test_infinite_steps_are_avoided():

@@ -11,7 +11,7 @@ import pytest
 
 import cl_theory as cl
 from cl_theory._compare import batching, kernels
-from cl_theory._losses import get_loss
+from cl_theory._core.losses import get_loss
 from cl_theory._sweep import execute
 from cl_theory._sweep.plan import make_plan
 

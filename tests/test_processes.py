@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import cl_theory as cl
 from cl_theory._cli import app
-from cl_theory._experiment_file import ExperimentFile
+from cl_theory._cli.sweep_file import ExperimentFile
 
 KILLS = int(os.environ.get("CL_THEORY_KILLS", "2"))
 ENDLESS = 10**6
@@ -69,7 +69,17 @@ class Lab:
         return self.started[-1]
 
     def sweep(self, store, seeds, *options, devices=1):
-        arguments = "sweep", self.file, "--store", store, "--seeds", seeds, "--cache", self.cache, *options
+        arguments = (
+            "sweep",
+            self.file,
+            "--store",
+            store,
+            "--seeds",
+            seeds,
+            "--compile-cache",
+            self.cache,
+            *options,
+        )
         return self.python("from cl_theory._cli import app; app()", *arguments, devices=devices)
 
     def expected(self, seeds):
@@ -166,8 +176,8 @@ def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp
 def test_four_devices_give_what_one_does(lab, tmp_path):
     code = f"""
 import json, pathlib, sys, jax, cl_theory as cl
-from cl_theory import _devices
-from cl_theory._experiment_file import ExperimentFile
+from cl_theory._runtime import sharding
+from cl_theory._cli.sweep_file import ExperimentFile
 used, fetch = set(), jax.device_get
 jax.device_get = lambda tree: used.add(len(jax.tree.leaves(tree)[0].devices())) or fetch(tree)
 file = ExperimentFile(pathlib.Path(sys.argv[1]))
@@ -191,7 +201,7 @@ def test_two_processes_give_what_one_does_fail_together_and_outlive_a_dead_worke
     code = """
 import os, pathlib, signal, sys, cl_theory as cl
 from cl_theory._cli import app
-from cl_theory._experiment_file import ExperimentFile
+from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import folder as stores, writer
 _, path, folder, address, index = sys.argv
 file = ExperimentFile(pathlib.Path(path))

@@ -52,7 +52,7 @@ def test_paced_stages_draw_the_easiest_rows_and_the_controls_do_not():
         np.testing.assert_array_equal(x[:, 0], y)
         return sorted(y.tolist())
 
-    assert drawn("easy first") == list(range(20))
+    assert drawn("easy_first") == list(range(20))
     assert drawn("reversed") == list(range(80, 100))
     assert len(set(drawn("shuffled"))) == 20
     assert 30 < np.mean(drawn("shuffled")) < 70

@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 import cl_theory as cl
 from cl_theory._cli import app
-from cl_theory._experiment_file import ExperimentFile
+from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import chunk_file, manifest, writer
 from cl_theory._store.fingerprint import fingerprint
 from cl_theory._sweep import durable, execute

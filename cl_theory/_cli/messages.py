@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import typer
 from rich.console import Console
 
-from cl_theory._text import printable
+from cl_theory._core.text import printable
 
 
 def say(text: str, style: str | None = None) -> None:

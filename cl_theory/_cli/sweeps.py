@@ -15,8 +15,8 @@ from rich.table import Table
 
 import cl_theory as cl
 from cl_theory._cli.messages import plain_errors, say
-from cl_theory._files import writable_folder
-from cl_theory._text import count, printable
+from cl_theory._core.text import count, printable
+from cl_theory._runtime.files import writable_folder
 
 _HOSTS = "Several hosts"
 _MAX_POINTS_SHOWN = 100
@@ -30,7 +30,7 @@ def sweep(
     seeds: Annotated[
         int | None, typer.Option(help="How many. More extend a store.", show_default="the file's")
     ] = None,
-    cache: Annotated[Path | None, typer.Option(help="Keep compiled programs in this folder.")] = None,
+    compile_cache: Annotated[Path | None, typer.Option(help="Keep compiled programs in this folder.")] = None,
     distributed: Annotated[
         bool,
         typer.Option(
@@ -49,13 +49,13 @@ def sweep(
     ] = 300.0,
 ) -> None:
     """Run the sweep that a file describes, on all devices. Run it again to resume."""
-    from cl_theory._experiment_file import ExperimentFile
+    from cl_theory._cli.sweep_file import ExperimentFile
 
     with plain_errors():
         experiment = ExperimentFile(file)
         folder = store or experiment.store
-        if cache is not None:
-            jax.config.update("jax_compilation_cache_dir", str(writable_folder(cache)))
+        if compile_cache is not None:
+            jax.config.update("jax_compilation_cache_dir", str(writable_folder(compile_cache)))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         if distributed or (coordinator, processes, process) != (None, None, None):
             cl.connect(coordinator, processes, process, timeout=timeout)

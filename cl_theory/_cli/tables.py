@@ -11,7 +11,7 @@ from rich.console import Console
 
 import cl_theory as cl
 from cl_theory._cli.messages import plain_errors, say
-from cl_theory._files import check_output, write_file
+from cl_theory._runtime.files import check_output, write_file
 
 
 def _option(panel: str, help: str, default: str | bool = False, **more: Any) -> Any:

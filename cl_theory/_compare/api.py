@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cl_theory import _checks
 from cl_theory._compare import wording
 from cl_theory._compare.arms import DECAYS, MAX_CURVATURE_SIZE, RIDGES, SCALES, Trained
 from cl_theory._compare.arrays import by_name, check_features, check_labels, column_names
@@ -18,9 +17,10 @@ from cl_theory._compare.labels import read_labels
 from cl_theory._compare.leaks import find_leaks
 from cl_theory._compare.measure import measure
 from cl_theory._compare.study import StageFacts, Study
-from cl_theory._progress import progress_bar
-from cl_theory._sweep.grid import read_seeds
-from cl_theory._versions import versions
+from cl_theory._core import checks
+from cl_theory._core.checks import read_seeds
+from cl_theory._runtime.progress import progress_bar
+from cl_theory._runtime.versions import versions
 
 MAX_SEEDS = 10_000
 _USUAL_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 5, 500_000
@@ -114,11 +114,11 @@ def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:
 def run_study(
     data: Data, seeds: Any, n: int | None, n_target: int | None, level: float, progress: bool | None
 ) -> Study:
-    _checks.coverage(level)
+    checks.coverage(level)
     sizes = plan_sizes(data, n, n_target)
     if seeds is None:  # The splits of a large table barely differ.
         seeds = min(max(_ROWS_IN_ALL // sum(sizes.stages), _FEWEST_SEEDS), _USUAL_SEEDS)
-    chosen = read_seeds(seeds if isinstance(seeds, Iterable) else _checks.whole("seeds", seeds, 2, MAX_SEEDS))
+    chosen = read_seeds(seeds if isinstance(seeds, Iterable) else checks.whole("seeds", seeds, 2, MAX_SEEDS))
     if not 2 <= len(chosen) <= MAX_SEEDS:
         raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_SEEDS:,}.")
     with progress_bar("Comparing", len(chosen), progress) as advance:

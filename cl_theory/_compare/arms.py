@@ -12,9 +12,9 @@ from cl_theory._compare.draws import Alone, Draw, padded_width
 from cl_theory._compare.features import Scaling, float_type
 from cl_theory._compare.kernels import LEAST_MU, Curved, Plain, Rows, Tuned
 from cl_theory._compare.labels import Labels
+from cl_theory._convex import hessian
+from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._curriculum.anchors import SCALES
-from cl_theory._losses import SmoothLoss, get_loss
-from cl_theory._solve import hessian
 
 ARMS = {
     "curriculum": "each stage in turn, anchored to the one before",

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from cl_theory import _checks
 from cl_theory._compare.columns import LARGEST
+from cl_theory._core import checks
 
 
 def check_features(x: Any, name: str = "x") -> np.ndarray:
     """A matrix of floats, in which NaN is a missing value."""
-    if _checks.is_traced(x):
+    if checks.is_traced(x):
         raise ValueError("A study runs on the host and cannot be traced. Under jit or vmap, use cl.run.")
     try:
-        matrix = np.asarray(_checks.numbers(name, x))
+        matrix = np.asarray(checks.numbers(name, x))
     except ValueError as error:
         raise ValueError(f"{error} For columns of text, use cl.compare_table.") from None
     if matrix.ndim != 2 or 0 in matrix.shape:
@@ -53,7 +53,7 @@ def check_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
         )
     if labels.dtype.kind == "U" or (labels.dtype == object and all(isinstance(v, str) for v in labels.flat)):
         return labels
-    labels = _checks.numbers(name, labels)
+    labels = checks.numbers(name, labels)
     if not (np.abs(labels.astype(float)) <= LARGEST).all():
         raise ValueError(f"{name} holds NaN, infinity or a number beyond {LARGEST:g}. Drop those rows.")
     return labels if labels.dtype.kind in "iub" else labels.astype(float)

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from cl_theory import _devices
 from cl_theory._compare.kernels import Curved, Plain, Tuned, train
-from cl_theory._devices import Devices
-from cl_theory._losses import Loss
-from cl_theory._threads import cores, with_this_threads_settings
+from cl_theory._core.losses import Loss
+from cl_theory._runtime import sharding
+from cl_theory._runtime.sharding import Devices
+from cl_theory._runtime.threads import cores, with_this_threads_settings
 
 _CACHE_BYTES = 1 << 20
 _COPIES_ON_ACCELERATOR = 256  # A job is solved for several folds and values of μ, on two threads.
@@ -37,7 +37,7 @@ def train_all(loss: Loss, jobs: Sequence[Plain | Curved], alone: bool = False) -
     shapes: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
         shapes[tuple(np.shape(leaf) for leaf in jax.tree.leaves(job))].append(index)
-    devices = _devices.local_devices()[: 1 if alone else None]
+    devices = sharding.local_devices()[: 1 if alone else None]
     results: list[Any] = [None] * len(jobs)
 
     @with_this_threads_settings
@@ -45,9 +45,9 @@ def train_all(loss: Loss, jobs: Sequence[Plain | Curved], alone: bool = False) -
         filled = [jobs[index] for index in np.resize(indices, lanes * len(devices))]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves) if leaves[1:] else leaves[0][None], *filled)
         try:
-            done = jax.device_get(_devices.sharded(program(loss), devices)(None, stacked))
+            done = jax.device_get(sharding.sharded(program(loss), devices)(None, stacked))
         except Exception as error:
-            if not _devices.is_out_of_memory(error):
+            if not sharding.is_out_of_memory(error):
                 raise
             if lanes == 1:
                 raise MemoryError(
@@ -62,7 +62,7 @@ def train_all(loss: Loss, jobs: Sequence[Plain | Curved], alone: bool = False) -
     for indices in shapes.values():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(jobs[indices[0]]))
         lanes = 1 if alone else _lanes(size, devices)
-        threads = max(cores() // len(devices), 1) if _devices.on_cpu(devices) else 2
+        threads = max(cores() // len(devices), 1) if sharding.on_cpu(devices) else 2
         # Threads that ask for a program at the same time wait for one compilation.
         with ThreadPoolExecutor(1 if size > _LARGE_BYTES else threads) as pool:
             list(pool.map(functools.partial(call, lanes=lanes), _cut(indices, lanes * len(devices))))
@@ -74,9 +74,9 @@ def _cut(indices: list[int], length: int) -> list[list[int]]:
 
 
 def _lanes(size: int, devices: Devices) -> int:
-    if _devices.on_cpu(devices):
+    if sharding.on_cpu(devices):
         most = min(_CACHE_BYTES // size, _MAX_CPU_LANES)
     else:
-        room = _devices.memory(devices) // _COPIES_ON_ACCELERATOR
+        room = sharding.memory(devices) // _COPIES_ON_ACCELERATOR
         most = min(room // size, _MAX_ACCELERATOR_LANES // len(devices))
     return 1 << (max(most, 1).bit_length() - 1)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cl_theory._compare.features import Features
-from cl_theory._text import count
+from cl_theory._core.text import count
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table

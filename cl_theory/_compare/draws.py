@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_theory import _checks
 from cl_theory._compare.features import Features, Scaling, fit_scaling, float_type
 from cl_theory._compare.kernels import Rows
 from cl_theory._compare.labels import Labels
-from cl_theory._padding import padded_sizes
-from cl_theory._solve.folds import FOLDS
+from cl_theory._convex.folds import FOLDS
+from cl_theory._core import checks
+from cl_theory._core.padding import padded_sizes
 
 MAX_STAGES, MAX_WIDTH, MAX_ENTRIES = 1000, 5000, 10**9
 MIN_ROWS, MIN_TARGET_ROWS, MIN_HELD_OUT = 5, 10, 3
@@ -80,7 +80,7 @@ def plan_sizes(data: Data, n: int | None, n_target: int | None) -> Sizes:
     if not sources:
         raise ValueError(f"There is one stage only, {target!r}. A curriculum needs a source before it.")
     if n is not None:
-        n = _checks.whole("n", n, MIN_ROWS)
+        n = checks.whole("n", n, MIN_ROWS)
     for name, rows in data.stages.items():
         least = MIN_TARGET_ROWS if name == target else n or MIN_ROWS
         if len(rows) < least:
@@ -97,7 +97,7 @@ def plan_sizes(data: Data, n: int | None, n_target: int | None) -> Sizes:
             )
 
     available, held_out = len(target_rows), max(round(HELD_OUT * len(target_rows)), MIN_HELD_OUT)
-    n_target = available - held_out if n_target is None else _checks.whole("n_target", n_target, MIN_ROWS)
+    n_target = available - held_out if n_target is None else checks.whole("n_target", n_target, MIN_ROWS)
     if n_target > available - MIN_HELD_OUT:
         raise ValueError(
             f"Stage {target!r} has too few rows, {available}, to train on {n_target} and test on the rest. "

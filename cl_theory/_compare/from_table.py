@@ -20,7 +20,7 @@ from cl_theory._compare.labels import read_labels
 from cl_theory._compare.leaks import find_leaks, sample_rows
 from cl_theory._compare.model import as_table
 from cl_theory._compare.study import Study
-from cl_theory._text import count
+from cl_theory._core.text import count
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table

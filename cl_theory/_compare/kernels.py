@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory import _linalg
-from cl_theory._losses import Loss
-from cl_theory._numerics import any_lane, matmul
-from cl_theory._solve import hessian
-from cl_theory._solve.folds import FOLDS, fold_weights, held_out_loss
-from cl_theory._solve.path import fit_path
-from cl_theory._solve.problem import Bowl
-from cl_theory._solve.ridge import decompose
+from cl_theory._convex import hessian
+from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
+from cl_theory._convex.path import fit_path
+from cl_theory._convex.problem import Bowl
+from cl_theory._convex.ridge import decompose
+from cl_theory._core import linalg
+from cl_theory._core.losses import Loss
+from cl_theory._core.numerics import any_lane, matmul
 
 LEAST_MU = 1e-5  # float32 cannot certify much less on standardised features.
 MANY_ROWS = 20_000  # Above this, one held-out fifth is validation enough.
@@ -117,10 +117,10 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
         ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
         lower = hessian.cholesky(total, ridge, jnp.bool_(True))
         pull = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
-        params = anchor + _linalg.cho_solve(lower, moment - matmul(gram, anchor) + pull)
+        params = anchor + linalg.cho_solve(lower, moment - matmul(gram, anchor) + pull)
 
         def left_out() -> Array:
-            solved = matmul(x, _linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
+            solved = matmul(x, linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
             errors = y - matmul(x, params) - fresh * ridge * _mean_shift(job.rows) * solved[:, :1]
             errors /= jnp.maximum(1 - weights * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
             return jnp.sum(scored[:, None] * errors**2) / jnp.sum(scored) / 2

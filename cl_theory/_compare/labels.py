@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from cl_theory._compare.features import float_type
-from cl_theory._losses import get_loss
+from cl_theory._core.losses import get_loss
 
 MAX_CLASSES = 1000
 FEW_VALUES = 10  # A label with no more whole numbers than this is taken for classes.
@@ -111,6 +111,10 @@ def read_labels(values: np.ndarray, loss: str | None, task: str | None) -> tuple
     values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
     if values.ndim > 2:
         raise ValueError(f"The labels have shape {values.shape}. Give one label, or one row of them, a row.")
+    if not isinstance(loss, str | None):
+        raise ValueError(
+            "A study saves its model as data, so it takes a built-in loss by name. Use cl.sweep for yours."
+        )
     kind = None if loss is None else get_loss(loss).labels
     if task is None:
         task = (

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -15,13 +16,14 @@ from cl_theory._compare.draws import MIN_ROWS, Data, Draw, check_size, draw, pad
 from cl_theory._compare.features import Features, Scaling, float_type
 from cl_theory._compare.kernels import Tuned, summed_hessian
 from cl_theory._compare.labels import Labels
-from cl_theory._losses import SmoothLoss, get_loss
-from cl_theory._text import count
+from cl_theory._core.losses import SmoothLoss, get_loss
+from cl_theory._core.text import count
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table
 
 T = TypeVar("T")
+ReadOptions = Mapping[str, Any] | None
 MODEL_ARMS = [name for name in ARMS if name != "all_on_target"]
 _ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
 
@@ -78,15 +80,23 @@ class Model:
     def intercept(self) -> np.ndarray:
         return self._unscaled()[0]
 
-    def predict(self, x: Any) -> np.ndarray:
-        """A number or a class for each row."""
-        return self._predictions(_warned(*self._scores(x)))
+    def predict(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
+        """A number or a class for each row. `read_options` are as in `cl.compare_table`."""
+        return self._predictions(_warned(*self._scores(_read(x, read_options))))
 
-    def predict_proba(self, x: Any) -> np.ndarray:
+    def predict_proba(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
         """(rows, classes), for the logistic and softmax losses."""
-        return self._labels.probabilities(_warned(*self._scores(x)))
+        return self._labels.probabilities(_warned(*self._scores(_read(x, read_options))))
 
-    def update(self, x: Any, y: Any = None, *, anchor: str | None = None, name: str | None = None) -> "Model":
+    def update(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        anchor: str | None = None,
+        name: str | None = None,
+        read_options: ReadOptions = None,
+    ) -> "Model":
         """A new model, trained on one more stage without the old rows. This one is left as it is.
 
         The scaling stays as it was. New categories get weights of their own.
@@ -97,8 +107,9 @@ class Model:
             anchor: "plain", "rescaled" or "curvature". None takes the curvature anchor if the model keeps
                 its curvature, the plain one after the `curriculum` arm, and otherwise the rescaled one.
             name: The stage's name.
+            read_options: As in `cl.compare_table`.
         """
-        return _warned(*self._updated(x, y, anchor, name))
+        return _warned(*self._updated(_read(x, read_options), y, anchor, name))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file, with a format version. A failure leaves any file of that name as it was."""
@@ -218,6 +229,10 @@ def _warned(value: T, notes: list[str]) -> T:
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return value
+
+
+def _read(x: Any, options: ReadOptions) -> Any:
+    return as_table(x, **options) if options else x
 
 
 def _is_file(x: Any) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-import cl_theory
 from cl_theory._compare.columns import Category, Columns
 from cl_theory._compare.features import Scaling
 from cl_theory._compare.labels import Labels
-from cl_theory._files import write_file
-from cl_theory._losses import get_loss
-from cl_theory._solve import hessian
+from cl_theory._convex import hessian
+from cl_theory._core.checks import readable_format
+from cl_theory._core.losses import get_loss
+from cl_theory._runtime.files import write_file
+from cl_theory._version import __version__
 
 FORMAT, FORMAT_VERSION = "cl-theory model", 1
 MAX_BYTES = 1 << 30
@@ -24,7 +25,7 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     stored = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "written_by": cl_theory.__version__,
+        "written_by": __version__,
         **{name: fields[name] for name in ("arm", "stages", "label", "chosen", "converged")},
         "labels": labels._asdict(),
         "columns": columns and columns._asdict() | {"categories": [c._asdict() for c in columns.categories]},
@@ -49,12 +50,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise ValueError(f"{file} is not a whole cl-theory model. Pass a file that `compare --model` wrote.")
-    version = stored.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ValueError(
-            f"{file} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade cl-theory."
-        )
+    readable_format(file, stored.get("format_version"), FORMAT_VERSION)
     try:
         return _fields(stored)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -5,7 +5,7 @@ import numpy as np
 from cl_theory import transfer
 from cl_theory._compare.arms import Trainer
 from cl_theory._compare.draws import Data, Sizes, split
-from cl_theory._losses import get_loss
+from cl_theory._core.losses import get_loss
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._dataset import pad_rows
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cl_theory import _checks
 from cl_theory._compare.columns import Columns
 from cl_theory._compare.draws import Data, Sizes
 from cl_theory._compare.evidence import Estimate
 from cl_theory._compare.model import Model, fit_model
 from cl_theory._compare.radii import measure_radii
-from cl_theory._files import write_file
+from cl_theory._core import checks
+from cl_theory._runtime.files import write_file
 
 FORMAT, FORMAT_VERSION = "cl-theory study", 1
 
@@ -78,7 +78,7 @@ class Study:
 
     def radii(self, alpha: float = 0.5) -> list[tuple[float, float]]:
         """A bracket on r(w; α) for each stage after the first, at the first seed's anchors w."""
-        alpha = float(_checks.size("alpha", alpha))
+        alpha = float(checks.size("alpha", alpha))
         return measure_radii(self._data, self._sizes, int(np.min(self.settings["seeds"])), alpha)
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cl_theory._compare.wording import Units
-from cl_theory._text import printable
+from cl_theory._core.text import printable
 
 if TYPE_CHECKING:
     from cl_theory._compare.study import Study

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cl_theory import _checks
-from cl_theory._losses import SmoothLoss, get_loss
-from cl_theory._pytree import as_leaf, assign, pytree
-from cl_theory._solve import hessian
-from cl_theory._solve.folds import FOLDS, fold_weights, held_out_loss
-from cl_theory._solve.path import fit_path
+from cl_theory._convex import hessian
+from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
+from cl_theory._convex.path import fit_path
+from cl_theory._core import checks
+from cl_theory._core.losses import SmoothLoss, get_loss
+from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.leave_one_out import left_out_errors
 from cl_theory.tasks._base import Task, has_plain_loss, params_like
@@ -36,27 +36,12 @@ class Rescaled:
     scales: Any = SCALES
 
     def __post_init__(self) -> None:
-        scales = _checks.non_negative("scales", _checks.finite("scales", self.scales))
+        scales = checks.non_negative("scales", checks.finite("scales", self.scales))
         if scales.ndim > 1 or scales.size == 0:
             raise ValueError(f"scales has shape {scales.shape}. Pass one number or a flat list of them.")
         # One number stays a number, so that a sweep knows equal stages by their value.
         scales = as_leaf(scales.reshape(())) if scales.size == 1 else scales.astype(float)
         assign(self, scales=scales)
-
-    def errors(self, task: Task, batch: Batch, anchor: Array, mus: Array) -> Array:
-        """The validation error of each scale (rows) and μ (columns)."""
-        batch, anchor, mus = jax.lax.stop_gradient((batch, anchor, mus))
-        anchors = jax.vmap(lambda c: c * anchor)(jnp.asarray(self.scales, anchor.dtype).reshape(-1))
-        if task.loss == "squared":
-            return jax.vmap(left_out_errors, (None, 0, None))(batch, anchors, mus)
-        loss, (x, y, weights) = get_loss(task.loss), batch
-        kept, held = fold_weights(weights, jnp.arange(len(x)) % FOLDS)
-
-        def validate(anchor: Array) -> Array:
-            fits = jax.vmap(lambda weights: fit_path(loss, x, y, weights, anchor, mus, None, None))(kept)
-            return held_out_loss(loss, x, y, held, fits.params)
-
-        return jax.lax.map(validate, jax.lax.stop_gradient(anchors))
 
 
 @pytree
@@ -78,10 +63,26 @@ class Curvature:
     decay: Any = 0.7
 
     def __post_init__(self) -> None:
-        decay = _checks.size("decay", self.decay)
-        if not _checks.is_traced(decay) and np.asarray(decay) > 1:
+        decay = checks.size("decay", self.decay)
+        if not checks.is_traced(decay) and np.asarray(decay) > 1:
             raise ValueError(f"decay is {decay}, which would favour the oldest stages. Use at most 1.")
         assign(self, decay=as_leaf(decay))
+
+
+def validation_errors(scales: Array, task: Task, batch: Batch, anchor: Array, mus: Array) -> Array:
+    """The validation error of each scale (rows) and μ (columns)."""
+    batch, anchor, mus = jax.lax.stop_gradient((batch, anchor, mus))
+    anchors = jax.vmap(lambda c: c * anchor)(scales)
+    if task.loss == "squared":
+        return jax.vmap(left_out_errors, (None, 0, None))(batch, anchors, mus)
+    loss, (x, y, weights) = get_loss(task.loss), batch
+    kept, held = fold_weights(weights, jnp.arange(len(x)) % FOLDS)
+
+    def validate(anchor: Array) -> Array:
+        fits = jax.vmap(lambda weights: fit_path(loss, x, y, weights, anchor, mus, None, None))(kept)
+        return held_out_loss(loss, x, y, held, fits.params)
+
+    return jax.lax.map(validate, jax.lax.stop_gradient(anchors))
 
 
 def curvature_size(task: Task) -> int | None:

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory._checkpoints import Checkpoints
+from cl_theory._convex import Fit
+from cl_theory._core.parameters import Params, float_type
+from cl_theory._core.pytree import assign
 from cl_theory._curriculum.stage import Stage
 from cl_theory._curriculum.step import Step, prepare, solver_key
-from cl_theory._pytree import assign
-from cl_theory._solve import Fit
-from cl_theory._solvers.descent import Progress
-from cl_theory._weights import Params, float_type
+from cl_theory._runtime.checkpoints import Checkpoints
+from cl_theory._solvers import descent_steps
+from cl_theory._solvers.descent_steps import Progress
 
 _STEPS_A_CALL = 20  # Short enough for a progress bar and for Ctrl-C.
 
@@ -57,21 +58,21 @@ _draw = jax.jit(Step.draw)
 
 def _objective(step: Any, sample: Any, anchor: Params) -> Any:
     mu = jnp.asarray(step.mu, float_type(anchor))
-    return step.solver.objective(step.task, step.batch(sample, anchor), anchor, mu)
+    return descent_steps.objective_of(step.solver, step.task, step.batch(sample, anchor), anchor, mu)
 
 
 @jax.jit
 def _begin(step: Any, anchor: Params) -> Progress:
-    return step.solver.begin(anchor)
+    return descent_steps.begin(step.solver, anchor)
 
 
 @jax.jit
 def _advance(
     step: Any, sample: Any, anchor: Params, progress: Progress, key: Array, first: int, last: int
 ) -> Progress:
-    return step.solver.advance(_objective(step, sample, anchor), progress, key, first, last)
+    return descent_steps.advance(step.solver, _objective(step, sample, anchor), progress, key, first, last)
 
 
 @jax.jit
 def _judge(step: Any, sample: Any, anchor: Params, params: Params) -> Fit:
-    return step.solver.judge(_objective(step, sample, anchor), params)
+    return descent_steps.judge(step.solver, _objective(step, sample, anchor), params)

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cl_theory import _checks
+from cl_theory._core import checks
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.anchors import curvature_size
-from cl_theory._curriculum.params import check_params
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
-from cl_theory._pytree import Stack, signature, stack
 from cl_theory._solvers.base import Solver
-from cl_theory._weights import Params
+from cl_theory.tasks._shapes import check_params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
 _WASTE = 8.0
@@ -74,7 +74,7 @@ def run(
         0.5 True
     """
     check_curriculum(curriculum)
-    _checks.key(key)
+    checks.key(key)
     if init is not None:
         init = check_params("init", init, [curriculum.stages[0].task])
 
@@ -107,4 +107,4 @@ def _scan(kinds: list[Stack[Step]], places: Array, init: Params | None, key: Arr
     if any(kind.at(0).remembers for kind in kinds):
         curvature = jnp.zeros((curvature_size(task),) * 2, anchor.dtype)
     (params, _), outcomes = lax.scan(next_stage, (anchor, curvature), (places, jnp.arange(len(places))))
-    return Result(params, *outcomes[1:], stage_params=outcomes.params, init=anchor)
+    return Result(**outcomes._asdict() | {"params": params}, stage_params=outcomes.params, init=anchor)

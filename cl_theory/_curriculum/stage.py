@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cl_theory import _checks
+from cl_theory._core import checks
+from cl_theory._core.losses import get_loss
+from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled, check_curvature
-from cl_theory._curriculum.params import common_params
-from cl_theory._losses import get_loss
-from cl_theory._pytree import as_leaf, assign, pytree, static
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import check_task, has_plain_loss, innermost, input_size
+from cl_theory.tasks._shapes import common_params
 
 MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
 
@@ -35,19 +35,19 @@ class Stage:
     n: int = static()
     mu: Any = 1.0
     solver: Solver | None = None
-    replay: tuple["Stage", ...] = ()
+    replay: tuple["Stage", ...] = dataclasses.field(default=(), kw_only=True)
     anchor: Rescaled | Curvature | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_task(self.task)
         dim, data = input_size(self.task), innermost(self.task)
         if self.solver is not None:
-            _checks.member("solver", self.solver, Solver, "cl.Exact()")
-        assign(self, n=_checks.whole("n", self.n, 0), replay=tuple(self.replay))
-        loss = get_loss(self.task.loss).name
+            checks.member("solver", self.solver, Solver, "cl.Exact()")
+        assign(self, n=checks.whole("n", self.n, 0), replay=tuple(self.replay))
+        loss = get_loss(self.task.loss)
         if not isinstance(self.mu, LeaveOneOut):
-            assign(self, mu=as_leaf(_checks.non_negative("mu", _checks.scalar("mu", self.mu))))
-        elif loss != "squared" or not has_plain_loss(self.task):
+            assign(self, mu=as_leaf(checks.non_negative("mu", checks.scalar("mu", self.mu))))
+        elif loss.name != "squared" or not has_plain_loss(self.task):
             raise ValueError(
                 "LeaveOneOut needs a linear model and the plain squared loss. Give mu as a number."
             )
@@ -60,15 +60,15 @@ class Stage:
             raise ValueError("LeaveOneOut does not cover the curvature anchor. Give mu as a number.")
 
         rows = data.rows if isinstance(data, Dataset) else self.n
-        if not _checks.is_traced(rows) and self.n > rows:
+        if not checks.is_traced(rows) and self.n > rows:
             raise ValueError(f"n is {self.n}, but the data set has {rows} training rows. Use n ≤ {rows}.")
         if self.examples * dim > MAX_ENTRIES:
             raise ValueError(
                 f"{self.examples:,} examples of {dim:,} features pass the limit of {MAX_ENTRIES:,} entries. "
                 "Use a smaller n."
             )
-        if any(stage.task.loss != loss for stage in self.replay):
-            raise ValueError(f"Pooled stages need one loss. Give every task loss={loss!r}.")
+        if any(get_loss(stage.task.loss) != loss for stage in self.replay):
+            raise ValueError(f"Pooled stages need one loss. Give every task loss={self.task.loss!r}.")
 
     @property
     def examples(self) -> int:

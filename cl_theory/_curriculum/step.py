@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory import _checks, _weights
-from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size
+from cl_theory._convex import Fit, hessian
+from cl_theory._convex.problem import Bowl
+from cl_theory._core import checks, parameters
+from cl_theory._core.losses import get_loss
+from cl_theory._core.padding import padded_sizes
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import identity, pytree, signature, static
+from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size, validation_errors
 from cl_theory._curriculum.stage import Stage
-from cl_theory._losses import get_loss
-from cl_theory._padding import padded_sizes
-from cl_theory._pytree import identity, pytree, signature, static
-from cl_theory._solve import Fit, hessian
-from cl_theory._solve.problem import Bowl
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory._weights import Params
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import has_plain_loss, is_linear, params_like
 from cl_theory.tasks._dataset import pad_rows
@@ -72,7 +72,7 @@ class Step:
         return jnp.concatenate(xs), jnp.concatenate(ys)
 
     def batch(self, sample: Any, anchor: Params) -> Batch:
-        (x, y), dtype = sample, _weights.float_type(anchor)
+        (x, y), dtype = sample, parameters.float_type(anchor)
         # Whole numbers may be a network's tokens.
         x = x.astype(dtype) if is_linear(self.task) or jnp.issubdtype(x.dtype, jnp.floating) else x
         return Batch(x, y, (jnp.arange(len(x)) < self.examples).astype(dtype))
@@ -81,10 +81,10 @@ class Step:
         self, sample: Any, previous: Params, curvature: Array | None, key: Array, position: ArrayLike
     ) -> tuple[Outcome, Array | None]:
         """The outcomes, and the curvature that each passes on, stacked over μ."""
-        dtype = _weights.float_type(previous)
+        dtype = parameters.float_type(previous)
         if self.solver is None:
             mus, scales = jnp.full(1, jnp.inf, dtype), jnp.ones(1, dtype)
-            unchanged = Fit(previous, jnp.zeros(()), _weights.is_finite(previous), jnp.int32(0))
+            unchanged = Fit(previous, jnp.zeros(()), parameters.is_finite(previous), jnp.int32(0))
             fits, curvature = jax.tree.map(lambda leaf: leaf[None], (unchanged, curvature))
         else:
             batch = self.batch(sample, previous)
@@ -96,13 +96,13 @@ class Step:
             curvature = self._curvature_after(batch, fits.params, kept) if self.remembers else None
         params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, previous)
         error, risk, excess = (score.astype(dtype) for score in self.each(self.task.evaluate, params))
-        moved = jax.vmap(_weights.distance, (0, None))(params, previous)
+        moved = jax.vmap(parameters.distance, (0, None))(params, previous)
         gap = fits.gap.astype(dtype)
         return Outcome(params, error, risk, excess, gap, fits.converged, mus, moved, scales), curvature
 
     def _choose(self, batch: Batch, previous: Params) -> tuple[Array, Array]:
         """The values of μ to train with, and the anchor's scale for each."""
-        dtype, tuned = _weights.float_type(previous), isinstance(self.mu, LeaveOneOut)
+        dtype, tuned = parameters.float_type(previous), isinstance(self.mu, LeaveOneOut)
         mus = jnp.asarray(self.mu.candidates if tuned else self.mu, dtype).reshape(-1)
         if isinstance(self.anchor, Curvature):
             return mus, jnp.full_like(mus, self.anchor.decay)
@@ -110,7 +110,7 @@ class Step:
         scales = jnp.asarray(rescaled.scales, dtype).reshape(-1)
         if not tuned and len(scales) == 1:
             return mus, jnp.broadcast_to(scales, mus.shape)
-        errors = rescaled.errors(self.task, batch, previous, mus)
+        errors = validation_errors(scales, self.task, batch, previous, mus)
         if tuned:
             best = jnp.argmin(jnp.min(errors, axis=0), keepdims=True)
             mus, errors = mus[best], errors[:, best]
@@ -122,12 +122,12 @@ class Step:
         solver: Any = self.solver
         if kept is not None:
             bowl = Bowl(kept / jnp.sum(batch.weights), previous)
-            return solver.fit_path(self.task, batch, scales[0] * previous, mus, key, bowl)
+            return solver._fit_path(self.task, batch, scales[0] * previous, mus, bowl)
         if self.anchor is None and hasattr(solver, "fit_path"):
             return solver.fit_path(self.task, batch, previous, mus, key)
 
         def fit(pair: tuple[Array, Array]) -> Fit:
-            anchor = previous if self.anchor is None else _weights.scaled(previous, pair[1])
+            anchor = previous if self.anchor is None else parameters.scaled(previous, pair[1])
             return solver.fit(self.task, batch, anchor, pair[0], key)
 
         return self.each(fit, (mus, scales))
@@ -139,7 +139,7 @@ class Step:
 
     def each(self, function: Callable[[Any], Any], stacked: Any) -> Any:
         """Map over μ or seeds. On a CPU a loop over networks is faster than a batch of them."""
-        looped = not _weights.is_array(params_like(self.task)) and jax.default_backend() == "cpu"
+        looped = not parameters.is_array(params_like(self.task)) and jax.default_backend() == "cpu"
         return jax.lax.map(function, stacked) if looped else jax.vmap(function)(stacked)
 
 
@@ -157,7 +157,7 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> lis
     Padding multiplies the rows of a group of stages by at most about `waste`.
     """
     solver = Exact() if solver is None else solver
-    _checks.member("solver", solver, Solver, "cl.Exact()")
+    checks.member("solver", solver, Solver, "cl.Exact()")
     tasks = _pad_tables([stage.task for stage in stages], waste)
     solvers = [solver if stage.solver is None else stage.solver for stage in stages]
     # A network that is shown all rows at once would count the padding in its batch statistics.

@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from jax import Array
 
-from cl_theory._solve import Fit
-from cl_theory._weights import Params
+from cl_theory._convex import Fit
+from cl_theory._core.parameters import Params
 from cl_theory.tasks import Task
 
 

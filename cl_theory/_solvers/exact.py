@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory._losses import get_loss
-from cl_theory._pytree import as_leaf, assign, pytree
-from cl_theory._solve import Fit
-from cl_theory._solve.api import check_mu, check_radius, check_tol
-from cl_theory._solve.path import fit_path
-from cl_theory._solve.problem import Bowl
-from cl_theory._solve.robust import MAX_FEATURES, fit_robust
+from cl_theory._convex import Fit
+from cl_theory._convex.api import check_mu, check_radius, check_tol
+from cl_theory._convex.path import fit_path
+from cl_theory._convex.problem import Bowl
+from cl_theory._convex.robust import MAX_FEATURES, fit_robust
+from cl_theory._core.losses import get_loss
+from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory.tasks import Adversarial
@@ -49,9 +49,10 @@ class Exact:
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))
 
-    def fit_path(
-        self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array, bowl: Bowl | None = None
-    ) -> Fit:
+    def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
+        return self._fit_path(task, batch, anchor, mus, None)
+
+    def _fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, bowl: Bowl | None) -> Fit:
         radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
         if isinstance(task, Adversarial):
             budget = jnp.asarray(task.budget, anchor.dtype)
@@ -61,7 +62,7 @@ class Exact:
     def _check_robust(self, task: Adversarial) -> None:
         if not task.exact:
             raise ValueError(
-                "With bounds, or with several outputs as for softmax, the robust loss has no closed form for "
+                "With bounds, several outputs or a loss of your own, the robust loss has no closed form for "
                 "Exact to solve. Use cl.Descent, which attacks each batch."
             )
         if self.radius is not None:

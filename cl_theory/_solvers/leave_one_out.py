@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory._numerics import matmul
-from cl_theory._pytree import assign, pytree
-from cl_theory._solve.api import check_mu
-from cl_theory._solve.ridge import decompose
+from cl_theory._convex.api import check_mu
+from cl_theory._convex.ridge import decompose
+from cl_theory._core.numerics import matmul
+from cl_theory._core.pytree import assign, pytree
 from cl_theory._solvers.base import Batch
 
 
@@ -31,11 +31,6 @@ class LeaveOneOut:
         if candidates.ndim != 1 or candidates.size == 0:
             raise ValueError(f"candidates has shape {candidates.shape}. Pass a flat list of values of mu.")
         assign(self, candidates=candidates.astype(float))
-
-    def choose(self, batch: Batch, anchor: Array) -> Array:
-        """The candidate with the least leave-one-out error on this batch."""
-        candidates = jnp.asarray(self.candidates, anchor.dtype)
-        return candidates[jnp.argmin(left_out_errors(batch, anchor, candidates))]
 
 
 def left_out_errors(batch: Batch, anchor: Array, mus: Array) -> Array:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._losses import get_loss
-from cl_theory._numerics import select
-from cl_theory._solve import Fit
-from cl_theory._solve.certificate import gap_at
-from cl_theory._solve.problem import DEFAULT_TOL, make_problem
+from cl_theory._convex import Fit
+from cl_theory._convex.certificate import gap_at
+from cl_theory._convex.problem import DEFAULT_TOL, make_problem
+from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import select
+from cl_theory._core.parameters import Params, is_finite, squared_distance
 from cl_theory._solvers.base import Batch
-from cl_theory._weights import Params, is_finite, squared_distance
 from cl_theory.tasks._base import Task, has_plain_loss, is_linear, predict, training_loss
 
 

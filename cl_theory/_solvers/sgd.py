@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory import _checks
-from cl_theory._losses import KinkedLoss
-from cl_theory._pytree import as_leaf, assign, pytree
-from cl_theory._solve import Fit
+from cl_theory._convex import Fit
+from cl_theory._core import checks
+from cl_theory._core.losses import KinkedLoss
+from cl_theory._core.parameters import is_array
+from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.objective import StageObjective
-from cl_theory._weights import is_array
 from cl_theory.tasks import Adversarial, Task
 from cl_theory.tasks._base import params_like
 
@@ -34,7 +34,7 @@ class SGD:
 
     def __post_init__(self) -> None:
         if self.step_size is not None:
-            assign(self, step_size=as_leaf(_checks.size("step_size", self.step_size)))
+            assign(self, step_size=as_leaf(checks.size("step_size", self.step_size)))
 
     def check(self, stage: Any) -> None:
         if not is_array(params_like(stage.task)):

@@ -16,10 +16,11 @@ FLAX_NAMES = ("_pytree_", "_object_", "_state", "_parent_ref")  # Flax's bookkee
 
 def arguments(value: Any) -> dict[str, Any]:
     """The fields that the constructor names. Empty ones are left out, so that a later release can add one."""
-    named = _parameters(type(value))
+    kind: type = type(value)
+    named = _parameters(kind)
     found = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name in named}
     if isinstance(value, Descent):
-        found["settings"] = value.settings | dict(value.options)
+        found["settings"] = value.settings | dict(value._options)
     if isinstance(value, Dataset):
         found["shape"] = value.shape
     if isinstance(value, Network):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.io import netcdf_file
 
-from cl_theory._sweep.layout import INNER_DIMS, Arrays
+from cl_theory._store.layout import INNER_DIMS, Arrays
 
 FORMAT_VERSION = 1
 PATTERN = "*-*.nc"

@@ -19,6 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cl_theory._core.losses import Loss
 from cl_theory._store import choices
 from cl_theory._store.source import code_text, names_used
 from cl_theory.tasks import Network
@@ -97,10 +98,12 @@ class _Walk:
             return self._parts(inner)
         if isinstance(value, types.FunctionType):
             return self._function(value)
+        if isinstance(value, Loss):
+            return self.text(value.definition)
         if dataclasses.is_dataclass(value):
             return self.text([type(value), self._fields(value)])
         children, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
-        if (node := structure.node_data()) is not None:
+        if (node := structure.node_data()) is not None:  # type: ignore[attr-defined]
             return self.text([type(value), node[1], children])
         if getattr(value, "__dict__", None):
             return self.text([type(value), vars(value)])

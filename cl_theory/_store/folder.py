@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_theory._files import atomic_write, writable_folder
+from cl_theory._runtime.files import atomic_write, writable_folder
 from cl_theory._store import chunk_file, manifest
 from cl_theory._store.chunk_file import Contents, DamagedError
+from cl_theory._store.layout import Arrays
 from cl_theory._store.manifest import Manifest
-from cl_theory._sweep.layout import Arrays
 
 CHUNKS = "chunks"
 _STALE_SECONDS = 3600

@@ -12,7 +12,7 @@ from xarray.core import indexing
 
 from cl_theory._store import chunk_file, manifest
 from cl_theory._store.folder import Places, Store
-from cl_theory._sweep.layout import Layout
+from cl_theory._store.layout import Layout
 
 
 class _Stored(BackendArray):

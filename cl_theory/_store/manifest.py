@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from cl_theory._files import atomic_write
+from cl_theory._core.checks import readable_format
+from cl_theory._runtime.files import atomic_write
+from cl_theory._runtime.versions import versions
 from cl_theory._store.chunk_file import FORMAT_VERSION, DamagedError, checksum
 from cl_theory._store.fingerprint import plain_repr
-from cl_theory._sweep.layout import Layout
-from cl_theory._versions import versions
+from cl_theory._store.layout import Layout
 
 FORMAT, NAME, JOBS = "cl-theory sweep", "sweep.json", "jobs"
 Manifest = dict[str, Any]
@@ -66,11 +67,7 @@ def read(folder: Path) -> Manifest:
             layout_of(manifest)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged from None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ValueError(
-            f"The store {folder} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade cl-theory."
-        )
+    readable_format(f"The store {folder}", version, FORMAT_VERSION)
     if version != FORMAT_VERSION or not {"experiment", "digests"} <= manifest.keys():
         raise damaged
     return manifest

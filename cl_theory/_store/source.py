@@ -54,14 +54,14 @@ def _bytecode(code: types.CodeType) -> list[Any]:
 
 def _defines(node: _Definition, code: types.CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(each.lineno for each in (node, *node.decorator_list))
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
         return False
     # Several lambdas may share a line.
     starts = [(line, start) for line, _, start, end in code.co_positions() if end]
     span = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-    return bool(starts) and all(span[0] <= start < span[1] for start in starts)  # type: ignore[operator]
+    return bool(starts) and all(span[0] <= start < span[1] for start in starts)
 
 
 def _plain(node: Any) -> Any:

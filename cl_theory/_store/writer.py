@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from cl_theory._store.folder import Store
-from cl_theory._sweep.layout import Arrays
+from cl_theory._store.layout import Arrays
 
 _FILE_BYTES = 8 << 20
 _SHORTEST_WAIT, _LONGEST_WAIT, _SHARE_OF_RUN = 0.25, 30.0, 0.01

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from cl_theory import _checks, _hosts
+from cl_theory._core import checks
+from cl_theory._core.checks import read_seeds
+from cl_theory._core.parameters import Params
 from cl_theory._curriculum.stage import Curriculum
+from cl_theory._runtime import hosts
 from cl_theory._solvers.base import Solver
+from cl_theory._store.layout import Arrays
 from cl_theory._sweep.execute import execute
 from cl_theory._sweep.experiment import Experiment, make_experiment
-from cl_theory._sweep.grid import read_seeds
-from cl_theory._sweep.layout import Arrays
-from cl_theory._weights import Params
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -79,18 +80,18 @@ def sweep(
 
     def prepare() -> tuple[np.ndarray, Experiment]:
         if chunk_size is not None:
-            _checks.whole("chunk_size", chunk_size, 1)
+            checks.whole("chunk_size", chunk_size, 1)
         if not isinstance(store, str | os.PathLike | None):
             raise ValueError(f"store is {store!r}. Pass the path of a folder.")
         return read_seeds(seeds), make_experiment(build, grid, solver, init, keep_params, _WASTE)
 
-    chosen, experiment = _hosts.together(prepare)
+    chosen, experiment = hosts.together(prepare)
     digests = experiment.digests() if store is not None or jax.process_count() > 1 else {}
     if jax.process_count() > 1:
         _check_all_agree(repr((digests, store is None)).encode() + chosen.tobytes())
     if store is None:
-        arrays = _hosts.together(lambda: compute(experiment, _hosts.own_share(chosen), chunk_size, progress))
-        arrays = {name: _hosts.joined_shares(array, len(chosen), axis=1) for name, array in arrays.items()}
+        arrays = hosts.together(lambda: compute(experiment, hosts.own_share(chosen), chunk_size, progress))
+        arrays = {name: hosts.joined_shares(array, len(chosen), axis=1) for name, array in arrays.items()}
         results, failed = (
             labelled(experiment, chosen, arrays),
             experiment.plan.failures(arrays["converged"]).sum(),
@@ -113,7 +114,7 @@ def compute(
     experiment: Experiment, seeds: np.ndarray, chunk_size: int | None, progress: bool | None
 ) -> Arrays:
     """These seeds' results, in memory and from this process alone."""
-    from cl_theory._progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
 
     if (size := experiment.layout.bytes_a_seed * len(seeds) * jax.process_count()) > MAX_RESULT_BYTES:
         raise ValueError(
@@ -137,7 +138,7 @@ def labelled(experiment: Experiment, seeds: np.ndarray, arrays: Arrays) -> "xr.D
 
 
 def _check_all_agree(description: bytes) -> None:
-    digests = _hosts.gather(np.frombuffer(hashlib.sha256(description).digest(), np.uint8))
+    digests = hosts.gather(np.frombuffer(hashlib.sha256(description).digest(), np.uint8))
     if (other := (digests != digests[0]).any(axis=1)).any():
         raise ValueError(
             f"Process {other.argmax()} was given another sweep than process 0. Give every process the same "

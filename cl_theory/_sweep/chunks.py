@@ -5,10 +5,11 @@ import warnings
 
 import numpy as np
 
-from cl_theory import _devices, _weights
+from cl_theory._core import parameters
 from cl_theory._curriculum.anchors import curvature_size
-from cl_theory._devices import Devices
-from cl_theory._sweep.layout import Layout
+from cl_theory._runtime import sharding
+from cl_theory._runtime.sharding import Devices
+from cl_theory._store.layout import Layout
 from cl_theory._sweep.plan import Plan
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._base import input_size, params_like
@@ -22,8 +23,8 @@ _MAX_NETWORK_CHUNK = 8  # On an accelerator. A network's activations cannot be s
 
 def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices) -> int:
     """Seeds for each device. On a CPU this ignores their number, so that it cannot move a result."""
-    on_cpu = _devices.on_cpu(devices)
-    room = _HOST_BYTES if on_cpu else _devices.memory(devices) // _ARRAYS_AT_ONCE
+    on_cpu = sharding.on_cpu(devices)
+    room = _HOST_BYTES if on_cpu else sharding.memory(devices) // _ARRAYS_AT_ONCE
     # An accelerator's chunk is large, so a short sweep should not have to fill it.
     most = (
         _MAX_CPU_CHUNK if on_cpu else min(_MAX_ACCELERATOR_CHUNK, 2 * max(-(-seeds // len(devices)), 32) - 1)
@@ -32,15 +33,15 @@ def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices)
     for job in plan.jobs():
         task, rows, mus = job.step.task, job.step.capacity, np.size(job.step.mu)
         like, inputs = params_like(task), input_size(task)
-        width = _weights.float_type(like).itemsize
+        width = parameters.float_type(like).itemsize
         scored = len(task.x_test) if isinstance(task, Dataset) else 0
-        outputs = mus * _weights.count(like) // inputs
+        outputs = mus * parameters.count(like) // inputs
         hessians = mus * (curvature_size(task) or 0) ** 2 if job.step.remembers else 0
         examples = max(rows * inputs, 1)
         most = min(most, room // (width * max(examples, max(rows, scored, inputs) * outputs, hessians)))
         if on_cpu:
             most = min(most, _CACHE_BYTES // (width * examples))
-        if not _weights.is_array(like):
+        if not parameters.is_array(like):
             most = min(most, 1 if on_cpu else _MAX_NETWORK_CHUNK)
     # A power of two lets experiments of similar size share compiled programs.
     return 1 << (int(max(most, 1)).bit_length() - 1)

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 import xarray as xr
 
-from cl_theory import _hosts
-from cl_theory._progress import progress_bar
+from cl_theory._runtime import hosts
+from cl_theory._runtime.progress import progress_bar
 from cl_theory._store import manifest
 from cl_theory._store.folder import Store, claim, writing
+from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
 from cl_theory._store.writer import writer
 from cl_theory._sweep.execute import execute
 from cl_theory._sweep.experiment import Experiment
-from cl_theory._sweep.layout import Arrays
 
 _LOADED_BYTES = 4 << 20  # Results up to this size come back in memory, and so outlive their folder.
 _LISTING_SECONDS = 60  # A network file system may show another host's files this late.
@@ -42,10 +42,10 @@ def sweep_into_store(
                 manifest.note_job(store.folder, seeds)
         return store, missing
 
-    store, missing = _hosts.together(prepare)
+    store, missing = hosts.together(prepare)
     # Another job may be adding files, so all processes go by the first one's view.
-    missing = np.unpackbits(_hosts.gather(np.packbits(missing))[0], count=len(seeds)).view(bool)
-    own = _hosts.own_share(seeds[missing])
+    missing = np.unpackbits(hosts.gather(np.packbits(missing))[0], count=len(seeds)).view(bool)
+    own = hosts.own_share(seeds[missing])
 
     def compute() -> None:
         with writer(store) as add, progress_bar("Sweeping", len(own), progress) as advance:
@@ -55,7 +55,7 @@ def sweep_into_store(
 
             execute(plan, layout, own, chunk_size, deliver, advance)
 
-    _hosts.together(compute)
+    hosts.together(compute)
     deadline = time.monotonic() + _LISTING_SECONDS
     while not store.has(seeds).all():
         if time.monotonic() > deadline:

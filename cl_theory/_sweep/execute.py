@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cl_theory import _devices
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import Stack
 from cl_theory._curriculum.step import Outcome, Step, first_anchor
-from cl_theory._devices import Devices
-from cl_theory._pytree import Stack
+from cl_theory._runtime import sharding
+from cl_theory._runtime.sharding import Devices
+from cl_theory._runtime.threads import cores, with_this_threads_settings
+from cl_theory._store.layout import Arrays, Layout
 from cl_theory._sweep.chunks import Chunks, default_chunk_size
-from cl_theory._sweep.layout import Arrays, Layout
 from cl_theory._sweep.plan import Job, Plan
-from cl_theory._threads import cores, with_this_threads_settings
-from cl_theory._weights import Params
 from cl_theory.tasks import Task
 
 # The three programs of a sweep. Each takes what all runs have in common, and then what differs by seed.
@@ -58,16 +58,16 @@ def execute(
     advance: Callable[[float], None],
 ) -> None:
     """Hand each chunk's positions and results to `deliver`, and tell `advance` of the seeds done."""
-    devices, stop = _devices.local_devices(), threading.Event()
+    devices, stop = sharding.local_devices(), threading.Event()
     if chunk_size is None:
         chunk_size = default_chunk_size(plan, layout, len(seeds), devices)
     else:
         chunk_size = max(min(int(chunk_size), -(-len(seeds) // len(devices))), 1)
     chunks, jobs = Chunks(len(seeds), chunk_size, len(devices)), len(plan.jobs())
-    replicate = _devices.replicator(devices)
+    replicate = sharding.replicator(devices)
 
     def run(function: Any, common: Any, runs: Any) -> Any:
-        return _devices.sharded(function, devices)(replicate(common), runs)
+        return sharding.sharded(function, devices)(replicate(common), runs)
 
     def next_chunk() -> bool:
         if stop.is_set() or (taken := chunks.take()) is None:
@@ -86,7 +86,7 @@ def execute(
                 if stop.is_set() and done < jobs:
                     return False
         except Exception as error:
-            if not _devices.is_out_of_memory(error):
+            if not sharding.is_out_of_memory(error):
                 raise
             advance(-done * count / jobs)
             chunks.halve(positions, length)
@@ -142,7 +142,7 @@ def _repeat_last_stages(plan: Plan, results: Arrays) -> None:
 
 def _thread_count(plan: Plan, devices: Devices) -> int:
     """XLA spreads one program of small steps poorly over a CPU's cores, so each core runs its own chunks."""
-    if not _devices.on_cpu(devices):
+    if not sharding.on_cpu(devices):
         return 2
     # A user's own task or solver may call LAPACK in batches, which needs a thread to spare: see _linalg.
     kinds = {

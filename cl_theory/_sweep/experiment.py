@@ -9,8 +9,8 @@ from cl_theory._curriculum.stage import Curriculum
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.exact import Exact
 from cl_theory._store.fingerprint import fingerprint, plain_repr
+from cl_theory._store.layout import Layout, make_layout
 from cl_theory._sweep.grid import build_points, read_axes
-from cl_theory._sweep.layout import Layout, make_layout
 from cl_theory._sweep.plan import Plan, make_plan
 
 _LONGEST_TEXT = 2000

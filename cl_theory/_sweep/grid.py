@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory._curriculum.stage import Curriculum
 from cl_theory._curriculum.step import Outcome
 
 MAX_POINTS = 100_000
-MAX_SEEDS = 100_000_000
 _RESERVED = ("seed", "stage", "feature", "output", "mean", "low", "high", "sem", *Outcome._fields)
 
 
@@ -62,20 +61,6 @@ def _label(value: Any) -> Any:
     return value if isinstance(value, Hashable) else repr(value)
 
 
-def read_seeds(seeds: int | Iterable[int]) -> np.ndarray:
-    if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
-        return np.arange(_checks.whole("seeds", seeds, 1, MAX_SEEDS))
-    if isinstance(seeds, range):
-        _checks.whole("The number of seeds", len(seeds[: MAX_SEEDS + 1]), 1, MAX_SEEDS)
-        chosen = np.arange(seeds.start, seeds.stop, seeds.step)
-    else:
-        chosen = np.array(list(itertools.islice(seeds, MAX_SEEDS + 1)))
-    whole = chosen.ndim == 1 and chosen.dtype.kind in "iu" and chosen.size > 0
-    if not whole or chosen.min() < 0 or chosen.max() >= 2**32 or len(np.unique(chosen)) < len(chosen):
-        raise ValueError("seeds must be a count, or distinct whole numbers from 0 to 2³² − 1.")
-    return chosen
-
-
 def build_points(build: Callable[..., Curriculum] | Curriculum, axes: dict[str, Axis]) -> list[Curriculum]:
     """The curriculum at each point, in row-major order. Arrays with equal contents become one object."""
     make = (lambda: build) if isinstance(build, Curriculum) else build
@@ -99,7 +84,7 @@ def build_points(build: Callable[..., Curriculum] | Curriculum, axes: dict[str, 
             raise
         if not isinstance(curriculum, Curriculum):
             raise ValueError(f"build returned a {type(curriculum).__name__}. Return cl.Curriculum(stages).")
-        if _checks.is_traced(curriculum):
+        if checks.is_traced(curriculum):
             raise ValueError("sweep runs on the host and cannot be traced. Under jit or vmap, use cl.run.")
         curricula.append(jax.tree.map(pool.unique, curriculum))
     return curricula

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_theory._curriculum.params import check_params
+from cl_theory._core.padding import padded_sizes
+from cl_theory._core.pytree import Stack, identity, signature, stack
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory._curriculum.step import Step, prepare
-from cl_theory._padding import padded_sizes
-from cl_theory._pytree import Stack, identity, signature, stack
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import input_size
+from cl_theory.tasks._shapes import check_params
 
 _TASKS_A_DRAW = 16
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._numerics import per_row
+from cl_theory._core import checks
+from cl_theory._core.numerics import per_row
 from cl_theory.attacks._region import Bounds, Region, make_region
 from cl_theory.attacks._victim import Attempt, Logits, Objective, Victim, log_odds, logit_ratio, make_victim
 
@@ -57,7 +57,7 @@ def apgd(
     victim, classes = make_victim(logits, region.centre, y)
     if loss == "dlr" and classes < 3:
         raise ValueError("The DLR loss needs three classes, and the model has two. Use loss='cross_entropy'.")
-    return victim.undergo(_apgd, region, _checks.key(key), _checks.whole("steps", steps, 1), _LOSSES[loss])
+    return victim.undergo(_apgd, region, checks.key(key), checks.whole("steps", steps, 1), _LOSSES[loss])
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory.attacks._region import Bounds, Region, make_region
 from cl_theory.attacks._victim import Attempt, Logits, Objective, Victim, log_odds, make_victim
 
@@ -63,9 +63,9 @@ def pgd(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    steps, starts = _checks.whole("steps", steps, 1), _checks.whole("restarts", restarts, 0, 100_000) + 1
-    length = None if step_size is None else _checks.size("step_size", step_size)
-    return victim.undergo(_pgd, region, _checks.key(key), length, steps, starts)
+    steps, starts = checks.whole("steps", steps, 1), checks.whole("restarts", restarts, 0, 100_000) + 1
+    length = None if step_size is None else checks.size("step_size", step_size)
+    return victim.undergo(_pgd, region, checks.key(key), length, steps, starts)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cl_theory import _checks
-from cl_theory._numerics import per_row
-from cl_theory._pytree import pytree, static
+from cl_theory._core import checks
+from cl_theory._core.numerics import per_row
+from cl_theory._core.pytree import pytree, static
 
 Bounds = tuple[Any, Any] | None
 _NEWTON_STEPS = 6
@@ -80,10 +80,10 @@ def unit(vectors: Array) -> Array:
 
 def make_region(x: Any, budget: Any, norm: str, bounds: Bounds) -> Region:
     """Check the arguments that are concrete."""
-    x = _checks.finite("x", x)
+    x = checks.finite("x", x)
     if x.ndim < 2 or 0 in x.shape:
         raise ValueError(f"x has shape {x.shape}. Pass a batch of one or more inputs, such as x[None].")
-    budget, (low, high) = _checks.size("budget", budget), check_bounds(bounds, x)
+    budget, (low, high) = checks.size("budget", budget), check_bounds(bounds, x)
     x = jnp.asarray(x)
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     # A traced budget cannot be refused, so a negative one allows no change.
@@ -103,13 +103,13 @@ def check_bounds(bounds: Bounds, *inputs: Any) -> tuple[Any, Any]:
         return -np.inf, np.inf
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"bounds is {bounds!r}. Pass a pair such as (0.0, 1.0), or None for no limits.")
-    low, high = (_checks.scalar("Each bound", bound) for bound in bounds)
-    if _checks.is_traced((low, high)):
+    low, high = (checks.scalar("Each bound", bound) for bound in bounds)
+    if checks.is_traced((low, high)):
         return low, high
     if not float(low) < float(high):
         raise ValueError(f"bounds is {bounds!r}. Put the lower limit first, as in (0.0, 1.0).")
     for x in inputs:
-        if _checks.is_traced(x):
+        if checks.is_traced(x):
             continue
         least, most = np.min(np.asarray(x)), np.max(np.asarray(x))
         if np.float32(least) < np.float32(low) or np.float32(most) > np.float32(high):

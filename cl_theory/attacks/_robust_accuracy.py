@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory.attacks import _square
 from cl_theory.attacks._apgd import adapt
 from cl_theory.attacks._differences import differences
@@ -93,18 +93,18 @@ def robust_accuracy(
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
             A function is called instead, with each further fraction of the work done.
     """
-    from cl_theory._progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
 
-    if _checks.is_traced((x, y, key, budget)):
+    if checks.is_traced((x, y, key, budget)):
         raise ValueError("robust_accuracy runs on the host. Under jit or vmap, use one attack, such as pgd.")
-    _checks.key(key)
+    checks.key(key)
     region = make_region(x, budget, norm, bounds)
     victim, classes = make_victim(logits, region.centre, y)
     efforts = {"steps": steps, "targets": targets, "queries": queries}
-    steps, targets, queries = (_checks.whole(name, value, 0) for name, value in efforts.items())
+    steps, targets, queries = (checks.whole(name, value, 0) for name, value in efforts.items())
     if batch_size is None:
         batch_size = 64 if jax.default_backend() == "cpu" else 1024
-    size = min(_checks.whole("batch_size", batch_size, 1), len(region.centre))
+    size = min(checks.whole("batch_size", batch_size, 1), len(region.centre))
 
     clean = np.asarray(region.centre)
     reached, robust, after = clean.copy(), np.ones(len(clean), bool), {}

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._numerics import any_lane
+from cl_theory._core import checks
+from cl_theory._core.numerics import any_lane
 from cl_theory.attacks._region import Bounds, Region, make_region, total, unit
 from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, margin
 
@@ -38,7 +38,7 @@ def square(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    return victim.undergo(_square, region, _checks.key(key), _checks.whole("queries", queries, 1))
+    return victim.undergo(_square, region, checks.key(key), checks.whole("queries", queries, 1))
 
 
 @jax.jit

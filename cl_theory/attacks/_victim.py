@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from cl_theory import _checks
-from cl_theory._numerics import per_row
-from cl_theory._pytree import pytree, static
+from cl_theory._core import checks
+from cl_theory._core.numerics import per_row
+from cl_theory._core.pytree import pytree, static
 
 Logits = Callable[[Array], Array]
 Objective = Callable[[Array, Array], Array]  # Of the scores and the labels' one-hot rows.
@@ -69,7 +69,7 @@ class Victim:
     def undergo(self, attack: Any, *arguments: Any) -> Array:
         """Run a jitted attack, without filling its cache with programs that no later call can use."""
         victim, *rest = (
-            lax.stop_gradient(each) if _checks.is_traced(each) else each for each in (self, *arguments)
+            lax.stop_gradient(each) if checks.is_traced(each) else each for each in (self, *arguments)
         )
         return lax.stop_gradient((attack if self.reusable else attack.__wrapped__)(victim, *rest))
 
@@ -93,7 +93,7 @@ class Victim:
 
 def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
     """Check that a model's output fits the labels, and count its classes."""
-    (logits, reusable), y = _as_pytree(logits), _checks.finite("y", y)
+    (logits, reusable), y = _as_pytree(logits), checks.finite("y", y)
     if y.shape != x.shape[:1]:
         raise ValueError(f"x has {len(x)} inputs but y has shape {y.shape}. Give one class number for each.")
     shape = _output_shape(logits, x)
@@ -104,7 +104,7 @@ def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
         )
     single = shape[1:] in ((), (1,))
     classes = 2 if single else shape[1]
-    if not _checks.is_traced(y):
+    if not checks.is_traced(y):
         found = np.unique(y)
         if not (np.isin(found, np.arange(classes)).all() or (classes == 2 and np.isin(found, (-1, 1)).all())):
             raise ValueError(

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._assumptions import array_module
+from cl_theory._core import checks
+from cl_theory.bounds._assumptions import array_module
 
 MAX_STAGES, MAX_TOTAL = 10_000, 10**12
 _MAX_PARTIAL_SPLITS = 1_000_000
@@ -36,21 +36,21 @@ def allocate(
         >>> print(cl.design.allocate([1.0, 8.0], 100))
         [20 80]
     """
-    c = _checks.non_negative("coefficients", _checks.finite("coefficients", coefficients))
+    c = checks.non_negative("coefficients", checks.finite("coefficients", coefficients))
     if c.ndim != 1 or not 0 < c.size <= MAX_STAGES:
         raise ValueError(
             f"coefficients has shape {c.shape}. Pass one a stage, for 1 to {MAX_STAGES:,} stages."
         )
-    total = _checks.size("total", total)
-    if prices is not None and _checks.is_traced((c, total, prices, limits)):
+    total = checks.size("total", total)
+    if prices is not None and checks.is_traced((c, total, prices, limits)):
         raise ValueError("With prices the search runs on the host. Call allocate outside jit and vmap.")
     price = np.ones(c.size) if prices is None else check_prices(prices, c.size)
-    most = np.full(c.size, np.inf) if limits is None else _checks.non_negative("limits", limits)
-    if most.shape != c.shape or (not _checks.is_traced(most) and (np.asarray(most) < 1).any()):
+    most = np.full(c.size, np.inf) if limits is None else checks.non_negative("limits", limits)
+    if most.shape != c.shape or (not checks.is_traced(most) and (np.asarray(most) < 1).any()):
         raise ValueError(f"limits must be {c.size} numbers of at least 1, one a stage. Use inf for no limit.")
     xp = array_module(c, total, most)
     if (
-        not _checks.is_traced(total)
+        not checks.is_traced(total)
         and not price.sum() <= float(total) * (1 + 1e-12) <= MAX_TOTAL * price.min()
     ):
         raise ValueError(
@@ -72,7 +72,7 @@ def allocate(
 
 
 def check_prices(prices: Any, count: int) -> np.ndarray:
-    price = np.asarray(_checks.finite("prices", prices), float)
+    price = np.asarray(checks.finite("prices", prices), float)
     if price.shape != (count,) or (price <= 0).any():
         raise ValueError(f"prices must be {count} positive numbers, one for each task, but got {price}.")
     return price

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._curriculum.params import common_params
+from cl_theory._core import checks
+from cl_theory._core.parameters import is_array
 from cl_theory._curriculum.stage import Curriculum, Stage
-from cl_theory._weights import is_array
 from cl_theory.design._allocation import allocate, check_prices
 from cl_theory.design._order import best_of_each_length, check_search
 from cl_theory.design._pilot import input_square, pilot_sweep, tune_each
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import innermost
+from cl_theory.tasks._shapes import common_params
 from cl_theory.transfer._landscapes import check_convex, landscape
 from cl_theory.transfer._pointwise import excess_risks, root_mean_square
 
@@ -33,15 +33,15 @@ def source_scores(
     target, and `by="radius"` the root mean square of r. The loss ranks better when the target has few labels.
     """
     tasks = _check_tasks(sources, target, by)
-    alpha = float(_checks.size("alpha", alpha))
-    sizes = np.minimum(_checks.whole("n", n, 1), _limits(tasks[:-1])).astype(int)
+    alpha = float(checks.size("alpha", alpha))
+    sizes = np.minimum(checks.whole("n", n, 1), _limits(tasks[:-1])).astype(int)
     return _distances(tasks[:-1], _pilot_models(tasks[:-1], sizes), [target], by, alpha)[:, 0]
 
 
 def curriculum(
     sources: Sequence[Task],
     target: Task,
-    budget: float,
+    total: float,
     *,
     prices: ArrayLike | None = None,
     by: Score = "loss",
@@ -59,7 +59,7 @@ def curriculum(
     Args:
         sources: Up to 19 tasks, or more with `in_order`.
         target: The last task. A `Dataset`'s test rows are not used.
-        budget: The total price of the curriculum's examples.
+        total: The total price of the curriculum's examples.
         prices: The price of an example of each source, and then of the target. None is 1 for all.
         by: "loss" takes for c the root of a pilot model's excess risk on the next task, and "radius" takes
             r times the size of that task's inputs.
@@ -69,15 +69,15 @@ def curriculum(
     """
     tasks = _check_tasks(sources, target, by)
     check_search(len(tasks), alpha, in_order)
-    _checks.whole("seeds", seeds, 1, 1_000_000)
+    checks.whole("seeds", seeds, 1, 1_000_000)
     price = np.ones(len(tasks)) if prices is None else check_prices(prices, len(tasks))
-    budget, limits = float(_checks.size("budget", budget)), _limits(tasks)
-    if budget < price[-1]:
+    total, limits = float(checks.size("total", total)), _limits(tasks)
+    if total < price[-1]:
         raise ValueError(
-            f"A budget of {budget:g} buys no example of the target, which costs {price[-1]:g}. Raise it."
+            f"A budget of {total:g} buys no example of the target, which costs {price[-1]:g}. Raise it."
         )
 
-    sizes = np.clip(budget / min(len(tasks), 4) // price, 1, limits).astype(int)
+    sizes = np.clip(total / min(len(tasks), 4) // price, 1, limits).astype(int)
     models = _pilot_models(tasks, sizes)
     steps = _distances(tasks, models, tasks, by, alpha)
     first = np.array([_distances([task], 0 * models[:1], [task], by, alpha)[0, 0] for task in tasks])
@@ -87,21 +87,21 @@ def curriculum(
         input_sizes = np.sqrt([input_square(task) for task in tasks])
         steps, first = steps * input_sizes, first * input_sizes
 
-    # At the best split, the bound is (Σ (α^(T − t)·c)^⅔ · price^⅓)^(3/2) / √budget, a sum of the same form.
+    # At the best split, the bound is (Σ (α^(T − t)·c)^⅔ · price^⅓)^(3/2) / √total, a sum of the same form.
     orders = best_of_each_length(
         np.cbrt(steps**2 * price), np.cbrt(first**2 * price), alpha ** (2 / 3), in_order
     )
-    splits: set[Any] = {((len(tasks) - 1,), (int(min(budget // price[-1], limits[-1])),))}
+    splits: set[Any] = {((len(tasks) - 1,), (int(min(total // price[-1], limits[-1])),))}
     for order in orders[1:]:
-        chosen = list(order.tasks)
-        if order.value < np.inf and price[chosen].sum() <= budget:
+        chosen = list(order.indices)
+        if order.bound < np.inf and price[chosen].sum() <= total:
             bound = (
                 np.append(first[chosen[0]], steps[chosen[:-1], chosen[1:]])
                 * alpha ** np.arange(len(chosen))[::-1]
             )
             for coefficients in (bound, price[chosen] ** -0.5):  # The second spends alike on every stage.
-                n = allocate(coefficients, budget, prices=price[chosen], limits=limits[chosen])
-                splits.add((order.tasks, tuple(n.tolist())))
+                n = allocate(coefficients, total, prices=price[chosen], limits=limits[chosen])
+                splits.add((order.indices, tuple(n.tolist())))
 
     candidates = [
         Curriculum(Stage(tasks[i], n) for i, n in zip(*split, strict=True)) for split in sorted(splits)

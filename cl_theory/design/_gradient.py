@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from cl_theory import _checks
+from cl_theory._core import checks
+from cl_theory._core.numerics import select
 from cl_theory._curriculum.run import run
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._numerics import select
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import ConvergenceWarning
 from cl_theory.design._pilot import for_validation, with_mus
@@ -58,8 +58,8 @@ def tune(
         raise ValueError("A build function needs its first settings. Pass start=, a pytree of numbers.")
     else:
         make = build
-    steps, batch_size = _checks.whole("steps", steps, 1), _checks.whole("batch_size", batch_size, 1)
-    start = jax.tree.map(lambda leaf: jnp.asarray(_checks.finite("start", leaf), float), start)
+    steps, batch_size = checks.whole("steps", steps, 1), checks.whole("batch_size", batch_size, 1)
+    start = jax.tree.map(lambda leaf: jnp.asarray(checks.finite("start", leaf), float), start)
     check_curriculum(make(start))
     descent = optimizer or optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
@@ -74,9 +74,9 @@ def tune(
         usable = jnp.isfinite(value + optax.tree.norm(gradient))
         return select(usable, (optax.apply_updates(settings, updates), state), carry), (value, usable)
 
-    keys = jax.random.split(_checks.key(key), (steps, batch_size))
+    keys = jax.random.split(checks.key(key), (steps, batch_size))
     (settings, _), (risks, usable) = lax.scan(step, (start, descent.init(start)), keys)
-    if not _checks.is_traced(usable) and not usable.all():
+    if not checks.is_traced(usable) and not usable.all():
         warnings.warn(
             f"{np.sum(~usable)} of {steps} steps met NaN and were skipped. Make every setting valid at any "
             "value, for example by tuning the logarithm of mu.",
@@ -92,6 +92,6 @@ def _by_log_mu(curriculum: Curriculum, start: Any) -> tuple[Callable[[Array], Cu
             "A Curriculum starts from its own values of mu. Leave start out, or pass a function."
         )
     mus = [stage.mu for stage in curriculum]
-    if not all(_checks.is_traced(mu) or (isinstance(mu, float) and 0 < mu < np.inf) for mu in mus):
+    if not all(checks.is_traced(mu) or (isinstance(mu, float) and 0 < mu < np.inf) for mu in mus):
         raise ValueError("Tuning starts from each stage's mu. Make every one a finite, positive number.")
     return lambda log_mus: with_mus(curriculum, jnp.exp(log_mus)), jnp.log(jnp.array(mus))

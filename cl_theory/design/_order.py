@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
 
 MAX_FREE_TASKS, MAX_ORDERED_TASKS = 20, 500
 
@@ -13,8 +13,8 @@ MAX_FREE_TASKS, MAX_ORDERED_TASKS = 20, 500
 class Order(NamedTuple):
     """The indices of the tasks to train on, ending with the target, and the bound that they reach."""
 
-    tasks: tuple[int, ...]
-    value: float
+    indices: tuple[int, ...]
+    bound: float
 
 
 def best_order(
@@ -33,12 +33,12 @@ def best_order(
 
     Example:
         >>> cl.design.best_order([[0, 9, 9], [9, 0, 1], [9, 9, 0]], first=[1, 2, 8])
-        Order(tasks=(1, 2), value=2.0)
+        Order(indices=(1, 2), bound=2.0)
     """
-    if _checks.is_traced((costs, first, alpha)):
+    if checks.is_traced((costs, first, alpha)):
         raise ValueError("The search for an order runs on the host. Call best_order outside jit and vmap.")
     steps, starts = (
-        np.asarray(_checks.non_negative(*pair), float) for pair in (("costs", costs), ("first", first))
+        np.asarray(checks.non_negative(*pair), float) for pair in (("costs", costs), ("first", first))
     )
     if starts.ndim != 1 or starts.size == 0 or steps.shape != (starts.size,) * 2:
         raise ValueError(
@@ -46,8 +46,8 @@ def best_order(
         )
     check_search(starts.size, alpha, in_order)
     orders = best_of_each_length(steps, starts, float(alpha), in_order)
-    best = min(orders, key=lambda order: order.value) if drop else orders[-1]
-    if best.value == np.inf:
+    best = min(orders, key=lambda order: order.bound) if drop else orders[-1]
+    if best.bound == np.inf:
         raise ValueError(
             "Every order holds a step of infinite cost. Allow dropping, or raise alpha to shrink r."
         )
@@ -55,7 +55,7 @@ def best_order(
 
 
 def check_search(tasks: int, alpha: float, in_order: bool) -> None:
-    if _checks.size("alpha", alpha) == 0:
+    if checks.size("alpha", alpha) == 0:
         raise ValueError("With alpha = 0 only the last step matters. Use a positive alpha.")
     limit = MAX_ORDERED_TASKS if in_order else MAX_FREE_TASKS
     if tasks > limit:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
+from cl_theory._core.pytree import as_array, assign
 from cl_theory._curriculum.stage import Curriculum, Stage
-from cl_theory._pytree import as_array, assign
 from cl_theory.design._ramp import MAX_STAGES, strengths
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import innermost, with_innermost
@@ -21,7 +21,7 @@ _PACINGS: dict[str, Callable[[float, float], float]] = {
     "quadratic": lambda start, t: start + (1 - start) * t**2,
     "exponential": lambda start, t: start ** (1 - t),
 }
-_ORDERS = ("easy first", "reversed", "shuffled")
+_ORDERS = ("easy_first", "reversed", "shuffled")
 
 
 def paced(
@@ -32,7 +32,7 @@ def paced(
     *,
     pacing: str | Callable[[float], float] = "linear",
     start: float = 0.2,
-    order: str = "easy first",
+    order: str = "easy_first",
     seed: int = 0,
     first_mu: Any = None,
 ) -> Curriculum:
@@ -48,7 +48,7 @@ def paced(
         pacing: "linear", "root", "quadratic" or "exponential", from `start` to 1. Or your own function from
             the progress, which runs from 0 at the first stage to 1 at the last, to the share.
         start: The first stage's share of the rows.
-        order: "easy first", or one of its controls with the same sizes: "reversed" or "shuffled".
+        order: "easy_first", or one of its controls with the same sizes: "reversed" or "shuffled".
         seed: Breaks ties, and decides the shuffled order.
         first_mu: The first stage's μ, if it differs.
 
@@ -65,7 +65,7 @@ def paced(
         )
     if order not in _ORDERS:
         raise ValueError(f"Unknown order {order!r}. Choose one of: {', '.join(map(repr, _ORDERS))}.")
-    scores = np.asarray(_checks.finite("difficulty", difficulty), np.float64)
+    scores = np.asarray(checks.finite("difficulty", difficulty), np.float64)
     if scores.shape != (table.rows,):
         raise ValueError(
             f"difficulty has shape {scores.shape}, but the Dataset has {table.rows} training rows. Score the "
@@ -73,7 +73,7 @@ def paced(
         )
     rows = np.random.default_rng(seed).permutation(table.rows)
     if order != "shuffled":
-        rows = rows[np.argsort(scores[rows] if order == "easy first" else -scores[rows], kind="stable")]
+        rows = rows[np.argsort(scores[rows] if order == "easy_first" else -scores[rows], kind="stable")]
     x, y = (as_array(np.asarray(array)[rows]) for array in (table.x, table.y))
 
     def first(count: int) -> Task:
@@ -88,7 +88,7 @@ def paced(
 
 
 def _shares(pacing: Any, start: float, stages: int) -> list[float]:
-    stages = _checks.whole("stages", stages, 1, MAX_STAGES)
+    stages = checks.whole("stages", stages, 1, MAX_STAGES)
     if not callable(pacing) and pacing not in _PACINGS:
         raise ValueError(f"Unknown pacing {pacing!r}. Pass a function, or one of: {', '.join(_PACINGS)}.")
     if not 0 < start <= 1:

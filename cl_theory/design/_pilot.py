@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
+from cl_theory._core.pytree import assign
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
-from cl_theory._pytree import assign
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import compute, labelled
 from cl_theory._sweep.experiment import make_experiment
@@ -28,7 +28,7 @@ def pilot_sweep(
     build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: Solver | None = None
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
-    chosen = _FIRST_SEED + np.arange(_checks.whole("seeds", seeds, 1, 1_000_000))
+    chosen = _FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
     experiment = make_experiment(build, grid, solver, None, keep_params, waste=8.0)
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
@@ -41,7 +41,7 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
     target = innermost(curriculum.stages[-1].task)
     if not isinstance(target, Dataset):
         return curriculum
-    kept, held = split_rows(len(target.x) if _checks.is_traced(target.rows) else target.rows, _VALIDATION, 0)
+    kept, held = split_rows(len(target.x) if checks.is_traced(target.rows) else target.rows, _VALIDATION, 0)
     kept = np.sort(kept)  # Paced stages rely on the order.
     arrays = {"x": target.x[kept], "y": target.y[kept], "x_test": target.x[held], "y_test": target.y[held]}
 
@@ -49,7 +49,7 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
         table, replay = innermost(stage.task), tuple(map(without_held, stage.replay))
         if not isinstance(table, Dataset) or table.x is not target.x:
             return dataclasses.replace(stage, replay=replay)
-        rows = len(kept) if _checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
+        rows = len(kept) if checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
         table = copy.copy(table)
         assign(table, **arrays, rows=rows, test_rows=len(held))
         return dataclasses.replace(
@@ -95,7 +95,7 @@ def tune_each(
     """`choose_mu` for several curricula with one target, and the pilot risk of each."""
     if candidates is None:
         candidates = input_square(curricula[0].stages[-1].task) * np.logspace(-3, 3, 13)
-    values = np.unique(np.asarray(_checks.non_negative("mu", candidates), float))
+    values = np.unique(np.asarray(checks.non_negative("mu", candidates), float))
     pilots = [for_validation(curriculum) for curriculum in curricula]
     mus = [np.full(len(curriculum), np.nan) for curriculum in curricula]
     risks = np.full(len(curricula), np.inf)

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import Wrapper, check_task
+from cl_theory.tasks._base import Wrapper, check_task, rewrapped
 
 MAX_STAGES = 10_000
 
@@ -43,7 +43,7 @@ def ramp(
         [0.1, 0.2, 0.3]
     """
     check_task(task)
-    stages, start = _checks.whole("stages", stages, 1, MAX_STAGES), _checks.finite("start", start)
+    stages, start = checks.whole("stages", stages, 1, MAX_STAGES), checks.finite("start", start)
     shares = [t / stages for t in range(1, stages + 1)]
     tasks = [_moved(task, parameter, start, share, []) for share in shares]
     return Curriculum(
@@ -68,7 +68,7 @@ def _moved(task: Any, parameter: str, start: Any, share: float, seen: list[str])
         # Going through the constructor checks the new value.
         return type(task)(**values | {parameter: value})
     if isinstance(task, Wrapper):
-        return task.around(_moved(task.task, parameter, start, share, seen + numeric))
+        return rewrapped(task, _moved(task.task, parameter, start, share, seen + numeric))
     raise ValueError(
         f"The task has no number called {parameter!r} to ramp. Choose one of: {', '.join(seen + numeric)}."
     )

@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import cl_theory as cl
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory.experiments._report import Folder, Report, percent_error, produce, versus
 
 DIM, N, EASY_MU, HARD_MU = 100, 100, 0.1, 1.0
@@ -48,7 +48,7 @@ def gaussian(seeds: int = 400, *, out: Folder | None = None) -> Report:
 
     `out` names a folder to save the report in.
     """
-    seeds = _checks.whole("seeds", seeds, 2, 100_000)
+    seeds = checks.whole("seeds", seeds, 2, 100_000)
     return produce(lambda: _experiment(seeds), out)
 
 

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 import cl_theory as cl
-from cl_theory._files import atomic_write, writable_folder
+from cl_theory._runtime.files import atomic_write, writable_folder
 
 FORMAT_VERSION = 1
 Folder = str | os.PathLike[str]
@@ -63,6 +63,7 @@ class Report:
             figure.savefig(image, format="png", dpi=130)
             atomic_write(out / f"{name}.png", image.getvalue())
         record = {
+            "format": "cl-theory report",
             "format_version": FORMAT_VERSION,
             "versions": {"cl-theory": cl.__version__, "jax": jax.__version__},
             "settings": self.settings,

@@ -5,7 +5,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import cl_theory as cl
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory.experiments._report import Folder, Report, percent_error, produce, versus
 from cl_theory.experiments._rotation import rotated_tasks
 
@@ -19,7 +19,7 @@ def rotated_mnist(seeds: int = 48, dataset: str = "mnist", *, out: Folder | None
 
     `dataset` is "mnist" or "fashion-mnist", and `out` names a folder to save the report in.
     """
-    seeds = _checks.whole("seeds", seeds, 2, 100_000)
+    seeds = checks.whole("seeds", seeds, 2, 100_000)
     return produce(lambda: _experiment(seeds, dataset), out)
 
 

@@ -12,7 +12,7 @@ from flax import linen, nnx
 from jax import Array
 from jax.tree_util import Partial
 
-Variables = tuple[dict[Any, Any], dict[Any, Any]]
+Collections = tuple[dict[Any, Any], dict[Any, Any]]
 # The usual names of a mode switch, and each one's value in training.
 _SWITCHES = {
     "train": True,
@@ -35,7 +35,7 @@ class NnxModel:
     trainable: Any
     make: Callable[..., nnx.Module] | None
 
-    def init(self, key: Array, x: Array) -> Variables:
+    def init(self, key: Array, x: Array) -> Collections:
         assert self.make is not None
         return _variables(_make(self.make, key), self.trainable)
 
@@ -66,7 +66,7 @@ class LinenModel:
 
     definition: Any = dataclasses.field(hash=False)  # One with a list among its fields has no hash.
 
-    def init(self, key: Array, x: Array) -> Variables:
+    def init(self, key: Array, x: Array) -> Collections:
         module, options = self._in_mode(False)
         state = dict(module.init(key, x, **options))
         return state.pop("params", {}), state
@@ -88,7 +88,7 @@ class LinenModel:
         return self.definition.clone(**_mode(fields, training)), options
 
 
-def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Variables | None]:
+def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Collections | None]:
     """A model's pure form, and its variables if it is already built."""
     if isinstance(model, linen.Module):
         if trainable is not None:
@@ -129,7 +129,7 @@ def evaluation_mode(module: nnx.Module | linen.Module) -> Partial:
 
 
 @functools.lru_cache(maxsize=64)
-def _forward(model: NnxModel | LinenModel) -> Callable[[Variables, Array], Array]:
+def _forward(model: NnxModel | LinenModel) -> Callable[[Collections, Array], Array]:
     """One function for equal models, so that they share compiled programs."""
     return lambda variables, x: model.apply(*variables, x, None)[0]
 
@@ -149,7 +149,7 @@ def _describe(module: nnx.Module, trainable: Any, make: Any) -> NnxModel:
     return NnxModel(training, nnx.graphdef(module), streams, trainable, make)
 
 
-def _variables(module: nnx.Module, trainable: Any) -> Variables:
+def _variables(module: nnx.Module, trainable: Any) -> Collections:
     _, trained, rest = nnx.state(module, _NOT_STORED, trainable, ...)
     return nnx.to_pure_dict(trained), nnx.to_pure_dict(rest)
 

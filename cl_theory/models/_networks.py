@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from cl_theory import _checks
+from cl_theory._core import checks
 from cl_theory.models._convolution import pooled_by_patches, pooled_by_stock
 
 _KERNEL = 5
@@ -32,7 +32,7 @@ class MLP(nnx.Module):
         batch_norm: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        sizes = [_checks.whole("Each of sizes", size, 1) for size in sizes]
+        sizes = [checks.whole("Each of sizes", size, 1) for size in sizes]
         if len(sizes) < 2:
             raise ValueError(f"sizes is {sizes}. Give at least the input's width and the output's.")
         if not 0 <= dropout < 1:
@@ -83,7 +83,7 @@ class CNN(nnx.Module):
             raise ValueError(
                 f"Images of shape {shape} are too small for {len(channels)} convolutions. Use fewer."
             )
-        widths = [depth, *(_checks.whole("Each of channels", count, 1) for count in channels)]
+        widths = [depth, *(checks.whole("Each of channels", count, 1) for count in channels)]
         self.convolutions = nnx.List(
             [
                 nnx.Conv(a, b, (_KERNEL, _KERNEL), padding="VALID", rngs=rngs)

@@ -1,6 +1,6 @@
 """Tasks: where a stage's examples come from, and how its solution is scored."""
 
-from cl_theory._weights import Weights
+from cl_theory._core.parameters import Variables
 from cl_theory.tasks._adversarial import Adversarial
 from cl_theory.tasks._base import Score, Task
 from cl_theory.tasks._dataset import Dataset
@@ -18,5 +18,5 @@ __all__ = [
     "Score",
     "SphereRegression",
     "Task",
-    "Weights",
+    "Variables",
 ]

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._losses import get_loss
-from cl_theory._pytree import as_leaf, assign, pytree, static
-from cl_theory._solve.robust_loss import dual_norm, worst_predictions
-from cl_theory._weights import Params, float_type, is_array
+from cl_theory._convex.robust_loss import dual_norm, worst_predictions
+from cl_theory._core import checks
+from cl_theory._core.losses import get_loss
+from cl_theory._core.parameters import Params, float_type, is_array
+from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.attacks._pgd import climb
 from cl_theory.attacks._region import Bounds, Region, check_bounds, check_norm
 from cl_theory.attacks._victim import log_odds
@@ -79,18 +79,19 @@ class Adversarial(Wrapper):
         assign(
             self,
             task=task,
-            budget=as_leaf(_checks.size("budget", budget)),
+            budget=as_leaf(checks.size("budget", budget)),
             bounds=None if bounds is None else tuple(map(as_leaf, limits)),
-            step_size=None if step_size is None else as_leaf(_checks.size("step_size", step_size)),
+            step_size=None if step_size is None else as_leaf(checks.size("step_size", step_size)),
             norm=check_norm(norm),
-            steps=_checks.whole("steps", steps, 1),
+            steps=checks.whole("steps", steps, 1),
         )
 
     @property
     def exact(self) -> bool:
         """Whether the worst case has a closed form, so that no attack is run."""
         like = params_like(self.task)
-        return self.bounds is None and is_linear(self.task) and is_array(like) and like.ndim == 1
+        plain = self.bounds is None and isinstance(self.loss, str) and is_linear(self.task)
+        return plain and is_array(like) and like.ndim == 1
 
     @property
     def predict(self) -> Any:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._losses import SmoothLoss, get_loss
-from cl_theory._numerics import matmul
-from cl_theory._pytree import assign, signature
-from cl_theory._weights import Params, is_array
+from cl_theory._core import checks
+from cl_theory._core.losses import Loss, SmoothLoss, get_loss
+from cl_theory._core.numerics import matmul
+from cl_theory._core.parameters import Params, is_array
+from cl_theory._core.pytree import assign, signature
 
 MAX_DIM = 10_000_000
 
@@ -44,8 +44,8 @@ class Task(Protocol):
     """
 
     @property
-    def loss(self) -> str:
-        """The name of one of `cl.solve`'s losses."""
+    def loss(self) -> str | Loss:
+        """The name of one of `cl.solve`'s losses, or one from `cl.losses`."""
 
     def init(self, key: Array) -> Params:
         """The first stage's anchor, which also gives the parameters' shape."""
@@ -78,7 +78,7 @@ def training_loss(task: Task, params: Params, x: Array, y: Array, key: Array) ->
 
 
 def check_task(task: Any) -> None:
-    _checks.member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
+    checks.member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
 
 
 def params_like(task: Task) -> Params:
@@ -106,14 +106,15 @@ class Wrapper:
     task: Task
 
     @property
-    def loss(self) -> str:
+    def loss(self) -> str | Loss:
         return self.task.loss
 
-    def around(self, task: Task) -> Any:
-        """The same wrapper around another task of the same shapes."""
-        wrapper = copy.copy(self)
-        assign(wrapper, task=task)
-        return wrapper
+
+def rewrapped(wrapper: Wrapper, task: Task) -> Any:
+    """The same wrapper around another task of the same shapes."""
+    wrapper = copy.copy(wrapper)
+    assign(wrapper, task=task)
+    return wrapper
 
 
 def innermost(task: Task) -> Task:
@@ -127,7 +128,7 @@ class Constants:
     if TYPE_CHECKING:
 
         @property
-        def loss(self) -> str: ...
+        def loss(self) -> str | Loss: ...
 
     def _input_squares(self) -> tuple[ArrayLike, ArrayLike]:
         """The mean of ‖x‖², and its largest possible value."""
@@ -156,4 +157,4 @@ def normal_rows(key: Array, n: int, width: int) -> Array:
 
 
 def with_innermost(task: Task, new: Task) -> Task:
-    return task.around(with_innermost(task.task, new)) if isinstance(task, Wrapper) else new
+    return rewrapped(task, with_innermost(task.task, new)) if isinstance(task, Wrapper) else new

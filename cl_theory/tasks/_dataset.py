@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._losses import get_loss, output_shape
-from cl_theory._numerics import matmul
-from cl_theory._pytree import as_array, assign, pytree, static
-from cl_theory._solve.least import least_loss
-from cl_theory._solve.problem import Problem, make_problem
+from cl_theory._convex.least import least_loss
+from cl_theory._convex.problem import Problem, make_problem
+from cl_theory._core import checks
+from cl_theory._core.losses import Loss, get_loss, output_shape
+from cl_theory._core.numerics import matmul
+from cl_theory._core.pytree import as_array, assign, pytree, static
 from cl_theory.tasks._base import Constants, Score
 from cl_theory.tasks._scoring import HeldOut, score_predictions
 from cl_theory.tasks._shuffle import shuffled_prefix
@@ -46,7 +46,7 @@ class Dataset(Constants):
     y_test: Array
     rows: Any
     test_rows: Any
-    loss: str = static()
+    loss: str | Loss = static()
     classes: int | None = static()
     shape: tuple[int, ...] = static()
 
@@ -57,12 +57,12 @@ class Dataset(Constants):
         x_test: ArrayLike | None = None,
         y_test: ArrayLike | None = None,
         *,
-        loss: str = "logistic",
+        loss: str | Loss = "logistic",
         classes: int | None = None,
         held_out: float = 0.3,
         seed: int = 0,
     ) -> None:
-        train = _checks.table(x, y, flat=False)
+        train = checks.table(x, y, flat=False)
         if x_test is None and y_test is None:
             train, test = [
                 (train[0][rows], train[1][rows]) for rows in split_rows(len(train[0]), held_out, seed)
@@ -70,7 +70,7 @@ class Dataset(Constants):
         elif x_test is None or y_test is None:
             raise ValueError("x_test and y_test belong together. Pass both, or neither to hold out a share.")
         else:
-            test = _checks.table(x_test, y_test, "x_test", "y_test", flat=False)
+            test = checks.table(x_test, y_test, "x_test", "y_test", flat=False)
         if any(a.shape[1:] != b.shape[1:] for a, b in zip(train, test, strict=True)):
             raise ValueError(
                 f"x and y have shapes {train[0].shape} and {train[1].shape}, but x_test and y_test have "
@@ -79,7 +79,7 @@ class Dataset(Constants):
 
         one_hot = get_loss(loss).name == "squared" and classes is not None
         rules = get_loss("softmax" if one_hot else loss)
-        join = jnp.concatenate if _checks.is_traced((train[1], test[1])) else np.concatenate
+        join = jnp.concatenate if checks.is_traced((train[1], test[1])) else np.concatenate
         outputs = output_shape(rules, join([train[1], test[1]]), classes)
         assign(self, shape=train[0].shape[1:])
         train, test = ((x if x.ndim == 2 else x.reshape(len(x), -1), y) for x, y in (train, test))
@@ -138,7 +138,7 @@ def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
             return array
         widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
         # jnp.pad would compile once for every length.
-        return jnp.pad(array, widths) if _checks.is_traced(array) else as_array(np.pad(array, widths))
+        return jnp.pad(array, widths) if checks.is_traced(array) else as_array(np.pad(array, widths))
 
     padded = copy.copy(task)
     assign(padded, x=pad(task.x, rows), y=pad(task.y, rows))
@@ -148,7 +148,7 @@ def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
 
 def split_rows(rows: int, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on, and those to hold out."""
-    count = round(float(_checks.size("held_out", held_out)) * rows)
+    count = round(float(checks.size("held_out", held_out)) * rows)
     if not 0 < count < rows:
         raise ValueError(
             f"held_out={held_out} of {rows} rows leaves one part empty. "

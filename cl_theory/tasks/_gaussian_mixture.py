@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory import _checks
-from cl_theory._losses import get_loss
-from cl_theory._numerics import norm
-from cl_theory._pytree import as_leaf, assign, pytree, static
+from cl_theory._core import checks
+from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import norm
+from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.tasks._base import MAX_DIM, Constants, Score, normal_rows
 from cl_theory.tasks._normal_risk import NORMAL_RISKS, normal_cdf
 
@@ -46,12 +46,12 @@ class GaussianMixture(Constants):
             raise ValueError("A Gaussian mixture has two classes. Use loss='logistic' in place of softmax.")
         assign(
             self,
-            dim=_checks.whole("dim", self.dim, 1, MAX_DIM),
-            margin=as_leaf(_checks.size("margin", self.margin)),
-            noise=as_leaf(_checks.size("noise", self.noise)),
-            angle=as_leaf(_checks.finite("angle", _checks.scalar("angle", self.angle))),
+            dim=checks.whole("dim", self.dim, 1, MAX_DIM),
+            margin=as_leaf(checks.size("margin", self.margin)),
+            noise=as_leaf(checks.size("noise", self.noise)),
+            angle=as_leaf(checks.finite("angle", checks.scalar("angle", self.angle))),
         )
-        if self.dim == 1 and not _checks.is_traced(self.angle) and self.angle % 180:
+        if self.dim == 1 and not checks.is_traced(self.angle) and self.angle % 180:
             raise ValueError(f"One dimension has no room to turn by {self.angle}°. Use dim=2 or more.")
 
     @property

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cl_theory import _checks
-from cl_theory._numerics import matmul
-from cl_theory._pytree import as_array, as_leaf, assign, pytree
+from cl_theory._core import checks
+from cl_theory._core.numerics import matmul
+from cl_theory._core.pytree import as_array, as_leaf, assign, pytree
 from cl_theory.tasks._base import Constants, Score, normal_rows
 
 
@@ -34,7 +34,7 @@ class LinearRegression(Constants):
             self,
             optimum=optimum,
             covariance=covariance,
-            noise=as_leaf(_checks.size("noise", self.noise)),
+            noise=as_leaf(checks.size("noise", self.noise)),
         )
 
     @property
@@ -69,7 +69,7 @@ class LinearRegression(Constants):
 
 
 def check_optimum(optimum: Any) -> Array:
-    optimum = _checks.finite("optimum", optimum)
+    optimum = checks.finite("optimum", optimum)
     if optimum.ndim != 1 or optimum.size == 0:
         raise ValueError(f"optimum has shape {optimum.shape}. Pass a vector with one entry a feature.")
     return as_array(optimum)
@@ -85,15 +85,15 @@ def _root(covariance: Array) -> Array:
 
 
 def _check_covariance(covariance: Any, dim: int) -> Array:
-    covariance = _checks.finite("covariance", covariance)
+    covariance = checks.finite("covariance", covariance)
     if covariance.shape not in ((), (dim,), (dim, dim)):
         raise ValueError(
             f"covariance has shape {covariance.shape}, but optimum has {dim} entries. "
             f"Pass a ({dim}, {dim}) matrix, its diagonal, or one number."
         )
     if covariance.ndim < 2:
-        return as_array(_checks.non_negative("covariance", covariance) * np.ones(dim))
-    if not _checks.is_traced(covariance):
+        return as_array(checks.non_negative("covariance", covariance) * np.ones(dim))
+    if not checks.is_traced(covariance):
         matrix = np.asarray(covariance, np.float64)
         rounding = 1e-5 * np.abs(matrix).max()
         if np.abs(matrix - matrix.T).max() > rounding:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory._losses import get_loss
-from cl_theory._pytree import assign, pytree, static
-from cl_theory._weights import Weights, count, float_type, is_array
+from cl_theory._core.losses import get_loss
+from cl_theory._core.parameters import Variables, count, float_type, is_array
+from cl_theory._core.pytree import assign, pytree, static
 from cl_theory.tasks._base import Score, Task, Wrapper, check_task, is_linear, params_like
 from cl_theory.tasks._scoring import HeldOut, held_out, in_batches, score_predictions
 
@@ -17,7 +17,7 @@ from cl_theory.tasks._scoring import HeldOut, held_out, in_batches, score_predic
 class Network(Wrapper):
     """Another task's examples and loss, with a Flax model in place of the linear one. Use `cl.Descent`.
 
-    The parameters are `Weights`. Training runs the model with dropout and updates its batch statistics;
+    The parameters are `Variables`. Training runs the model with dropout and updates its batch statistics;
     scoring and attacks do neither. Scores come from a `Dataset`'s held-out rows, or else from a fixed draw
     of 4,096 examples. The excess risk is NaN.
 
@@ -35,7 +35,7 @@ class Network(Wrapper):
     """
 
     task: Task
-    start: Weights | None
+    start: Variables | None
     model: Any = static()
 
     def __init__(self, task: Task, model: Any, *, trainable: Any = None) -> None:
@@ -49,37 +49,37 @@ class Network(Wrapper):
             )
         adapted, variables = adapt(model, trainable)
         # A copy, because the user's own training loop may donate the module's buffers.
-        start = None if variables is None else jax.tree.map(jnp.array, Weights(*variables))
+        start = None if variables is None else jax.tree.map(jnp.array, Variables(*variables))
         assign(self, task=task, start=start, model=adapted)
         self._check_fit()
 
     def __repr__(self) -> str:
         return f"Network({self.task!r}, {count(params_like(self).trainable):,} trainable parameters)"
 
-    def init(self, key: Array) -> Weights:
-        return Weights(*self.model.init(key, self.sample(key, 1)[0])) if self.start is None else self.start
+    def init(self, key: Array) -> Variables:
+        return Variables(*self.model.init(key, self.sample(key, 1)[0])) if self.start is None else self.start
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
         x, y = self.task.sample(key, n)
         return self._shaped(x), y
 
-    def predict(self, params: Weights, x: Array) -> Array:
+    def predict(self, params: Variables, x: Array) -> Array:
         """The model's output for a batch, in evaluation mode."""
         return self._apply(params, x, None)[0]
 
-    def module(self, params: Weights) -> Any:
+    def module(self, params: Variables) -> Any:
         """An NNX module, or a bound linen one, that holds these weights and is in evaluation mode.
 
         A mode that is an argument of the call, such as `train`, is still yours to pass.
         """
         return self.model.module(*params)
 
-    def training_loss(self, params: Weights, x: Array, y: Array, key: Array) -> tuple[Array, Weights]:
+    def training_loss(self, params: Variables, x: Array, y: Array, key: Array) -> tuple[Array, Variables]:
         loss, (p, state) = get_loss(self.loss), self._apply(params, x, key)
         state = jax.tree.map(lambda old, new: new.astype(old.dtype), params.state, state)
         return loss.value(p, loss.encode(y, p)), params._replace(state=state)
 
-    def evaluate(self, params: Weights) -> Score:
+    def evaluate(self, params: Variables) -> Score:
         examples = self._held_out()
         p = in_batches(lambda _, x: self.predict(params, x), examples.x)
         return score_predictions(get_loss(self.loss), p, examples)
@@ -91,7 +91,7 @@ class Network(Wrapper):
     def _shaped(self, x: Array) -> Array:
         return x.reshape(len(x), *getattr(self.task, "shape", x.shape[1:]))
 
-    def _apply(self, params: Weights, x: Array, key: Array | None) -> tuple[Array, Any]:
+    def _apply(self, params: Variables, x: Array, key: Array | None) -> tuple[Array, Any]:
         x = jnp.asarray(x, float_type(params)) if jnp.issubdtype(x.dtype, jnp.floating) else x
         p, state = self.model.apply(*params, x, key)
         wanted, found = (len(x), *params_like(self.task).shape[1:]), getattr(p, "shape", None)

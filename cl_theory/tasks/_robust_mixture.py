@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._losses import get_loss
-from cl_theory._numerics import norm
-from cl_theory._solve.robust_loss import dual_norm
+from cl_theory._convex.robust_loss import dual_norm
+from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import norm
 from cl_theory.tasks._base import Score
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._normal_risk import NORMAL_RISKS, WIDENED_RISKS, normal_cdf

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._losses import Loss
+from cl_theory._core.losses import Loss
 from cl_theory.tasks._base import Score, Task
 
 _DRAWN_ROWS = 4096

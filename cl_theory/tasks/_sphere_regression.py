@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from cl_theory import _checks
-from cl_theory._numerics import matmul, norm
-from cl_theory._pytree import as_leaf, assign, pytree, static
+from cl_theory._core import checks
+from cl_theory._core.numerics import matmul, norm
+from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.tasks._base import Constants, Score, normal_rows
 from cl_theory.tasks._linear_regression import check_optimum
 
@@ -36,8 +36,8 @@ class SphereRegression(Constants):
     def __post_init__(self) -> None:
         if self.loss not in ("squared", "absolute"):
             raise ValueError(f"There is no exact risk for loss={self.loss!r}. Use 'squared' or 'absolute'.")
-        scale, noise = (as_leaf(_checks.size(name, getattr(self, name))) for name in ("scale", "noise"))
-        if self.loss == "absolute" and not _checks.is_traced(noise) and noise > 0:
+        scale, noise = (as_leaf(checks.size(name, getattr(self, name))) for name in ("scale", "noise"))
+        if self.loss == "absolute" and not checks.is_traced(noise) and noise > 0:
             raise ValueError("The absolute loss has an exact risk only without noise. Use noise=0.")
         assign(self, optimum=check_optimum(self.optimum), scale=scale, noise=noise)
 

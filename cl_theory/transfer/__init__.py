@@ -5,20 +5,20 @@ most α times w's on the source. The paper's r is its supremum over all w, which
 proofs need the condition only at the anchors that a curriculum really reaches.
 """
 
-from cl_theory.transfer._estimate import Estimate, estimate_radius
+from cl_theory.transfer._estimate import RadiusEstimate, estimate_radius
 from cl_theory.transfer._pointwise import Interval, bootstrap_radius, radius, radius_matrix, rms_radius
 from cl_theory.transfer._search import Radius
 from cl_theory.transfer._stages import Movement, StageMatrix, movement, stage_matrix
-from cl_theory.transfer._worst_case import Counterexample, WorstCase, counterexample, global_radius
+from cl_theory.transfer._worst_case import Counterexample, GlobalRadius, counterexample, global_radius
 
 __all__ = [
     "Counterexample",
-    "Estimate",
+    "GlobalRadius",
     "Interval",
     "Movement",
     "Radius",
+    "RadiusEstimate",
     "StageMatrix",
-    "WorstCase",
     "bootstrap_radius",
     "counterexample",
     "estimate_radius",

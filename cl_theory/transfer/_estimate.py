@@ -11,14 +11,14 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._curriculum.params import check_params
-from cl_theory._numerics import norm, select
-from cl_theory._weights import Params, float_type, is_array, trainable, with_trainable
+from cl_theory._core import checks
+from cl_theory._core.numerics import norm, select
+from cl_theory._core.parameters import Params, float_type, is_array, trainable, with_trainable
 from cl_theory.tasks import Score, Task
+from cl_theory.tasks._shapes import check_params
 
 
-class Estimate(NamedTuple):
+class RadiusEstimate(NamedTuple):
     """The distance to the nearest witness found, or infinity, and that witness. There is no lower bound."""
 
     upper_estimate: Array
@@ -35,7 +35,7 @@ def estimate_radius(
     starts: int | None = None,
     steps: int | None = None,
     learning_rate: ArrayLike | None = None,
-) -> Estimate:
+) -> RadiusEstimate:
     """An upper estimate of r(params; α) for any tasks whose `evaluate` can be differentiated.
 
     Adam runs from many starts around `params`, on the target's risk plus a pull towards `params`. The pull
@@ -50,17 +50,17 @@ def estimate_radius(
     starts = usual[0] if starts is None else starts
     steps = usual[1] if steps is None else steps
     learning_rate = usual[2] if learning_rate is None else learning_rate
-    numbers = _checks.size("alpha", alpha), _checks.size("learning_rate", learning_rate)
-    sizes = _checks.whole("starts", starts, 1, 100_000), _checks.whole("steps", steps, 1)
+    numbers = checks.size("alpha", alpha), checks.size("learning_rate", learning_rate)
+    sizes = checks.whole("starts", starts, 1, 100_000), checks.whole("steps", steps, 1)
     return _estimate(
-        *sizes, source, target, w, _checks.key(key), *(jnp.asarray(x, float_type(w)) for x in numbers)
+        *sizes, source, target, w, checks.key(key), *(jnp.asarray(x, float_type(w)) for x in numbers)
     )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _estimate(
     starts: int, steps: int, source: Task, target: Task, params: Params, key: Array, alpha: Array, rate: Array
-) -> Estimate:
+) -> RadiusEstimate:
     source, target, params, alpha = lax.stop_gradient((source, target, params, alpha))
     w, unravel = ravel_pytree(trainable(params))
 
@@ -99,15 +99,17 @@ def _estimate(
     level = least_risk(target) + alpha * (evaluate(source, w).risk - least_risk(source))
     risk_and_gradient = jax.value_and_grad(lambda v: evaluate(target, v).risk)
 
-    def rule(v: Array, record: tuple[Array, Estimate]) -> tuple[Array, tuple[Array, Estimate]]:
+    def rule(v: Array, record: tuple[Array, RadiusEstimate]) -> tuple[Array, tuple[Array, RadiusEstimate]]:
         pull, best = record
         risk, gradient = risk_and_gradient(v)
-        best = select((risk <= level) & (norm(v - w) < best.upper_estimate), Estimate(norm(v - w), v), best)
+        best = select(
+            (risk <= level) & (norm(v - w) < best.upper_estimate), RadiusEstimate(norm(v - w), v), best
+        )
         return gradient + pull * (v - w), (pull * jnp.exp(jnp.where(risk <= level, 30, -30) / steps), best)
 
     risk, gradient = risk_and_gradient(w)
     pull = jnp.sum(gradient**2) / jnp.maximum(risk - level, 1e-12) / 4
-    nothing = Estimate(jnp.full_like(pull, jnp.inf), w * jnp.nan)
+    nothing = RadiusEstimate(jnp.full_like(pull, jnp.inf), w * jnp.nan)
     found = jax.vmap(lambda origin: descend(origin, rule, (pull, nothing))[1])(origins)
     distance, witness = (leaf[jnp.argmin(found.upper_estimate)] for leaf in found)
-    return Estimate(distance, with_trainable(params, unravel(witness)))
+    return RadiusEstimate(distance, with_trainable(params, unravel(witness)))

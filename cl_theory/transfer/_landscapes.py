@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory import _linalg
-from cl_theory._numerics import change_in, matmul, norm, per_row
-from cl_theory._pytree import pytree
-from cl_theory._solve import certificate
-from cl_theory._solve.least import Least, least_loss
-from cl_theory._solve.problem import Problem
-from cl_theory._solve.unconstrained import solve_one
+from cl_theory._convex import certificate
+from cl_theory._convex.least import Least, least_loss
+from cl_theory._convex.problem import Problem
+from cl_theory._convex.unconstrained import solve_one
+from cl_theory._core import linalg
+from cl_theory._core.numerics import change_in, matmul, norm, per_row
+from cl_theory._core.pytree import pytree
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression, SphereRegression, Task
 from cl_theory.tasks._dataset import training_problem
 from cl_theory.tasks._sphere_regression import mean_coordinate
@@ -210,21 +210,21 @@ def landscape(task: Any, counts: Array | None = None) -> Landscape:
     if hessian.ndim == 1:
         return Quadratic(task.optimum, hessian, lax.stop_gradient(hessian), None)
     scale = jnp.sqrt(lax.stop_gradient(jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), 1)))
-    values, vectors = _linalg.eigh(hessian / scale / scale[:, None])
+    values, vectors = linalg.eigh(hessian / scale / scale[:, None])
     roots = jnp.sqrt(jnp.where(values > 8 * _eps(hessian) * values[-1], values, 0))
     return Quadratic(task.optimum, hessian, *_curvatures_and_axes(roots, vectors.T, scale))
 
 
 def _curvatures_and_axes(roots: Array, basis: Array, scale: Array) -> tuple[Array, Array]:
     """From a factorisation on features of unit size, where a small feature is not mistaken for a flat one."""
-    _, singular, axes = _linalg.svd(roots[:, None] * basis * scale)
+    _, singular, axes = linalg.svd(roots[:, None] * basis * scale)
     return jnp.where(jnp.arange(len(singular)) < jnp.sum(roots > 0), singular**2, 0), axes
 
 
 def _least_squares(problem: Problem) -> Quadratic:
     rows = jnp.sqrt(lax.stop_gradient(problem.weights))[:, None] * problem.x
     scale = jnp.where(problem.column_size > 0, problem.column_size, 1)
-    _, roots, basis = _linalg.svd(rows / scale)
+    _, roots, basis = linalg.svd(rows / scale)
     roots = jnp.where(roots > 30 * problem.eps * roots[0], roots, 0)
     whiten = jnp.where(roots > 0, 1 / roots, 0)[:, None] * basis / scale
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks
-from cl_theory._curriculum.params import check_params
-from cl_theory._numerics import norm
+from cl_theory._core import checks
+from cl_theory._core.numerics import norm
 from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks._shapes import check_params
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
 from cl_theory.transfer._search import Radius, distance_to_level, level_at
 
@@ -47,19 +47,19 @@ def radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5
     return _curve(landscape(source), landscape(target), w, alpha)
 
 
-def rms_radius(source: Task, target: Task, runs: ArrayLike, alpha: ArrayLike = 0.5) -> Interval:
+def rms_radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5) -> Interval:
     """Bracket the root mean square of r over runs, which is the r that the convex bounds need.
 
-    `runs` stacks the parameters of many runs, such as `results["params"].sel(stage=0)` from a sweep with
+    `params` stacks the parameters of many runs, such as `results["params"].sel(stage=0)` from a sweep with
     `keep_params=True`. The other arguments are those of `radius`.
     """
-    ws, alpha = _check([source, target], runs, alpha, stacked=True)
+    ws, alpha = _check([source, target], params, alpha, stacked=True)
     return root_mean_square(landscape(source), landscape(target), ws, alpha)
 
 
 def radius_matrix(tasks: Sequence[Task], params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
     """`radius` for all pairs: entry [i, j] goes from task i, at `params[i]`, to task j."""
-    ws, alpha = _check(tasks, params, _checks.scalar("alpha", alpha), stacked=True)
+    ws, alpha = _check(tasks, params, checks.scalar("alpha", alpha), stacked=True)
     if len(ws) != len(tasks):
         raise ValueError(f"There are {len(tasks)} tasks but {len(ws)} sets of parameters. Give one a task.")
     landscapes = [landscape(task) for task in tasks]
@@ -89,8 +89,8 @@ def bootstrap_radius(
         raise ValueError(
             "Neither task is a Dataset, so there is nothing to resample. Use cl.transfer.radius."
         )
-    _checks.coverage(level)
-    keys = jax.random.split(_checks.key(key), (_checks.whole("resamples", resamples, 2, 1_000_000), 2))
+    checks.coverage(level)
+    keys = jax.random.split(checks.key(key), (checks.whole("resamples", resamples, 2, 1_000_000), 2))
     lower, upper = _resample(source, target, w, alpha, keys)
     tail = (1 - level) / 2
     return Interval(
@@ -143,4 +143,4 @@ def _stack(trees: Sequence[Any], axis: int) -> Any:
 def _check(tasks: Sequence[Task], params: Any, alpha: Any, stacked: bool = False) -> tuple[Array, Array]:
     check_convex(*tasks)
     params = check_params("params", params, tasks, stacked)
-    return params, jnp.asarray(_checks.non_negative("alpha", _checks.finite("alpha", alpha)), params.dtype)
+    return params, jnp.asarray(checks.non_negative("alpha", checks.finite("alpha", alpha)), params.dtype)

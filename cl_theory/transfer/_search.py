@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._bracket import Bracket, End
-from cl_theory._numerics import any_lane, change_in, norm, select
+from cl_theory._core.bracket import Bracket, End
+from cl_theory._core.numerics import any_lane, change_in, norm, select
 from cl_theory.transfer._landscapes import Landscape
 
 _WIDTH = 1e-3  # The search ends once the bracket is this narrow, relative to its upper end.

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cl_theory._core.parameters import Params
 from cl_theory._curriculum.run import Result
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._weights import Params
 from cl_theory.tasks import Task
 from cl_theory.transfer._estimate import estimate_radius
 
@@ -58,13 +58,21 @@ def stage_matrix(curriculum: Curriculum, result: Result) -> StageMatrix:
 
 
 def movement(
-    curriculum: Curriculum, result: Result, key: Array, alpha: ArrayLike = 0.5, **options: Any
+    curriculum: Curriculum,
+    result: Result,
+    key: Array,
+    alpha: ArrayLike = 0.5,
+    *,
+    starts: int | None = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
 ) -> Movement:
     """How far each stage moved, beside how far the (r, α) condition says that it had to.
 
-    The first stage has no task before it, so its radius is NaN. `options` go to `estimate_radius`.
+    The first stage has no task before it, so its radius is NaN. The keywords are `estimate_radius`'s.
     """
     models, tasks = _models(curriculum, result), [stage.task for stage in curriculum]
+    options: dict[str, Any] = {"starts": starts, "steps": steps, "learning_rate": learning_rate}
     radii = [jnp.full_like(result.anchor_distance[0], jnp.nan)]
     for index in range(1, len(tasks)):
         anchor, draw = jax.tree.map(_row(index), models), jax.random.fold_in(key, index)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory import _checks, _linalg
-from cl_theory._curriculum.params import common_params
-from cl_theory._numerics import norm
+from cl_theory._core import checks, linalg
+from cl_theory._core.numerics import norm
 from cl_theory.tasks import Task
+from cl_theory.tasks._shapes import common_params
 from cl_theory.transfer._landscapes import Cone, Landscape, Quadratic, check_convex, landscape
 from cl_theory.transfer._search import distance_to_level, level_at
 
@@ -19,7 +19,7 @@ _SCALES = (0.0, 0.3, 1.0, 3.0, 10.0, 100.0, 1e3, 1e4)
 _FAR = 1e4
 
 
-class WorstCase(NamedTuple):
+class GlobalRadius(NamedTuple):
     """lower ≤ the supremum of r ≤ upper, and the parameters with the largest r that was found.
 
     Both ends are infinite if the supremum is. If only `upper` is, no bound from above is known.
@@ -38,7 +38,7 @@ class Counterexample(NamedTuple):
     radius: Array
 
 
-def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5) -> WorstCase:
+def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5) -> GlobalRadius:
     """The supremum of r(w; α) over all w, for convex tasks.
 
     It is infinite if, along some direction, the target's excess risk grows faster than α times the
@@ -55,7 +55,7 @@ def counterexample(
 
     A find is certified by the lower end of r's bracket. Finding none proves nothing.
     """
-    claim = _checks.size("radius", radius)
+    claim = checks.size("radius", radius)
     return _counterexample(*_prepare(source, target, key, alpha), claim)
 
 
@@ -64,16 +64,18 @@ def _prepare(
 ) -> tuple[Landscape, Landscape, Array, Array, Array]:
     check_convex(source, target)
     like = common_params([source, target])
-    alpha = jnp.asarray(_checks.size("alpha", alpha), like.dtype)
-    return landscape(source), landscape(target), jnp.zeros(like.shape, like.dtype), alpha, _checks.key(key)
+    alpha = jnp.asarray(checks.size("alpha", alpha), like.dtype)
+    return landscape(source), landscape(target), jnp.zeros(like.shape, like.dtype), alpha, checks.key(key)
 
 
 @jax.jit
-def _global_radius(source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array) -> WorstCase:
+def _global_radius(
+    source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array
+) -> GlobalRadius:
     points, lowers, infinite, ceiling = _explore(source, target, zero, alpha, key, 0.0)
     best = jnp.nanargmax(lowers)
     lower = jnp.where(infinite, jnp.inf, jnp.minimum(lowers[best], ceiling))
-    return WorstCase(lower, jnp.where(infinite, jnp.inf, ceiling), points[best])
+    return GlobalRadius(lower, jnp.where(infinite, jnp.inf, ceiling), points[best])
 
 
 @jax.jit
@@ -128,7 +130,7 @@ def _quadratic_growth(source: Quadratic, target: Quadratic, alpha: Array, like: 
     # With a unit diagonal, the margin for rounding does not hide a feature of small scale.
     sizes = jnp.diag(ours + alpha * theirs)
     scale = jnp.where(sizes > 0, sizes, 1) ** -0.5
-    values, vectors = _linalg.eigh(scale[:, None] * (ours - alpha * theirs) * scale)
+    values, vectors = linalg.eigh(scale[:, None] * (ours - alpha * theirs) * scale)
     steepest = jnp.broadcast_to(scale * vectors[:, -1], like.T.shape).T
     return values[-1] > 100 * jnp.finfo(values.dtype).eps, steepest
 

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import cl_theory as cl
-from cl_theory._checkpoints import open_checkpoints
-from cl_theory._progress import progress_bar
-from cl_theory._threads import with_this_threads_settings
-from cl_theory._weights import count
+from cl_theory._core.parameters import count
+from cl_theory._runtime.checkpoints import open_checkpoints
+from cl_theory._runtime.progress import progress_bar
+from cl_theory._runtime.threads import with_this_threads_settings
 from cl_theory.experiments._adversarial.presets import ANCHORED, Preset, read_preset
 from cl_theory.experiments._adversarial.report import make_report
 from cl_theory.experiments._adversarial.runs import Runs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cl_theory import _checks
+from cl_theory._core import checks
 
 STAGES = 3
 ARMS = DIRECT, RAMP, ANCHORED = "direct", "ramp", "anchored"
@@ -96,16 +96,16 @@ def read_preset(name: str, changes: dict[str, Any]) -> Preset:
             raise ValueError(f"A preset has no setting {field!r}. Choose from: {', '.join(values)}.")
         if field in ("budgets", "mus"):
             label = "A budget" if field == "budgets" else "A value of mu"
-            value = tuple(dict.fromkeys(float(_checks.size(label, each)) for each in np.ravel(value)))
+            value = tuple(dict.fromkeys(float(checks.size(label, each)) for each in np.ravel(value)))
             if not value:
                 raise ValueError(f"{field} is empty. Give at least one value.")
         elif field == "channels":
-            value = tuple(_checks.whole("Each of channels", each, 1) for each in np.ravel(value))
+            value = tuple(checks.whole("Each of channels", each, 1) for each in np.ravel(value))
         elif field == "learning_rate":
-            value = float(_checks.size(field, value))
+            value = float(checks.size(field, value))
         else:
             most = 10_000 if field in ("seeds", "short_runs") else 100_000_000
-            value = _checks.whole(field, value, 0 if field in ("short_runs", "queries") else 1, most)
+            value = checks.whole(field, value, 0 if field in ("short_runs", "queries") else 1, most)
         values[field] = value
     if max(values["budgets"]) > 1:
         raise ValueError(

@@ -13,12 +13,12 @@ from jax import Array
 from jax.tree_util import Partial
 
 import cl_theory as cl
-from cl_theory._checkpoints import Checkpoints
+from cl_theory._core.parameters import distance
 from cl_theory._curriculum.resumable import train_stage
 from cl_theory._curriculum.step import first_anchor
-from cl_theory._weights import distance
+from cl_theory._runtime.checkpoints import Checkpoints
 from cl_theory.experiments._adversarial.presets import ANCHORED, DIRECT, RAMP, STAGES, Preset
-from cl_theory.tasks import Adversarial, Network, Weights
+from cl_theory.tasks import Adversarial, Network, Variables
 from cl_theory.tasks._scoring import in_batches
 
 Images = tuple[np.ndarray, np.ndarray]
@@ -28,7 +28,7 @@ _SHORT_SEEDS = 2**20  # Where the short runs' seeds begin, clear of the full run
 
 
 class Trained(NamedTuple):
-    weights: Weights
+    weights: Variables
     mu: float
     diverged: bool
     distances: tuple[float, ...]

@@ -1,0 +1,1 @@
+"""What a sweep's numbers say: intervals over seeds, and the diagnosis."""

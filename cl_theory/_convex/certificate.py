@@ -1,0 +1,91 @@
+"""The gap: a bound on the objective's distance from its minimum.
+
+For any slopes β, one a row, weak duality bounds that distance by
+
+    Σ sᵢ (ℓ(pᵢ) + ℓ*(βᵢ) − βᵢpᵢ)  +  ‖Xᵀ(sβ) + μ(w − a)‖² / (2μ).
+
+The first part is called the slack here. Both parts are non-negative, so the gap is never the difference
+of two nearly equal objectives. Each part also carries an allowance for the rounding in its inputs.
+"""
+
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._convex.problem import Problem
+from cl_theory._core.losses import KinkedLoss, SmoothLoss
+from cl_theory._core.numerics import per_row
+
+
+def pull_error(problem: Problem, slopes: Array) -> Array:
+    """The size of the rounding error in `problem.pull(slopes)`."""
+    return problem.eps * jnp.sqrt(jnp.sum(problem.column_size**2) * problem.mean(slopes**2))
+
+
+def predict_error(problem: Problem, w: Array) -> Array:
+    """The mean square of the rounding error in `problem.predict(w)`."""
+    return jnp.sum((problem.eps * jnp.sum(per_row(problem.column_size, w) * jnp.abs(w), axis=0)) ** 2)
+
+
+def mean_loss(problem: Problem, w: Array) -> tuple[Array, Array]:
+    """The weighted mean loss, and the size of its rounding error."""
+    p = problem.predict(w)
+    value = problem.mean(problem.loss.terms(p, problem.y))
+    # The mean square of the slopes. A smooth, non-negative loss has slope² ≤ 2Hℓ.
+    bounded = 2 * problem.loss.smoothness * value if isinstance(problem.loss, SmoothLoss) else jnp.inf
+    steepness = jnp.minimum(problem.loss.steepness**2, bounded)
+    error = 2 * problem.eps * value + jnp.sqrt(steepness * predict_error(problem, w)) / 2
+    return value, jax.lax.stop_gradient(error)
+
+
+def smooth_slack(problem: Problem, p_error: Array) -> Array:
+    """The slack when β are the slopes at predictions that are off by a mean square of `p_error`."""
+    return cast(SmoothLoss, problem.loss).smoothness / 2 * p_error
+
+
+def gap_from(problem: Problem, slack: Array, gradient: Array, slopes: Array, mu: Array) -> Array:
+    return slack + (jnp.linalg.norm(gradient) + pull_error(problem, slopes)) ** 2 / (2 * mu)
+
+
+class KinkedGap(NamedTuple):
+    """A gap, the least that rounding lets it be, and the pieces that an algorithm can use again."""
+
+    gap: Array
+    floor: Array
+    objective: Array
+    residual: Array
+    gradient: Array
+
+
+def kinked_gap(problem: Problem, w: Array, slopes: Array, mu: Array) -> KinkedGap:
+    low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
+    p = problem.predict(w)
+    residual = p - problem.y
+    gradient = problem.pull(slopes) + mu * (w - problem.anchor)
+    # Unlike a smooth loss, a kink feels the rounding of p in the first order. Take its worse side.
+    blur = problem.eps * jnp.sum(jnp.abs(problem.x * w), axis=1)
+    slack = problem.mean(jnp.maximum((high - slopes) * (residual + blur), (low - slopes) * (residual - blur)))
+    gap = gap_from(problem, slack, gradient, slopes, mu)
+    return KinkedGap(gap, 4 * problem.mean(blur), problem.objective(w, p, mu), residual, gradient)
+
+
+def gap_at(problem: Problem, w: Array, mu: Array, radius: Array | None) -> Array:
+    """A gap for parameters found by any means. For a kinked loss it is valid but stays loose."""
+    p = problem.predict(w)
+    if isinstance(problem.loss, KinkedLoss):
+        low, high = problem.loss.slopes(problem.y)
+        slopes = jnp.where(p > problem.y, high, low)
+    else:
+        slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
+    pull, offset, outer = problem.pull(slopes), w - problem.anchor, 0.0
+    if radius is not None:
+        # In a ball any larger μ gives a bound too, and for these slopes this one gives the best.
+        raised = jnp.maximum(mu, jnp.linalg.norm(pull) / radius)
+        room = jnp.abs(radius**2 - jnp.sum(offset**2)) + 4 * problem.eps * radius**2
+        outer, mu = jnp.where(raised > mu, (raised - mu) / 2 * room, 0), raised  # type: ignore[assignment]
+    if isinstance(problem.loss, KinkedLoss):
+        return outer + kinked_gap(problem, w, slopes, mu).gap
+    slack = smooth_slack(problem, predict_error(problem, w))
+    return outer + gap_from(problem, slack, pull + mu * offset, slopes, mu)

@@ -1,0 +1,141 @@
+"""Smooth losses: nonlinear conjugate gradients along a path of falling μ.
+
+The predictions Xw travel with w, so an iteration reads X twice and a new μ costs nothing to start.
+A problem that plain iterations do not finish goes on in rounds, each preconditioned by the Hessian.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory._convex import certificate, hessian
+from cl_theory._convex.line_search import line_search
+from cl_theory._convex.problem import DEFAULT_TOL, Fit, Problem, Solution
+from cl_theory._core.losses import SmoothLoss
+from cl_theory._core.numerics import any_lane, select
+
+_MAX_ROUNDS = 100
+
+
+class _Point(NamedTuple):
+    """Parameters with all that is known of them whatever μ is."""
+
+    w: Array
+    p: Array
+    slopes: Array
+    pull: Array
+    p_error: Array  # The mean square by which rounding has moved p away from Xw.
+
+
+class _Iterate(NamedTuple):
+    point: _Point
+    direction: Array
+    scaled_gradient: Array
+    gradient_size: Array
+    gap: Array
+    active: Array
+    steps: Array
+    passes: Array
+
+
+def _point_at(problem: Problem, w: Array) -> _Point:
+    p = problem.predict(w)
+    slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
+    return _Point(w, p, slopes, problem.pull(slopes), certificate.predict_error(problem, w))
+
+
+def _assess(problem: Problem, point: _Point, mu: Array, tol: Array) -> tuple[Array, Array]:
+    """The gap, and whether more iterations are both needed and of use."""
+    gradient = point.pull + problem.spring(point.w, mu)
+    slack = certificate.smooth_slack(problem, point.p_error)
+    gap = certificate.gap_from(problem, slack, gradient, point.slopes, mu)
+    return gap, (gap > tol) & (jnp.linalg.norm(gradient) > certificate.pull_error(problem, point.slopes) / 4)
+
+
+def _drifted(problem: Problem, point: _Point, tol: Array) -> Array:
+    """Whether computing p anew would shrink the gap by enough to matter."""
+    matters = certificate.smooth_slack(problem, point.p_error) > tol / 4
+    return matters & (point.p_error > 64 * certificate.predict_error(problem, point.w))
+
+
+def _descend(
+    problem: Problem,
+    point: _Point,
+    mu: Array,
+    tol: Array,
+    wanted: Array,
+    max_steps: int,
+    precondition: Callable[[Array], Array],
+) -> _Iterate:
+    def iterate(state: _Iterate) -> _Iterate:
+        point = state.point
+        spring = problem.spring(point.w, mu)
+        gradient = point.pull + spring
+        scaled = precondition(gradient)
+        size = jnp.sum(gradient * scaled)
+        # Polak and Ribière's rule, restarted whenever it would not lead downhill.
+        carry = jnp.maximum((size - jnp.sum(gradient * state.scaled_gradient)) / state.gradient_size, 0)
+        descent = carry * jnp.sum(gradient * state.direction) - size
+        downhill = descent < -0.1 * size
+        direction = jnp.where(downhill, carry, 0) * state.direction - scaled
+        descent = jnp.where(downhill, descent, -size)
+        active = state.active & (descent < 0) & jnp.isfinite(descent)
+        direction = jnp.where(active, direction, 0)
+
+        q = problem.predict(direction)
+        drift, stiffness = jnp.sum(spring * direction), problem.stiffness(direction, mu)
+        t, slopes = line_search(problem, point.p, q, point.slopes, descent, drift, stiffness, active)
+        w = point.w + t * direction
+        p_error = point.p_error + certificate.predict_error(problem, jnp.abs(w) + jnp.abs(t * direction))
+        slopes = jnp.where(active, slopes, point.slopes)
+        pull, p_error = select(active, (problem.pull(slopes), p_error), (point.pull, point.p_error))
+        point = _Point(w, point.p + t * q, slopes, pull, p_error)
+        gap, unfinished = _assess(problem, point, mu, tol)
+        gap = jnp.where(active, gap, state.gap)
+        steps = state.steps + active
+        return _Iterate(point, direction, scaled, size, gap, active & unfinished, steps, state.passes + 1)
+
+    gap, unfinished = _assess(problem, point, mu, tol)
+    zero, none = jnp.zeros_like(point.w), jnp.int32(0)
+    start = _Iterate(point, zero, zero, jnp.ones_like(gap), gap, wanted & unfinished, none, none)
+    return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
+
+
+def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
+    """Solve for each wanted μ in turn, beginning at `start` and then at the solution before."""
+    rank = min(problem.x.shape)
+    # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
+    plain_steps = 40 + rank // 2
+    round_steps = (20 if problem.loss.labels == "classes" else 6) + rank // 16
+
+    def solve_one(point: _Point, mu_and_wanted: tuple[Array, Array]) -> tuple[_Point, Fit]:
+        mu, wanted = mu_and_wanted
+        tol = problem.tolerance(0.0)
+        # Parameters are only as good as the root of the gap. In float64 a tight tolerance asks for them,
+        # as in a check of gradients, so go on for as many digits again while that is cheap.
+        aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
+        first = _descend(problem, point, mu, aim, wanted, plain_steps, lambda gradient: gradient)
+
+        def settle(point: _Point, fit: Fit, active: Array) -> tuple[Fit, Array]:
+            converged = fit.gap <= problem.tolerance(problem.objective(point.w, point.p, mu))
+            return fit._replace(converged=fit.converged | (active & converged)), active & ~converged
+
+        def next_round(state: tuple[_Point, Fit, Array, Array]) -> tuple[_Point, Fit, Array, Array]:
+            point, fit, active, passes = state
+            fit, active = settle(point, fit, active)
+            # New predictions bring new rounding, which would undo the last digits of progress.
+            fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
+            precondition = hessian.preconditioner(problem, fresh.w, fresh.slopes, mu, active).apply
+            end = _descend(problem, fresh, mu, aim, active, round_steps, precondition)
+            new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
+            point, fit = select(active, (end.point, new), (point, fit))
+            fit, active = settle(point, fit, active)
+            return point, fit, active & (end.active | _drifted(problem, point, tol)), passes + 1
+
+        fit = Fit(first.point.w, first.gap, first.gap <= tol, first.steps)
+        start = first.point, fit, wanted & ~fit.converged, jnp.int32(0)
+        return lax.while_loop(lambda s: any_lane(s[2]) & (s[3] < _MAX_ROUNDS), next_round, start)[:2]
+
+    return Solution(lax.scan(solve_one, _point_at(problem, start), (mus, wanted))[1], mus)

@@ -1,0 +1,131 @@
+"""The Hessian Xᵀ diag(c) X, and solving with it and μI in the smaller of n and d."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory._convex.problem import Problem
+from cl_theory._core import linalg
+from cl_theory._core.losses import Loss, SmoothLoss
+from cl_theory._core.numerics import any_lane, matmul
+
+_MAX_RETRIES = 5
+_BLOCK_ENTRIES = 1 << 22
+
+
+def size(loss: Loss, params_shape: tuple[int, ...]) -> int:
+    """The side of `dense`'s matrix. The squared loss's outputs share one block."""
+    return math.prod(params_shape) if loss.labels == "classes" else params_shape[0]
+
+
+def dense(loss: Loss, x: Array, y: Array, weights: Array, w: Array) -> Array:
+    """The Hessian at w of a smooth loss, summed with these weights. `y` is encoded."""
+    loss = cast(SmoothLoss, loss)
+    p = matmul(x, w)
+    curvature = loss.curvature(p, loss.slope(p, y), y)
+    if loss.labels != "classes":
+        return matmul(x.T * (weights * curvature.reshape(len(x), -1)[:, 0]), x)
+
+    (dim, classes), side = w.shape, w.size
+
+    def add(total: Array, block: list[Array]) -> tuple[Array, None]:
+        x, weights, chances = block
+        spread = (x[:, :, None] * chances[:, None, :]).reshape(len(x), side)
+        own = (
+            matmul(spread.T * weights, x).reshape(dim, classes, dim, 1)
+            * jnp.eye(classes, dtype=x.dtype)[:, None]
+        )
+        return total + own.reshape(side, side) - matmul(spread.T * weights, spread), None
+
+    count = -(-len(x) * side // _BLOCK_ENTRIES)
+    padded = (jnp.pad(a, [(0, -len(x) % count)] + [(0, 0)] * (a.ndim - 1)) for a in (x, weights, curvature))
+    blocks = [array.reshape(count, -1, *array.shape[1:]) for array in padded]
+    return lax.scan(add, jnp.zeros((side, side), x.dtype), blocks)[0]
+
+
+class RowSpace(NamedTuple):
+    """X = rows·basisᵀ. A solution differs from its anchor only along the basis. None is the identity."""
+
+    rows: Array
+    basis: Array | None
+
+
+def row_space(x: Array) -> RowSpace:
+    if x.shape[0] >= x.shape[1]:
+        return RowSpace(x, None)
+    # With the large columns first, the reflections keep the small ones' digits.
+    order = jnp.argsort(-jnp.max(jnp.abs(x), axis=0))
+    basis, triangle = linalg.qr(x.T[order])
+    return RowSpace(triangle.T, basis[jnp.argsort(order)])
+
+
+def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array:
+    scaled = space.rows * jnp.sqrt(curvature)[:, None]
+    return cholesky(matmul(scaled.T, scaled), mu, wanted)
+
+
+def cholesky(gram: Array, mu: Array, wanted: Array) -> Array:
+    """A factor of gram + μI, with as little extra weight on the diagonal as makes one exist."""
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    # Unwanted lanes may hold NaN. They get the identity, so that they cause no retries.
+    matrix = jnp.where(wanted, gram + mu * identity, identity)
+    eps = float(jnp.finfo(gram.dtype).eps)
+
+    def failed(state: tuple[Array, Array]) -> Array:
+        return ~jnp.isfinite(state[0][-1, -1])
+
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        lower, tries = state
+        padded = matrix * (1 + eps * 8.0**tries * identity)
+        again = linalg.cholesky(padded)
+        return jnp.where(failed(state), again, lower), tries + 1
+
+    start = jnp.full_like(matrix, jnp.nan), jnp.zeros((), gram.dtype)
+    return lax.while_loop(lambda s: any_lane(failed(s)) & (s[1] < _MAX_RETRIES), retry, start)[0]
+
+
+def apply_inverse(space: RowSpace, lower: Array, vector: Array) -> Array:
+    if space.basis is None:
+        return linalg.cho_solve(lower, vector)
+    return matmul(space.basis, linalg.cho_solve(lower, matmul(space.basis.T, vector)))
+
+
+class Preconditioner(NamedTuple):
+    """`apply` nearly inverts the Hessian on the directions that `project` keeps. On the rest it is μI."""
+
+    apply: Callable[[Array], Array]
+    project: Callable[[Array], Array]
+
+
+def preconditioner(problem: Problem, w: Array, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
+    """For a smooth loss, at the point w, where it has these slopes."""
+    if problem.bowl is not None:
+        own = dense(problem.loss, problem.x, problem.y, problem.weights, w)
+        whole = cholesky(own + problem.bowl.matrix, mu, wanted)
+        return Preconditioner(
+            lambda v: linalg.cho_solve(whole, v.reshape(len(whole), -1)).reshape(v.shape), lambda v: v
+        )
+
+    space = row_space(problem.x)
+    curvature = cast(SmoothLoss, problem.loss).curvature(problem.predict(w), slopes, problem.y)
+
+    def project(w: Array) -> Array:
+        return w if space.basis is None else matmul(space.basis, matmul(space.basis.T, w))
+
+    if problem.loss.labels != "classes":
+        # Several outputs occur only with the squared loss, where they share one Hessian.
+        lower = factor(space, problem.weights * curvature.reshape(len(curvature), -1)[:, 0], mu, wanted)
+        return Preconditioner(lambda w: apply_inverse(space, lower, w), project)
+
+    # One block a class. Adding the same vector to all classes changes no loss, so steps leave that out.
+    blocks = lax.map(lambda c: factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)
+    each = jax.vmap(lambda lower, w: apply_inverse(space, lower, w), in_axes=(0, 1), out_axes=1)
+
+    def centre(w: Array) -> Array:
+        return w - jnp.mean(w, axis=1, keepdims=True)
+
+    return Preconditioner(lambda w: centre(each(blocks, centre(w))), lambda w: centre(project(w)))

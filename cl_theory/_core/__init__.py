@@ -1,0 +1,1 @@
+"""Arrays, pytrees, losses and checks. Nothing here knows of tasks, files or devices."""

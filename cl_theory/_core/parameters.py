@@ -1,0 +1,66 @@
+"""A task's parameters: one array, any pytree of arrays, or `Variables` if only a part is trained."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._core.numerics import norm
+
+Params = Any
+
+
+class Variables(NamedTuple):
+    """A network's variables.
+
+    Attributes:
+        trainable: What the optimiser updates and the anchor holds.
+        state: All else, such as batch statistics. It passes from stage to stage, and is never anchored.
+    """
+
+    trainable: Any
+    state: Any
+
+
+def trainable(params: Params) -> Any:
+    return params.trainable if isinstance(params, Variables) else params
+
+
+def with_trainable(params: Params, new: Any) -> Params:
+    return params._replace(trainable=new) if isinstance(params, Variables) else new
+
+
+def scaled(params: Params, factor: Array) -> Params:
+    return with_trainable(params, jax.tree.map(lambda w: (factor * w).astype(w.dtype), trainable(params)))
+
+
+def is_array(params: Params) -> bool:
+    return jax.tree_util.treedef_is_leaf(jax.tree.structure(params))
+
+
+def float_type(params: Params) -> Any:
+    """The precision of losses and scores."""
+    return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(trainable(params))))
+
+
+def count(params: Params) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
+def squared_distance(a: Params, b: Params) -> Array:
+    """Over the trainable parameters."""
+    squares = jax.tree.map(
+        lambda u, v: jnp.sum((u - v) ** 2, dtype=float_type(u)), trainable(a), trainable(b)
+    )
+    return functools.reduce(jnp.add, jax.tree.leaves(squares))
+
+
+def distance(a: Params, b: Params) -> Array:
+    lengths = jax.tree.map(lambda u, v: norm((u - v).astype(float_type(u))), trainable(a), trainable(b))
+    return norm(jnp.stack(jax.tree.leaves(lengths)))
+
+
+def is_finite(params: Params) -> Array:
+    return jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params)]))

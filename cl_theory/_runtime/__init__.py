@@ -1,0 +1,1 @@
+"""Files, threads, devices and hosts."""

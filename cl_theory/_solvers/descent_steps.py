@@ -1,0 +1,77 @@
+"""`Descent.fit` in pieces, so that a driver can stop between them to write checkpoints."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cl_theory._convex import Fit
+from cl_theory._core.parameters import Params, trainable, with_trainable
+from cl_theory._solvers.base import Batch
+from cl_theory._solvers.objective import StageObjective
+from cl_theory.optim import project_to_anchor
+from cl_theory.tasks._base import Task, has_plain_loss
+
+_PROBE_ROWS = 256  # Enough to tell a diverged network, at the cost of a step or two.
+
+
+class Progress(NamedTuple):
+    """Where a descent has got to."""
+
+    params: Params
+    optimizer_state: optax.OptState
+
+
+def objective_of(solver: Any, task: Task, batch: Batch, anchor: Params, mu: Array) -> StageObjective:
+    cheap = solver.batch_size is None or has_plain_loss(task)
+    return StageObjective(
+        task, batch, anchor, mu, None if cheap else max(solver.batch_size or 0, _PROBE_ROWS)
+    )
+
+
+def begin(solver: Any, params: Params) -> Progress:
+    return Progress(params, _made(solver, params).init(trainable(params)))
+
+
+def advance(
+    solver: Any, objective: StageObjective, progress: Progress, key: Array, first: ArrayLike, last: ArrayLike
+) -> Progress:
+    """Take the steps from `first` up to `last`. Each one's draws depend only on its number."""
+    optimizer = _made(solver, objective.anchor)
+    batch_key, _, model_key = jax.random.split(key, 3)
+
+    def update(step: Array, progress: Progress) -> Progress:
+        (params, state), rows = progress, None
+        if solver.batch_size is not None:
+            draw = jax.random.fold_in(batch_key, step)
+            rows = jax.random.randint(draw, (solver.batch_size,), 0, objective.examples)
+
+        def forward(w: Any) -> tuple[Array, Params]:
+            return objective.penalised(with_trainable(params, w), rows, jax.random.fold_in(model_key, step))
+
+        w = trainable(params)
+        (value, params), grad = jax.value_and_grad(forward, has_aux=True)(w)
+        updates, state = optimizer.update(
+            grad, state, w, value=value, grad=grad, value_fn=lambda w: forward(w)[0]
+        )
+        return Progress(with_trainable(params, optax.apply_updates(w, updates)), state)
+
+    return lax.fori_loop(first, last, update, progress)
+
+
+def judge(solver: Any, objective: StageObjective, params: Params) -> Fit:
+    gap = objective.gap(params, solver.radius)
+    converged = objective.stable(params) if solver.tol is None else gap <= solver.tol
+    return objective.finish(params, gap, converged, jnp.int32(solver.steps))
+
+
+def _made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
+    made = solver.optimizer
+    made = made(**solver.settings, **dict(solver._options)) if callable(made) else made
+    made = made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
+    if solver.radius is not None:
+        made = optax.chain(made, project_to_anchor(solver.radius, trainable(anchor)))
+    return optax.with_extra_args_support(made)

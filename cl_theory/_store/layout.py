@@ -1,0 +1,78 @@
+"""The shape of a sweep's results."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cl_theory._core import parameters
+from cl_theory.tasks._base import Task, params_like
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+FORMAT_VERSION = 1
+INNER_DIMS = ("seed", "stage", "feature", "output")
+# These names are part of the stored format.
+VARIABLES = (
+    "error",
+    "risk",
+    "excess_risk",
+    "gap",
+    "converged",
+    "stage_mu",
+    "anchor_distance",
+    "anchor_scale",
+)
+Arrays = dict[str, np.ndarray]
+
+
+class Layout(NamedTuple):
+    """Each axis's labels, and each variable's dtype and its shape for one point and seed."""
+
+    axes: dict[str, np.ndarray]
+    variables: dict[str, tuple[str, tuple[int, ...]]]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    @property
+    def bytes_a_seed(self) -> int:
+        each = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self.variables.values())
+        return math.prod(self.grid) * each
+
+    def empty(self, seeds: int) -> Arrays:
+        """Arrays of shape (points, seeds, stages, ...)."""
+        points = math.prod(self.grid)
+        return {
+            name: np.empty((points, seeds, *shape), dtype) for name, (dtype, shape) in self.variables.items()
+        }
+
+    def dataset(self, seeds: np.ndarray, arrays: dict[str, Any]) -> "xr.Dataset":
+        """`arrays` have the grid's axes in place of the points."""
+        import xarray as xr  # Imported here to keep `import cl_theory` light.
+
+        dims, (stages,) = (*self.axes, *INNER_DIMS), self.variables["error"][1]
+        labels = {name: (name, values) for name, values in self.axes.items()}
+        return xr.Dataset(
+            {name: xr.Variable(dims[: array.ndim], array) for name, array in arrays.items()},
+            coords={**labels, "seed": seeds, "stage": np.arange(stages)},
+            attrs={"format_version": FORMAT_VERSION},
+        )
+
+
+def make_layout(axes: dict[str, np.ndarray], tasks: Sequence[Task], stages: int, keep_params: bool) -> Layout:
+    likes = list(map(params_like, tasks))
+    dtype = np.result_type(*map(parameters.float_type, likes)).name
+    variables: dict[str, tuple[str, tuple[int, ...]]] = dict.fromkeys(VARIABLES, (dtype, (stages,)))
+    variables["converged"] = "bool", (stages,)
+    if keep_params:
+        shapes = {like.shape if parameters.is_array(like) else (parameters.count(like),) for like in likes}
+        if len(shapes) > 1:
+            raise ValueError(
+                "The parameters' shape varies over the grid. Leave keep_params off, or split it."
+            )
+        variables["params"] = dtype, (stages, *shapes.pop())
+    return Layout(axes, variables)

@@ -1,0 +1,44 @@
+"""Arithmetic that stays finite at the bounds' edges, on the host and under a trace alike."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cl_theory.bounds._assumptions import array_module
+
+Number = ArrayLike
+Constant = ArrayLike | None
+
+
+def room_left(accuracy: Any, carried: Any) -> Any:
+    """What is left of the accuracy for this stage. Under a trace, none left gives an infinite n."""
+    xp = array_module(accuracy, carried)
+    if xp is np and np.any(accuracy <= carried):
+        raise ValueError(
+            f"No n reaches an excess risk of {accuracy}, since {carried} is carried over from the stage "
+            "before. Ask for a larger one, or train that stage further."
+        )
+    return xp.maximum(accuracy - carried, 0)
+
+
+def whole_count(n: Any) -> Any:
+    """Round up, to an int where possible. Rounding in the last place must not add a whole example."""
+    xp = array_module(n)
+    n = xp.maximum(xp.ceil(n * (1 - 4 * xp.finfo(xp.result_type(n)).eps)), 1)
+    if xp is jnp or not np.all(n < 2**63):
+        return n
+    return n.astype(int) if n.ndim else int(n)
+
+
+def ratio(top: Any, bottom: Any) -> Any:
+    """Infinite where the denominator is zero."""
+    xp = array_module(top, bottom)
+    return xp.where(bottom == 0, np.inf, top / xp.where(bottom == 0, 1, bottom))[()]
+
+
+def root(value: Any) -> Any:
+    """A square root whose derivative at zero does not turn the other derivatives into NaN."""
+    xp = array_module(value)
+    return xp.where(value == 0, 0, xp.sqrt(xp.where(value == 0, 1, value)))[()]

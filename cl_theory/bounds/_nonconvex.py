@@ -1,0 +1,77 @@
+"""The bound for the best model in a ball, which needs no convexity."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cl_theory.bounds._arithmetic import Number, root, whole_count
+from cl_theory.bounds._assumptions import arguments, array_module
+
+
+def nonconvex_samples(
+    *, radius: Number, lipschitz: Number, loss_range: Number, dim: Number, accuracy: Number, failure: Number
+) -> Any:
+    """The n at which the best model in the ball has an excess risk of at most 2·accuracy + α·previous.
+
+    That holds with probability 1 − failure, for a loss that is Lipschitz for every example and stays in
+    an interval of length `loss_range`. It is about the global minimum, which descent only approximates.
+
+    Example:
+        >>> sizes = {"radius": 1, "lipschitz": 1, "loss_range": 1, "dim": 10}
+        >>> cl.bounds.nonconvex_samples(**sizes, accuracy=0.1, failure=0.05)
+        9527
+    """
+    *terms, accuracy = arguments(
+        None,
+        radius=radius,
+        lipschitz=lipschitz,
+        loss_range=loss_range,
+        dim=dim,
+        failure=failure,
+        accuracy=accuracy,
+    )
+    return whole_count(_complexity(accuracy, *terms) / accuracy**2)
+
+
+def nonconvex(
+    *,
+    radius: Number,
+    lipschitz: Number,
+    loss_range: Number,
+    dim: Number,
+    n: Number,
+    failure: Number,
+    alpha: Number,
+    previous: Number,
+) -> Any:
+    """2ϵ + α·previous, for the accuracy ϵ that n examples give in `nonconvex_samples`."""
+    *terms, n, alpha, previous = arguments(
+        None,
+        radius=radius,
+        lipschitz=lipschitz,
+        loss_range=loss_range,
+        dim=dim,
+        failure=failure,
+        n=n,
+        alpha=alpha,
+        previous=previous,
+    )
+
+    def refine(_: int, accuracy: Any) -> Any:
+        return root(_complexity(accuracy, *terms) / n)
+
+    # Each pass at least halves the error in log ϵ.
+    accuracy = refine(0, 1.0)
+    if array_module(accuracy) is jnp:
+        accuracy = jax.lax.fori_loop(0, 60, refine, accuracy)
+    else:
+        for _ in range(60):
+            accuracy = refine(0, accuracy)
+    return 2 * accuracy + alpha * previous
+
+
+def _complexity(accuracy: Any, r: Any, rho: Any, loss_range: Any, dim: Any, failure: Any) -> Any:
+    """nϵ², from Hoeffding's inequality on a net of the ball."""
+    xp = array_module(accuracy, r, rho, loss_range, dim, failure)
+    return 2 * loss_range**2 * (dim * xp.log1p(8 * r * rho / accuracy) + xp.log(2 / failure))

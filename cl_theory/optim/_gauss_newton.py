@@ -1,0 +1,67 @@
+"""The diagonal of a model's curvature."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from cl_theory._core import checks
+from cl_theory._core.losses import Loss, SmoothLoss, get_loss
+from cl_theory._core.numerics import per_row
+
+_ROWS_AT_A_TIME = 16
+
+
+def curvature_diagonal(
+    predict: Callable[[Any, Array], Array], params: Any, x: ArrayLike, y: ArrayLike, loss: str | Loss
+) -> Any:
+    """The diagonal of the mean loss's Gauss–Newton matrix, shaped like `params`, for `reanchor`.
+
+    It is exact, and for a linear model it is the Hessian's own diagonal. For softmax it is also the
+    Fisher information of elastic weight consolidation (Kirkpatrick et al., 2017). The cost is one backward
+    pass for each row and output, so pass a few hundred rows.
+
+    Args:
+        predict: Maps (params, a batch of inputs) to predictions, with no dropout.
+        params: Usually the solution of the stage that has just ended.
+        x: Inputs of that stage.
+        y: Their labels, as for `cl.solve`.
+        loss: One of `cl.solve`'s smooth losses.
+
+    Example:
+        >>> x, y = jnp.array([[1.0, 0.0], [3.0, 2.0]]), jnp.zeros(2)
+        >>> print(cl.optim.curvature_diagonal(lambda w, x: x @ w, jnp.zeros(2), x, y, "squared"))
+        [5. 2.]
+    """
+    chosen = get_loss(loss)
+    if not isinstance(chosen, SmoothLoss):
+        raise ValueError(
+            f"The {chosen.name} loss has no curvature. Use a smooth one, such as logistic or huber."
+        )
+    inputs, labels = map(jnp.asarray, checks.table(x, y, flat=False))
+
+    def one_row(x: Array, y: Array) -> Any:
+        p, pull_back = jax.vjp(lambda params: predict(params, x[None]), params)
+        label = chosen.encode(y[None], p).reshape(p.shape)
+        bend = chosen.curvature(p, chosen.slope(p, label), label).reshape(-1)
+        # The rows of a square root of the loss's Hessian in p.
+        roots = jnp.eye(p.size, dtype=p.dtype) - (bend if chosen.labels == "classes" else 0)
+        roots = jnp.sqrt(jnp.maximum(bend, 0))[:, None] * roots
+        (gradients,) = jax.vmap(pull_back)(roots.reshape(-1, *p.shape))
+        return jax.tree.map(lambda g: jnp.sum(g.astype(_wide(g)) ** 2, axis=0), gradients)
+
+    def add(total: Any, rows: Array) -> tuple[Any, None]:
+        shares = (rows < len(inputs)) / len(inputs)
+        squares = jax.vmap(one_row)(*(array[rows % len(inputs)] for array in (inputs, labels)))
+        weighted = jax.tree.map(lambda s: jnp.sum(per_row(shares, s) * s, axis=0, dtype=s.dtype), squares)
+        return jax.tree.map(jnp.add, total, weighted), None
+
+    batches = jnp.arange(len(inputs) + -len(inputs) % _ROWS_AT_A_TIME).reshape(-1, _ROWS_AT_A_TIME)
+    return jax.lax.scan(add, jax.tree.map(lambda w: jnp.zeros_like(w, _wide(w)), params), batches)[0]
+
+
+def _wide(array: Array) -> Any:
+    return jnp.promote_types(jnp.result_type(array), jnp.float32)

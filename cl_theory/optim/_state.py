@@ -1,0 +1,141 @@
+"""The state that every anchored transformation carries, and moving its anchor."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from cl_theory._core import checks
+
+Mask = Any | Callable[[optax.Params], Any] | None
+
+
+class AnchorState(NamedTuple):
+    """The step count, the anchor (`optax.MaskedNode` where masked out), any moments, and any curvature."""
+
+    step: Array
+    anchor: optax.Params
+    moments: Any = ()
+    curvature: Any = None
+
+
+def reanchor(
+    state: optax.OptState, params: optax.Params, *, curvature: Any = None, decay: float = 1.0
+) -> optax.OptState:
+    """Move every anchor in an optimiser's state to a copy of `params`, to begin the next stage.
+
+    It looks inside chains, wrappers and an `nnx.Optimizer`'s `opt_state`, and works under `jit`.
+    Step counts and moments carry on. The B of `add_curvature_penalty` becomes decay · (B + curvature),
+    where `curvature` is shaped like `params`, as from `curvature_diagonal`. If the next stage has another
+    number of examples, multiply `decay` by the old number over the new.
+
+    Example:
+        >>> optimizer = optax.chain(optax.clip(1.0), cl.optim.proximal_adam(1e-3, strength=0.1))
+        >>> state = cl.optim.reanchor(optimizer.init(jnp.zeros(2)), jnp.ones(2))
+        >>> print(state[1].anchor)
+        [1. 1.]
+    """
+
+    def is_anchored(node: Any) -> bool:
+        return isinstance(node, AnchorState)
+
+    def move(node: Any) -> Any:
+        if not is_anchored(node):
+            return node
+        held = node.curvature
+        if held is not None and curvature is not None:
+            held = jax.tree.map(jnp.add, held, _laid_out_like(held, curvature, "curvature"))
+        held = jax.tree.map(lambda b: (decay * b).astype(b.dtype), held)
+        return node._replace(anchor=_laid_out_like(node.anchor, params, "params"), curvature=held)
+
+    checks.size("decay", decay)
+    anchors = list(filter(is_anchored, jax.tree.leaves(state, is_leaf=is_anchored)))
+    if not anchors:
+        raise ValueError("This state holds no anchor. Build the optimiser with a cl.optim transformation.")
+    if curvature is not None and all(node.curvature is None for node in anchors):
+        raise ValueError("This state keeps no curvature. Build it with cl.optim.add_curvature_penalty.")
+    return jax.tree.map(move, state, is_leaf=is_anchored)
+
+
+def _laid_out_like(old: Any, new: Any, name: str) -> Any:
+    """A copy of `new`, matched by path: an nnx.Optimizer keeps its state in other classes than a model."""
+    by_path = dict(jax.tree.leaves_with_path(new))
+
+    def copied(path: Any, leaf: Array) -> Array:
+        if path not in by_path:
+            raise ValueError(
+                f"The anchor has a leaf at {name}{jax.tree_util.keystr(path)}, but {name} has none. "
+                "Pass it laid out as the optimiser got the parameters."
+            )
+        return _copy(by_path[path], leaf)
+
+    return jax.tree.map_with_path(copied, old)
+
+
+def anchored_transformation(
+    rule: Callable[..., tuple[Any, Any]], anchor: Any, mask: Mask, moments: int = 0, **settings: Any
+) -> optax.GradientTransformation:
+    """Wrap a rule with what all share: the anchor, the mask, schedules, and arithmetic in float32 or more."""
+    for name, value in settings.items():
+        if not callable(value):
+            checks.non_negative(name, checks.scalar(name, value))
+
+    def init(params: optax.Params) -> AnchorState:
+        def pick(anchored: bool, like: Any, source: Any) -> Any:
+            # An outer optax.masked hands over masked parameters, while the anchor is still whole.
+            def leaf(w: Any, a: Any) -> Any:
+                return _copy(a, w) if anchored and not is_masked(w) else optax.MaskedNode()
+
+            return jax.tree.map(leaf, like, source, is_leaf=is_masked)
+
+        marks = True if mask is None else mask(params) if _is_function(mask) else mask
+        try:
+            centre = jax.tree.map(pick, marks, params, params if anchor is None else anchor)
+        except ValueError as error:
+            raise ValueError(f"The anchor and mask must match the parameters. {error}") from None
+        zeros = (jax.tree.map(lambda w: jnp.zeros_like(widened(w)), params) for _ in range(moments))
+        return AnchorState(jnp.zeros((), jnp.int32), centre, tuple(zeros))
+
+    def update(updates: Any, state: AnchorState, params: Any = None) -> tuple[Any, AnchorState]:
+        if params is None:
+            raise ValueError("An anchor needs the parameters. Call update(grads, state, params).")
+        now = [widened(value(state.step) if callable(value) else value) for value in settings.values()]
+        new, new_moments = rule(jax.tree.map(widened, updates), state, jax.tree.map(widened, params), *now)
+        state = state._replace(
+            step=optax.safe_increment(state.step), moments=_cast(new_moments, state.moments)
+        )
+        return _cast(new, updates), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def offsets_from(params: Any, anchor: Any) -> Any:
+    return jax.tree.map(lambda w, a: jnp.zeros_like(w) if is_masked(a) else w - a, params, anchor)
+
+
+def _copy(source: chex.Numeric, like: chex.Numeric) -> Array:
+    # An anchor that shares the parameters' buffer would be lost when that buffer is donated.
+    if jnp.shape(source) != jnp.shape(like):
+        raise ValueError(f"An anchor of shape {jnp.shape(source)} meets parameters of {jnp.shape(like)}.")
+    return jnp.array(source, dtype=jnp.result_type(like), copy=True)
+
+
+def widened(value: Any) -> Array:
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
+
+
+def _cast(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda new, old: new.astype(jnp.result_type(old)), tree, like)
+
+
+def is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
+def _is_function(mask: Mask) -> bool:
+    # A model's own class can be both callable and a tree of booleans.
+    return callable(mask) and all(map(callable, jax.tree.leaves(mask)))
