@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/.with-base
 	$(BIN)/cl-theory gaussian --out results/gaussian
@@ -13,6 +13,9 @@ lint: .venv/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.with-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --keep-going docs build/site
 
 # torchattacks pins old packages that its attacks never import, so it comes without them.
 bench: .venv/.with-bench
