@@ -110,7 +110,8 @@ def _check_smooth(loss: SmoothLoss) -> None:
         slopes = np.asarray(loss.slope(p, y))
         curvature = np.asarray(loss.curvature(p, slopes, y))  # type: ignore[arg-type]
     # Differences of slopes also see a kink, which a derivative does not.
-    bends = np.diff(slopes) / np.diff(points)
+    with np.errstate(invalid="ignore"):
+        bends = np.diff(slopes) / np.diff(points)
     slack = _ROUNDING * (loss.smoothness + np.abs(slopes[:, 1:]))
     faults = {
         "is not finite, or has a derivative that is not. Write it in a stable form": (

@@ -42,7 +42,7 @@ def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5
     """The supremum of r(w; α) over all w, for convex tasks.
 
     It is infinite if, along some direction, the target's excess risk grows faster than α times the
-    source's. For two squared losses, or two `SphereRegression`s with the same loss, that test and the
+    source's. For two squared losses, or two `SphereRegression` tasks with the same loss, that test and the
     finite value are exact up to rounding. For other pairs, they are searched for from random starts.
     """
     return _global_radius(*_prepare(source, target, key, alpha))

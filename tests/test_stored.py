@@ -1,0 +1,97 @@
+"""Files that a release wrote must open in every later one. Add to tests/stored, and never rewrite it."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from typer.testing import CliRunner
+
+import cl_theory as cl
+from cl_theory._cli import app
+
+STORED = Path(__file__).parent / "stored" / "v1"
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "v1"))
+
+
+def run(command):
+    result = CliRunner().invoke(app, command.split())
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def keys(value, prefix=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys(item, prefix)}
+    if isinstance(value, dict):
+        return {prefix} | {key for name, item in value.items() for key in keys(item, f"{prefix}.{name}")}
+    return {prefix}
+
+
+def stored_keys(name):
+    return keys(json.loads((STORED / name).read_bytes()))
+
+
+@pytest.mark.parametrize("name", ["regression", "classifier"])
+def test_a_stored_model_predicts_as_it_did(name):
+    run(f"predict {name}.json table.csv --out now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(f"{name}.csv"), rtol=1e-4)
+
+
+def test_a_stored_model_continues_and_a_study_keeps_its_keys():
+    run("update regression.json table.csv --out next.json")
+    before, after = (cl.Model.load(name) for name in ("regression.json", "next.json"))
+    assert len(after.stages) == len(before.stages) + 1
+    study = run("compare table.csv --label sales --stage week --exclude size --seeds 4 --json")
+    assert stored_keys("study.json") <= keys(json.loads(study))
+
+
+def test_a_stored_sweep_opens_and_its_file_extends_it():
+    (chunk,) = Path("store/chunks").iterdir()
+    before = cl.open_sweep("store").load()
+    with xr.open_dataset(chunk) as raw:
+        np.testing.assert_array_equal(raw["error"].values.reshape(2, 2, 4, 2), before["error"])
+    summary = json.loads(run("show store --json"))
+    assert stored_keys("store.json") <= keys(summary)
+    means = [point["error"]["mean"] for point in json.loads(Path("store.json").read_bytes())["points"]]
+    assert [point["error"]["mean"] for point in summary["points"]] == pytest.approx(means)
+
+    run("sweep sweep.toml --store store --seeds 6")
+    after = cl.open_sweep("store")
+    assert after.sizes["seed"] == 6
+    xr.testing.assert_equal(after.isel(seed=slice(4)), before)
+    # A seed must still mean the same draws, or old and new seeds would not belong together.
+    run("sweep sweep.toml --store anew --seeds 6")
+    xr.testing.assert_allclose(cl.open_sweep("anew")["risk"], after["risk"], atol=1e-2)
+
+
+def test_stored_checkpoints_are_scored_again_without_training(real_data):
+    real_data("mnist")
+    for score in Path("adversarial/checkpoints").glob("budget-*/**/*.json"):
+        score.unlink()
+    weights = {path for path in Path("adversarial/checkpoints").rglob("d/*")}
+    settings = {
+        "steps": 6,
+        "budgets": [0.1],
+        "mus": [0.1],
+        "short_runs": 0,
+        "train_images": 200,
+        "queries": 0,
+    }
+    model = functools.partial(cl.models.MLP, [784, 2, 10])
+    cl.experiments.adversarial_mnist("smoke", out="adversarial", model=model, **settings)
+    assert set(Path("adversarial/checkpoints").rglob("d/*")) == weights
+    for name in ("runs.csv", "anchor_distance.csv"):
+        now, then = (pd.read_csv(root / "adversarial" / name) for root in (Path(), STORED))
+        pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-4)
+    assert stored_keys("adversarial/report.json") <= keys(
+        json.loads(Path("adversarial/report.json").read_bytes())
+    )
