@@ -73,7 +73,7 @@ def linear_case(classes, rows, side=10):
     rng = np.random.default_rng(classes)
     w = rng.normal(size=(side * side, classes)).astype(np.float32)
     x = rng.normal(0.5, 0.4, (rows, side, side, 1)).clip(0, 1).astype(np.float32)
-    return w, x, np.argmax(linear(w, x), axis=1)
+    return w, x, np.array(linear(w, x)).argmax(axis=1)
 
 
 @pytest.mark.parametrize(("norm", "budget"), [("linf", 0.03), ("l2", 0.25)])

@@ -207,7 +207,7 @@ def test_the_tutorial_runs_and_matches_an_independent_study(real_data, tmp_path,
     (tmp_path / "hour.csv").symlink_to(real_data("bike") / "hour.csv")
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("\\\n", "")
-    Path("tomorrow.csv").write_text(re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1])
+    Path("tomorrow.csv").write_text(re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
     leaky, honest, predicted = (run(line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.MULTILINE))
     assert "'casual' and 'registered' together give the label away" in leaky.stderr
     assert "Warning" not in honest.stderr

@@ -73,7 +73,7 @@ def test_the_order_equals_brute_force(seed, tasks, drop, in_order):
 
 def test_infinite_steps_are_avoided():
     costs = [[0, np.inf, np.inf], [1, 0, 1], [1, 1, 0]]
-    assert design.best_order(costs, [0, 1, 9]).tasks == (1, 2)
+    assert design.best_order(costs, [0, 1, 9]).indices == (1, 2)
     with pytest.raises(ValueError, match="infinite cost"):
         design.best_order(costs, [0, 1, 9], drop=False)
 

@@ -128,7 +128,8 @@ class _Walk:
             maker = function.__qualname__.partition(".<locals>")[0]
             if not _is_ours(function):
                 return self.text([maker, held])
-            return self.text(["" if maker.startswith("_") else maker, sorted(map(self.text, held.values()))])
+            public = maker in sys.modules[function.__module__.partition("._")[0]].__all__
+            return self.text([maker if public else "", sorted(map(self.text, held.values()))])
         used = names_used(function.__code__) & function.__globals__.keys()
         held |= {name: function.__globals__[name] for name in used}
         return self.text(
