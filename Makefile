@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-all lint docs bench
 
 demo: .venv/.with-base
 	$(BIN)/cl-theory gaussian --out results/gaussian
 
 test: .venv/.with-test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/.with-test
+	$(PYTEST)
 
 lint: .venv/.with-lint
 	$(BIN)/ruff check .

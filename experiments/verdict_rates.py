@@ -11,7 +11,7 @@ import cl_theory as cl
 args = options(__doc__, "verdict-rates", seeds=200)
 SOURCE_ROWS, TARGET_ROWS = 300, 60
 # Whether the source follows the target's law, the features, and the ratio of signal to noise in variance.
-KINDS = [(False, 60, 4), (False, 5, 0), (True, 60, 4), (True, 60, 1)]
+KINDS = [(False, 60, 4), (True, 60, 4), (True, 60, 1)]
 
 
 def stages(seed: int, related: bool, features: int, signal: float) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -48,6 +48,11 @@ def _with_older_emitters(*args, usual=jax._src.compiler.get_compile_options, **k
     options = usual(*args, **kwargs)
     if jax.config.values["jax_disable_most_optimizations"]:
         options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
+    # The workers already fill the cores, so splitting a program among threads only adds work.
+    options.env_option_overrides = [
+        *options.env_option_overrides,
+        ("xla_cpu_parallel_codegen_split_count", 1),
+    ]
     return options
 
 

@@ -34,6 +34,7 @@ def checkpoints(folder):
     return {str(path.relative_to(folder)): reader.restore(path) for path in found}
 
 
+@pytest.mark.slow
 def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_data):
     real_data("mnist")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
@@ -64,6 +65,16 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
     assert len(expected) == 8
     if jax.default_backend() == "cpu":  # A GPU's sums are not repeatable by default.
         jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
+    real_data("mnist")
+    result = invoke(*SMOKE, "--budget", 0.1, "--short-runs", 0, "--out", tmp_path)
+    assert result.exit_code == 0, result.output
+    table = pd.read_csv(tmp_path / "accuracy.csv")
+    assert len(table) == 3
+    assert table["natural"].min() > 60
+    assert (table["pgd"] < table["natural"] - 10).all()
 
 
 def test_a_stage_in_pieces_equals_run_with_dropout_and_batch_statistics(tmp_path):

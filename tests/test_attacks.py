@@ -87,7 +87,9 @@ def test_gradient_attacks_reach_a_linear_models_exact_robust_accuracy(norm, budg
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize(("norm", "budget"), [("linf", 0.03), ("l2", 0.25)])
+@pytest.mark.parametrize(
+    ("norm", "budget"), [("linf", 0.03), pytest.param("l2", 0.25, marks=pytest.mark.slow)]
+)
 def test_masked_gradients_are_seen_through_and_reported(norm, budget):
     w, x, y = linear_case(2, 400)
     exact = exactly_robust(w, x, y, budget, norm).mean()

@@ -98,7 +98,10 @@ def test_a_tables_constants():
 
 
 @pytest.mark.parametrize("solver", [cl.Exact(), cl.SGD()], ids=["exact", "sgd"])
-@pytest.mark.parametrize(("loss", "noise"), [("absolute", 0.0), ("squared", 0.0), ("squared", 0.3)])
+@pytest.mark.parametrize(
+    ("loss", "noise"),
+    [("absolute", 0.0), pytest.param("squared", 0.0, marks=pytest.mark.slow), ("squared", 0.3)],
+)
 def test_each_familys_bound_holds_and_needs_its_anchor(loss, noise, solver):
     dim, n, alpha = 30, 200, 0.5
     start, step = np.full(dim, 50 / dim**0.5), np.eye(dim)[0]

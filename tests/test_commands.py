@@ -16,7 +16,7 @@ def invoke(*args):
 
 
 def test_gaussian_reproduces_the_independent_table(tmp_path):
-    result = invoke("gaussian", "--out", tmp_path)
+    result = invoke("gaussian", "--seeds", 128, "--out", tmp_path)
     assert result.exit_code == 0, result.output
     assert "beats 'hard task alone'" in result.stdout
     means = pd.read_csv(tmp_path / "error_by_mu.csv", index_col=["arm", "mu"])["mean"]
@@ -33,6 +33,7 @@ def test_gaussian_reproduces_the_independent_table(tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["format_version"] == 1
 
 
+@pytest.mark.slow
 def test_the_curriculum_wins_on_rotated_mnist(tmp_path, real_data):
     real_data("mnist")
     result = invoke("rotated-mnist", "--out", tmp_path)

@@ -105,6 +105,7 @@ def test_designing_never_sees_a_tables_test_rows_and_respects_its_size():
     assert honest[-1][0] <= 30
 
 
+@pytest.mark.slow
 def test_designed_and_tuned_curricula_beat_the_uniform_one_on_fresh_seeds():
     def tasks(shift=0.5):
         levels = [-1.0, 1 - shift, 0.9]

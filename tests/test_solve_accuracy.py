@@ -26,8 +26,15 @@ def minima(loss, rows):
     ]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("rows", [TALL, WIDE])
+@pytest.mark.parametrize(
+    ("rows", "dtype"),
+    [
+        (TALL, np.float32),
+        (TALL, np.float64),
+        (WIDE, np.float32),
+        pytest.param(WIDE, np.float64, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, rows, dtype):
     x, y, anchor, weights = real_problem(loss, rows)

@@ -136,3 +136,19 @@ def test_concrete_arguments_are_checked_under_jit_too():
         jax.jit(lambda x: cl.solve_path(x, Y, mus=[1.0, -1.0]))(X)
     with pytest.raises(ValueError, match="at least one"):
         cl.solve_path(X, Y, mus=[])
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_a_path_extrapolates_and_copes_with_repeated_and_skipped_strengths(loss):
+    rng = np.random.default_rng(0)
+    y = rng.integers(2 if loss == "logistic" else 4, size=120)
+    x = (rng.normal(size=(120, 40)) + rng.normal(size=(4, 40))[y] / 4).astype(np.float32)
+    mus = np.logspace(1, -2, 12)
+    path = cl.solve_path(x, y, loss, mus)
+    alone = jax.vmap(lambda mu: cl.solve(x, y, loss, mu))(mus)
+    assert path.converged.all()
+    assert path.steps.sum() < 0.6 * alone.steps.sum()
+    # Moves of zero, and moves far apart, must not derail the next guess.
+    odd = cl.solve_path(x, y, loss, [np.inf, 1e9, *mus[[0, 0, 0, 0, 5, 5, 11, 11, 11, 11]]])
+    assert odd.converged.all()
+    assert np.linalg.norm(odd.params[-1] - alone.params[-1]) <= 2 * np.sqrt(2e-5 / mus[-1])

@@ -77,7 +77,7 @@ def test_stored_checkpoints_are_scored_again_without_training(real_data):
     real_data("mnist")
     for score in Path("adversarial/checkpoints").glob("budget-*/**/*.json"):
         score.unlink()
-    weights = {path for path in Path("adversarial/checkpoints").rglob("d/*")}
+    weights = set(Path("adversarial/checkpoints").rglob("d/*"))
     settings = {
         "steps": 6,
         "budgets": [0.1],

@@ -211,6 +211,7 @@ def test_witnesses_estimate_r_from_above_on_a_non_convex_task():
         transfer.radius(SOURCE, Wells(jnp.asarray(B)), w)
 
 
+@pytest.mark.slow
 def test_the_rotated_mnist_stages_get_narrow_brackets(real_data):
     real_data("mnist")
     tasks = rotated_tasks(cl.data.load(download=False), [0, 5, 30, 90], 50)

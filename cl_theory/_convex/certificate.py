@@ -16,17 +16,17 @@ from jax import Array
 
 from cl_theory._convex.problem import Problem
 from cl_theory._core.losses import KinkedLoss, SmoothLoss
-from cl_theory._core.numerics import per_row
+from cl_theory._core.numerics import matmul, total
 
 
 def pull_error(problem: Problem, slopes: Array) -> Array:
     """The size of the rounding error in `problem.pull(slopes)`."""
-    return problem.eps * jnp.sqrt(jnp.sum(problem.column_size**2) * problem.mean(slopes**2))
+    return problem.eps * jnp.sqrt(total(problem.column_size**2) * problem.mean(slopes**2))
 
 
 def predict_error(problem: Problem, w: Array) -> Array:
     """The mean square of the rounding error in `problem.predict(w)`."""
-    return jnp.sum((problem.eps * jnp.sum(per_row(problem.column_size, w) * jnp.abs(w), axis=0)) ** 2)
+    return jnp.sum((problem.eps * matmul(problem.column_size, jnp.abs(w))) ** 2)
 
 
 def mean_loss(problem: Problem, w: Array) -> tuple[Array, Array]:
@@ -46,7 +46,7 @@ def smooth_slack(problem: Problem, p_error: Array) -> Array:
 
 
 def gap_from(problem: Problem, slack: Array, gradient: Array, slopes: Array, mu: Array) -> Array:
-    return slack + (jnp.linalg.norm(gradient) + pull_error(problem, slopes)) ** 2 / (2 * mu)
+    return slack + (jnp.sqrt(total(gradient**2)) + pull_error(problem, slopes)) ** 2 / (2 * mu)
 
 
 class KinkedGap(NamedTuple):

@@ -5,7 +5,7 @@ A problem that plain iterations do not finish goes on in rounds, each preconditi
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,8 +13,9 @@ from jax import Array, lax
 from cl_theory._convex import certificate, hessian
 from cl_theory._convex.line_search import line_search
 from cl_theory._convex.problem import DEFAULT_TOL, Fit, Problem, Solution
-from cl_theory._core.losses import SmoothLoss
-from cl_theory._core.numerics import any_lane, select
+from cl_theory._convex.rows_last import RowsLast, rows_last
+from cl_theory._convex.trail import MOVES, Trail
+from cl_theory._core.numerics import any_lane, per_row, select, total
 
 _MAX_ROUNDS = 100
 
@@ -40,44 +41,51 @@ class _Iterate(NamedTuple):
     passes: Array
 
 
-def _point_at(problem: Problem, w: Array) -> _Point:
+def _point_at(problem: RowsLast, w: Array) -> _Point:
     p = problem.predict(w)
-    slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
+    slopes = problem.slopes(p)
     return _Point(w, p, slopes, problem.pull(slopes), certificate.predict_error(problem, w))
 
 
-def _assess(problem: Problem, point: _Point, mu: Array, tol: Array) -> tuple[Array, Array]:
+def _assess(problem: RowsLast, point: _Point, mu: Array, tol: Array) -> tuple[Array, Array]:
     """The gap, and whether more iterations are both needed and of use."""
     gradient = point.pull + problem.spring(point.w, mu)
     slack = certificate.smooth_slack(problem, point.p_error)
     gap = certificate.gap_from(problem, slack, gradient, point.slopes, mu)
-    return gap, (gap > tol) & (jnp.linalg.norm(gradient) > certificate.pull_error(problem, point.slopes) / 4)
+    return gap, (gap > tol) & (
+        jnp.sqrt(total(gradient**2)) > certificate.pull_error(problem, point.slopes) / 4
+    )
 
 
-def _drifted(problem: Problem, point: _Point, tol: Array) -> Array:
+def _drifted(problem: RowsLast, point: _Point, tol: Array) -> Array:
     """Whether computing p anew would shrink the gap by enough to matter."""
     matters = certificate.smooth_slack(problem, point.p_error) > tol / 4
     return matters & (point.p_error > 64 * certificate.predict_error(problem, point.w))
 
 
 def _descend(
-    problem: Problem,
+    problem: RowsLast,
     point: _Point,
     mu: Array,
     tol: Array,
     wanted: Array,
     max_steps: int,
     precondition: Callable[[Array], Array],
+    opening: Array | None = None,
 ) -> _Iterate:
+    """`opening` stands in for the first preconditioned gradient. The method starts afresh after it."""
+
     def iterate(state: _Iterate) -> _Iterate:
         point = state.point
         spring = problem.spring(point.w, mu)
         gradient = point.pull + spring
         scaled = precondition(gradient)
-        size = jnp.sum(gradient * scaled)
+        if opening is not None:
+            scaled = jnp.where(state.passes == 0, opening, scaled)
+        size = total(gradient * scaled)
         # Polak and Ribière's rule, restarted whenever it would not lead downhill.
-        carry = jnp.maximum((size - jnp.sum(gradient * state.scaled_gradient)) / state.gradient_size, 0)
-        descent = carry * jnp.sum(gradient * state.direction) - size
+        carry = jnp.maximum((size - total(gradient * state.scaled_gradient)) / state.gradient_size, 0)
+        descent = carry * total(gradient * state.direction) - size
         downhill = descent < -0.1 * size
         direction = jnp.where(downhill, carry, 0) * state.direction - scaled
         descent = jnp.where(downhill, descent, -size)
@@ -85,7 +93,7 @@ def _descend(
         direction = jnp.where(active, direction, 0)
 
         q = problem.predict(direction)
-        drift, stiffness = jnp.sum(spring * direction), problem.stiffness(direction, mu)
+        drift, stiffness = total(spring * direction), total(problem.resistance(direction, mu) * direction)
         t, slopes = line_search(problem, point.p, q, point.slopes, descent, drift, stiffness, active)
         w = point.w + t * direction
         p_error = point.p_error + certificate.predict_error(problem, jnp.abs(w) + jnp.abs(t * direction))
@@ -95,6 +103,8 @@ def _descend(
         gap, unfinished = _assess(problem, point, mu, tol)
         gap = jnp.where(active, gap, state.gap)
         steps = state.steps + active
+        if opening is not None:
+            size = jnp.where(state.passes == 0, jnp.inf, size)
         return _Iterate(point, direction, scaled, size, gap, active & unfinished, steps, state.passes + 1)
 
     gap, unfinished = _assess(problem, point, mu, tol)
@@ -103,20 +113,19 @@ def _descend(
     return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
 
 
-def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
+def solve_smooth(given: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
     """Solve for each wanted μ in turn, beginning at `start` and then at the solution before."""
-    rank = min(problem.x.shape)
+    problem, rank = rows_last(given), min(given.x.shape)
     # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
     plain_steps = 40 + rank // 2
     round_steps = (20 if problem.loss.labels == "classes" else 6) + rank // 16
 
-    def solve_one(point: _Point, mu_and_wanted: tuple[Array, Array]) -> tuple[_Point, Fit]:
-        mu, wanted = mu_and_wanted
+    def solve_one(point: _Point, mu: Array, wanted: Array, opening: Array | None) -> tuple[_Point, Fit]:
         tol = problem.tolerance(0.0)
         # Parameters are only as good as the root of the gap. In float64 a tight tolerance asks for them,
         # as in a check of gradients, so go on for as many digits again while that is cheap.
         aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
-        first = _descend(problem, point, mu, aim, wanted, plain_steps, lambda gradient: gradient)
+        first = _descend(problem, point, mu, aim, wanted, plain_steps, lambda gradient: gradient, opening)
 
         def settle(point: _Point, fit: Fit, active: Array) -> tuple[Fit, Array]:
             converged = fit.gap <= problem.tolerance(problem.objective(point.w, point.p, mu))
@@ -127,7 +136,7 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> S
             fit, active = settle(point, fit, active)
             # New predictions bring new rounding, which would undo the last digits of progress.
             fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
-            precondition = hessian.preconditioner(problem, fresh.w, fresh.slopes, mu, active).apply
+            precondition = hessian.preconditioner(given, fresh.w, fresh.slopes.T, mu, active).apply
             end = _descend(problem, fresh, mu, aim, active, round_steps, precondition)
             new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
             point, fit = select(active, (end.point, new), (point, fit))
@@ -138,4 +147,16 @@ def solve_smooth(problem: Problem, mus: Array, wanted: Array, start: Array) -> S
         start = first.point, fit, wanted & ~fit.converged, jnp.int32(0)
         return lax.while_loop(lambda s: any_lane(s[2]) & (s[3] < _MAX_ROUNDS), next_round, start)[:2]
 
-    return Solution(lax.scan(solve_one, _point_at(problem, start), (mus, wanted))[1], mus)
+    def follow(state: tuple[_Point, Trail | None], lane: tuple[Array, Array]) -> tuple[Any, Fit]:
+        (point, trail), (mu, wanted) = state, lane
+        if trail is None:
+            end, fit = solve_one(point, mu, wanted, None)
+            return (end, None), fit
+        gradient = point.pull + problem.spring(point.w, mu)
+        end, fit = solve_one(point, mu, wanted, trail.newton(problem, gradient, mu))
+        return (end, trail.after(end.w - point.w, end.pull - point.pull)), fit
+
+    # Under vmap this gives each data set its own start. For a shared one, XLA would copy all of X.
+    point = _point_at(problem, jnp.where(per_row(problem.column_size, start) < 0, 0, start))
+    trail = Trail.empty(start) if len(mus) > MOVES else None
+    return Solution(lax.scan(follow, (point, trail), (mus, wanted))[1], mus)

@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._convex.problem import Problem
+from cl_theory._convex.rows_last import RowsLast
 from cl_theory._core.losses import SmoothLoss
 from cl_theory._core.numerics import any_lane
 
@@ -24,7 +24,7 @@ class _Search(NamedTuple):
 
 
 def line_search(
-    problem: Problem,
+    problem: RowsLast,
     p: Array,
     q: Array,
     slopes: Array,
@@ -44,7 +44,7 @@ def line_search(
 
     def refine(search: _Search) -> _Search:
         t = jnp.where(search.active, search.trial, search.step)
-        slopes = loss.slope(p + t * q, problem.y)
+        slopes = problem.slopes(p + t * q)
         first, second = problem.mean(slopes * q) + drift + t * stiffness, bend(p + t * q, slopes)
         low = jnp.where(first < 0, t, search.low)
         high = jnp.where(first < 0, search.high, t)

@@ -96,10 +96,9 @@ class Problem:
         plain = mu * (w - self.anchor)
         return plain if self.bowl is None else plain + self.bowl.times(w - self.bowl.centre)
 
-    def stiffness(self, direction: Array, mu: Array) -> Array:
-        """The penalty's second derivative along a direction."""
-        plain = mu * jnp.sum(direction**2)
-        return plain if self.bowl is None else plain + jnp.sum(direction * self.bowl.times(direction))
+    def resistance(self, direction: Array, mu: Array) -> Array:
+        """The penalty's Hessian times a direction."""
+        return mu * direction if self.bowl is None else mu * direction + self.bowl.times(direction)
 
     def objective(self, w: Array, p: Array, mu: Array) -> Array:
         return self.mean(self.loss.terms(p, self.y)) + self.penalty(w, mu)
@@ -114,12 +113,21 @@ def make_problem(
     loss: Loss, x: Array, y: Array, weights: Array | None, anchor: Array, tol: Array | None
 ) -> tuple[Problem, Array]:
     """Build a problem from arrays of checked shapes, and say whether their values are valid."""
-    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
-    valid = jnp.all(weights >= 0) & loss.accepts(y, weights > 0, anchor.shape[-1])
-    # The sum of large weights could overflow. The barrier keeps XLA from merging the two divisions.
-    weights = lax.optimization_barrier(weights / lax.stop_gradient(jnp.max(weights)))
-    weights = weights / jnp.sum(weights)
-    column_size = jnp.sqrt(lax.stop_gradient(jnp.sum(weights[:, None] * x * x, axis=0)))
+    if weights is None:
+        weights, counted, valid = (
+            jnp.full(len(x), 1 / len(x), x.dtype),
+            jnp.ones(len(x), bool),
+            jnp.bool_(True),
+        )
+        squares = jnp.mean(x * x, axis=0)
+    else:
+        counted, valid = weights > 0, jnp.all(weights >= 0)
+        # The sum of large weights could overflow. The barrier keeps XLA from merging the two divisions.
+        scaled = lax.optimization_barrier(weights / lax.stop_gradient(jnp.max(weights)))
+        weights = scaled / jnp.sum(scaled)
+        squares = jnp.sum(weights[:, None] * x * x, axis=0)
+    valid &= loss.accepts(y, counted, anchor.shape[-1])
+    column_size = jnp.sqrt(lax.stop_gradient(squares))
     y = loss.encode(y, anchor)
     for array in (column_size, y, anchor):
         valid &= jnp.all(jnp.isfinite(array))

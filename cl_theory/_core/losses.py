@@ -1,6 +1,7 @@
 """The seven losses, as functions of a prediction p and an encoded label y."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -65,12 +66,13 @@ class SmoothLoss(Loss):
     slope: Callable[[Array, Array], Array]
     curvature: Callable[[Array, Array, Array], Array]
     smoothness: float
+    class_axis: int | None = None
 
     def bend(self, p: Array, slope: Array, y: Array, q: Array) -> Array:
         """Terms that sum to the second derivative along q."""
         curvature = self.curvature(p, slope, y)
-        if self.labels == "classes":
-            q = q - jnp.sum(curvature * q, axis=-1, keepdims=True)
+        if self.class_axis is not None:
+            q = q - jnp.sum(curvature * q, axis=self.class_axis, keepdims=True)
         return curvature * q * q
 
 
@@ -84,6 +86,20 @@ class KinkedLoss(Loss):
 def _huber(p: Array, y: Array) -> Array:
     clipped = jnp.clip(p - y, -1, 1)
     return clipped * (p - y - clipped / 2)
+
+
+@functools.cache
+def softmax(axis: int) -> SmoothLoss:
+    return SmoothLoss(
+        "softmax",
+        "classes",
+        steepness=2**0.5,
+        terms=lambda p, y: -y * jax.nn.log_softmax(p, axis),
+        slope=lambda p, y: jax.nn.softmax(p, axis) - y,
+        curvature=lambda p, slope, y: slope + y,
+        smoothness=0.5,
+        class_axis=axis,
+    )
 
 
 _ALL = (
@@ -112,15 +128,7 @@ _ALL = (
         curvature=lambda p, slope, y: 2 * (slope != 0).astype(slope.dtype),
         smoothness=2.0,
     ),
-    SmoothLoss(
-        "softmax",
-        "classes",
-        steepness=2**0.5,
-        terms=lambda p, y: -y * jax.nn.log_softmax(p),
-        slope=lambda p, y: jax.nn.softmax(p) - y,
-        curvature=lambda p, slope, y: slope + y,
-        smoothness=0.5,
-    ),
+    softmax(axis=-1),
     SmoothLoss(
         "squared",
         "real",

@@ -13,6 +13,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def total(terms: Array) -> Array:
+    """The sum, as a product with ones, which XLA runs twice as fast on a CPU. It rounds a little more."""
+    return matmul(terms.ravel(), jnp.ones(terms.size, terms.dtype))
+
+
 def norm(vector: Array) -> Array:
     """The ℓ2 norm, with a derivative of zero at zero, where every curriculum starts."""
     squared = jnp.sum(vector**2)
