@@ -59,6 +59,7 @@ class Lab:
         }
         if jax.__version__.startswith("0.10."):  # As conftest.py does, so that results agree bit for bit.
             env["XLA_FLAGS"] = env.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+            env["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
         # A shell that runs the tests in the background makes its children ignore Ctrl-C.
         code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + code
         code = "import gc; gc.disable()\n" + code  # Collections are much of a short process's time.
