@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from typer.testing import CliRunner
 
 import cl_theory as cl
+from cl_theory._cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -31,6 +33,15 @@ def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
     if page.name == "README.md":
         assert names["results"].sizes["seed"] == 10_000
         assert (names["gain"]["high"].sel(arm="curriculum") < 0).all()
+
+
+def test_the_sweep_file_on_its_page_runs_and_is_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "sweep-files.md").read_text("utf-8")
+    Path("experiment.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    swept, shown = (CliRunner().invoke(app, line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.M))
+    assert swept.exit_code == 0, swept.output
+    assert "64 of 64 seeds, finished" in shown.stdout
 
 
 def test_the_examples_in_docstrings_print_what_they_show():
