@@ -15,7 +15,7 @@ from cl_theory._convex.line_search import line_search
 from cl_theory._convex.problem import DEFAULT_TOL, Fit, Problem, Solution
 from cl_theory._convex.rows_last import RowsLast, rows_last
 from cl_theory._convex.trail import MOVES, Trail
-from cl_theory._core.numerics import any_lane, per_row, select, total
+from cl_theory._core.numerics import any_lane, select, total
 
 _MAX_ROUNDS = 100
 
@@ -41,8 +41,7 @@ class _Iterate(NamedTuple):
     passes: Array
 
 
-def _point_at(problem: RowsLast, w: Array) -> _Point:
-    p = problem.predict(w)
+def _point_at(problem: RowsLast, w: Array, p: Array) -> _Point:
     slopes = problem.slopes(p)
     return _Point(w, p, slopes, problem.pull(slopes), certificate.predict_error(problem, w))
 
@@ -135,7 +134,8 @@ def solve_smooth(given: Problem, mus: Array, wanted: Array, start: Array) -> Sol
             point, fit, active, passes = state
             fit, active = settle(point, fit, active)
             # New predictions bring new rounding, which would undo the last digits of progress.
-            fresh = select(_drifted(problem, point, tol), _point_at(problem, point.w), point)
+            anew = _point_at(problem, point.w, problem.predict(point.w))
+            fresh = select(_drifted(problem, point, tol), anew, point)
             precondition = hessian.preconditioner(given, fresh.w, fresh.slopes.T, mu, active).apply
             end = _descend(problem, fresh, mu, aim, active, round_steps, precondition)
             new = Fit(end.point.w, end.gap, end.gap <= tol, fit.steps + end.steps)
@@ -156,7 +156,8 @@ def solve_smooth(given: Problem, mus: Array, wanted: Array, start: Array) -> Sol
         end, fit = solve_one(point, mu, wanted, trail.newton(problem, gradient, mu))
         return (end, trail.after(end.w - point.w, end.pull - point.pull)), fit
 
-    # Under vmap this gives each data set its own start. For a shared one, XLA would copy all of X.
-    point = _point_at(problem, jnp.where(per_row(problem.column_size, start) < 0, 0, start))
+    # A first stage starts at zero, which needs no pass over X.
+    p = lax.cond(any_lane(start != 0), problem.predict, lambda _: jnp.zeros_like(problem.y), start)
+    point = _point_at(problem, start, p)
     trail = Trail.empty(start) if len(mus) > MOVES else None
     return Solution(lax.scan(follow, (point, trail), (mus, wanted))[1], mus)

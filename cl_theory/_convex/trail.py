@@ -1,7 +1,8 @@
 """Where the next μ's solution lies, guessed from the last few moves along the path.
 
 The path is smooth, so a Newton step within the span of those moves covers most of the way. How each move
-changed the loss's gradient stands in for the Hessian, so finding the step does not read X.
+changed the loss's gradient stands in for the Hessian, so finding the step does not read X. This is
+Anderson's acceleration, across values of μ.
 """
 
 from typing import NamedTuple
@@ -33,11 +34,14 @@ class Trail(NamedTuple):
         return Trail(jnp.concatenate([w[None], self.w[:-1]]), jnp.concatenate([pull[None], self.pull[:-1]]))
 
     def newton(self, problem: Problem, gradient: Array, mu: Array) -> Array:
-        """H⁻¹·gradient within the span of the moves, or the gradient itself where that leads nowhere."""
+        """A guess at H⁻¹·gradient, or the gradient itself where the guess does not lead downhill."""
         changes = self.pull + jax.vmap(problem.resistance, (0, None))(self.w, mu)
         columns = jnp.concatenate([changes, gradient[None]])
-        shares = _solve(jax.vmap(jax.vmap(total))(self.w[:, None] * columns))
-        step = sum(shares[i] * self.w[i] for i in range(MOVES))
+        system = jax.vmap(jax.vmap(total))(self.w[:, None] * columns)
+        shares = _solve(system)
+        # What the moves leave of the gradient is taken to meet the latest move's curvature.
+        reach = total(self.w[0] ** 2) / system[0, 0]
+        step = reach * gradient + sum(shares[i] * (self.w[i] - reach * changes[i]) for i in range(MOVES))
         descent = total(step * gradient)
         return jnp.where((descent > 0) & jnp.isfinite(descent), step, gradient)
 
