@@ -59,12 +59,14 @@ def overhead() -> list[Record]:
 
 
 def scale(factor: int) -> Record:
-    from gaussian_sweep import LARGE, build
+    from gaussian_sweep import LARGE
 
     import cl_theory as cl
 
     def sweep(seeds: int, store: Path) -> Any:
-        return cl.sweep(build(1.0, 1.0), seeds=seeds, store=store, progress=False)
+        # Cheap runs, so that the store's own costs show.
+        stages = [cl.Stage(cl.tasks.GaussianMixture(10, margin), 20, 1.0) for margin in (3.0, 1.0)]
+        return cl.sweep(cl.Curriculum(stages), seeds=seeds, store=store, progress=False)
 
     runs, compiling = factor * LARGE, compile_clock()
     stored(sweep, LARGE // 10)

@@ -158,6 +158,7 @@ def solve_smooth(given: Problem, mus: Array, wanted: Array, start: Array) -> Sol
 
     # A first stage starts at zero, which needs no pass over X.
     p = lax.cond(any_lane(start != 0), problem.predict, lambda _: jnp.zeros_like(problem.y), start)
-    point = _point_at(problem, start, p)
+    # Without the barrier, XLA would work out the slopes at zero while compiling, which is slow.
+    point = _point_at(problem, start, lax.optimization_barrier(p))
     trail = Trail.empty(start) if len(mus) > MOVES else None
     return Solution(lax.scan(follow, (point, trail), (mus, wanted))[1], mus)
