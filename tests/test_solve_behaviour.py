@@ -138,11 +138,11 @@ def test_concrete_arguments_are_checked_under_jit_too():
         cl.solve_path(X, Y, mus=[])
 
 
-@pytest.mark.parametrize("loss", ["logistic", "softmax"])
-def test_a_path_extrapolates_and_copes_with_repeated_and_skipped_strengths(loss):
+@pytest.mark.parametrize(("loss", "classes"), [("logistic", 2), ("softmax", 20)])
+def test_a_path_extrapolates_and_copes_with_repeated_and_skipped_strengths(loss, classes):
     rng = np.random.default_rng(0)
-    y = rng.integers(2 if loss == "logistic" else 4, size=120)
-    x = (rng.normal(size=(120, 40)) + rng.normal(size=(4, 40))[y] / 4).astype(np.float32)
+    y = rng.integers(classes, size=120)
+    x = (rng.normal(size=(120, 40)) + rng.normal(size=(classes, 40))[y] / 4).astype(np.float32)
     mus = np.logspace(1, -2, 12)
     path = cl.solve_path(x, y, loss, mus)
     alone = jax.vmap(lambda mu: cl.solve(x, y, loss, mu))(mus)

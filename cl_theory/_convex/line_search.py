@@ -1,12 +1,11 @@
 """An almost exact line search that never reads X: it moves the predictions along with the parameters."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.rows_last import RowsLast
-from cl_theory._core.losses import SmoothLoss
 from cl_theory._core.numerics import any_lane
 
 _MAX_STEPS = 30
@@ -37,10 +36,9 @@ def line_search(
 
     `descent` is the derivative at t = 0. The search is Newton's method, kept inside a bracket.
     """
-    loss = cast(SmoothLoss, problem.loss)
 
     def bend(p: Array, slopes: Array) -> Array:
-        return problem.mean(loss.bend(p, slopes, problem.y, q)) + stiffness
+        return problem.bend(p, slopes, q) + stiffness
 
     def refine(search: _Search) -> _Search:
         t = jnp.where(search.active, search.trial, search.step)

@@ -1,6 +1,8 @@
 """A smooth problem, laid out for a loop that is run many times."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
@@ -8,8 +10,10 @@ from jax import Array
 
 from cl_theory._convex.problem import Problem
 from cl_theory._core.losses import SmoothLoss, softmax
-from cl_theory._core.numerics import matmul
+from cl_theory._core.numerics import matmul, total
 from cl_theory._core.pytree import pytree
+
+_FEW_OUTPUTS = 16
 
 
 @pytree
@@ -20,7 +24,7 @@ class RowsLast(Problem):
     """
 
     def mean(self, terms: Array) -> Array:
-        return jnp.sum(matmul(self.weights * terms, jnp.ones_like(self.weights, shape=terms.shape[-1])))
+        return total(self.weights * (terms if terms.ndim == 1 else _sum_outputs(lambda term: term, terms)))
 
     def predict(self, w: Array) -> Array:
         return matmul(self.x, w) if w.ndim == 1 else matmul(w.T, self.x)
@@ -31,6 +35,21 @@ class RowsLast(Problem):
 
     def slopes(self, p: Array) -> Array:
         return cast(SmoothLoss, self.loss).slope(p, self.y)
+
+    def bend(self, p: Array, slopes: Array, q: Array) -> Array:
+        """The mean loss's second derivative along q."""
+        curvature = cast(SmoothLoss, self.loss).curvature(p, slopes, self.y)
+        if self.loss.labels != "classes":
+            return self.mean(curvature * q * q)
+        centre = _sum_outputs(jnp.multiply, curvature, q)
+        return self.mean(_sum_outputs(lambda chance, move: chance * (move - centre) ** 2, curvature, q))
+
+
+def _sum_outputs(term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum of `term` over the first axis. Written out, it fuses into one pass that stores no terms."""
+    if len(arrays[0]) > _FEW_OUTPUTS:
+        return jnp.sum(term(*arrays), axis=0)
+    return functools.reduce(jnp.add, map(term, *arrays))
 
 
 def rows_last(problem: Problem) -> RowsLast:

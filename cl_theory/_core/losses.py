@@ -66,14 +66,6 @@ class SmoothLoss(Loss):
     slope: Callable[[Array, Array], Array]
     curvature: Callable[[Array, Array, Array], Array]
     smoothness: float
-    class_axis: int | None = None
-
-    def bend(self, p: Array, slope: Array, y: Array, q: Array) -> Array:
-        """Terms that sum to the second derivative along q."""
-        curvature = self.curvature(p, slope, y)
-        if self.class_axis is not None:
-            q = q - jnp.sum(curvature * q, axis=self.class_axis, keepdims=True)
-        return curvature * q * q
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -98,7 +90,6 @@ def softmax(axis: int) -> SmoothLoss:
         slope=lambda p, y: jax.nn.softmax(p, axis) - y,
         curvature=lambda p, slope, y: slope + y,
         smoothness=0.5,
-        class_axis=axis,
     )
 
 
