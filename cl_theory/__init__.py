@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cl_theory import attacks, bounds, design, losses, optim, tasks, transfer
 from cl_theory._analysis.diagnosis import diagnose
 from cl_theory._analysis.statistics import paired_difference, summarize
-from cl_theory._convex import Fit, solve, solve_path
+from cl_theory._convex import Fit, solve, solve_many, solve_path
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.run import Result, run
 from cl_theory._curriculum.stage import Curriculum, Stage
@@ -61,6 +61,7 @@ __all__ = [
     "plot",
     "run",
     "solve",
+    "solve_many",
     "solve_path",
     "summarize",
     "sweep",

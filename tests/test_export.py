@@ -13,6 +13,7 @@ import cl_theory as cl
 from cl_theory._compare import batching, kernels
 from cl_theory._core.losses import get_loss
 from cl_theory._sweep import execute
+from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.plan import make_plan
 
 X, Y, KEY = np.ones((24, 4), np.float32), np.ones(24, np.float32), jax.random.key(0)
@@ -25,13 +26,15 @@ def path(loss):
 
 def sweep_chunk():
     curriculum = cl.Curriculum([cl.Stage(MIXTURE, 24), cl.Stage(MIXTURE, 24, anchor=cl.Curvature())])
-    plan = make_plan([curriculum], None, 1.5)
+    plan = make_plan([curriculum], None, SHARING)
 
     def chunk(seeds):
         keys, params = execute.start((MIXTURE, None), seeds)
-        ((sources, ((job,),)),) = plan.levels[1]
-        (sample,) = jax.jit(execute.draw)((sources, 1), keys)
-        return execute.train((job.step, 1), (sample, (params, jnp.zeros((2, 4, 4))), keys))
+        ((source, (job,)),) = plan.levels[1]
+        sample = execute.draw((source, 1), (keys, [execute.normals(24, 5)(1, keys)]))
+        runs = sample, (params, jnp.zeros((2, 4, 4))), keys
+        fits = [train((job.step, 1), runs)[0] for train in (execute.train, execute.train_first_order)]
+        return fits, execute.score((MIXTURE, 1), (fits[0].params, params))
 
     return chunk, np.arange(2, dtype=np.uint32)
 

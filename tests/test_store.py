@@ -25,6 +25,7 @@ from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import chunk_file, manifest, writer
 from cl_theory._store.fingerprint import fingerprint
 from cl_theory._sweep import durable, execute
+from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.experiment import make_experiment
 
 GRID = {"stages": [1, 2], "mu": [0.5, 2.0]}
@@ -253,7 +254,7 @@ def test_this_release_knows_the_stores_of_earlier_ones():
     found = {name: digest(thing) for name, thing in things.items()}
     for path in EXAMPLES.glob("*.toml"):  # This also shows that each is a valid sweep.
         file = ExperimentFile(path)
-        digests = make_experiment(file.build, file.grid, None, None, False, 1.5).digests()
+        digests = make_experiment(file.build, file.grid, None, None, False, SHARING).digests()
         found[path.stem] = digest(digests)
     assert found == {
         "table": "f5ad5218",

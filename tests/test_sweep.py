@@ -10,6 +10,7 @@ import pytest
 import xarray as xr
 
 import cl_theory as cl
+from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.grid import build_points, read_axes
 from cl_theory._sweep.plan import make_plan
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression
@@ -50,8 +51,8 @@ def test_a_seed_does_not_depend_on_the_chunk_size():
 
 
 def test_shared_stages_are_trained_once_and_mu_forms_a_path():
-    plan = make_plan(build_points(build, read_axes(GRID)), None, 1.5)
-    assert [len(level) for level in plan.levels] == [1, 1]
+    plan = make_plan(build_points(build, read_axes(GRID)), None, SHARING)
+    assert [len(level) for level in plan.levels] == [1, 2]  # A draw for each task.
     assert [len(job.points) for job in plan.jobs()] == [6, 3, 3]
 
 
@@ -61,7 +62,7 @@ def test_tables_made_anew_at_each_point_are_recognised():
     def from_table(mu):
         return cl.Curriculum([cl.Stage(Dataset(x, x[:, 0], loss="squared"), 10, mu)])
 
-    assert len(make_plan(build_points(from_table, read_axes({"mu": [1, 2, 3]})), None, 1.5).jobs()) == 1
+    assert len(make_plan(build_points(from_table, read_axes({"mu": [1, 2, 3]})), None, SHARING).jobs()) == 1
 
 
 def test_other_values_and_more_seeds_do_not_compile_again(compilations):

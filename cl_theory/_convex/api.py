@@ -10,8 +10,12 @@ from jax.typing import ArrayLike
 
 from cl_theory._convex.path import fit_path
 from cl_theory._convex.problem import Fit
+from cl_theory._convex.staging import Arrays, Padding, padded_path, with_fallback
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, get_loss, output_shape
+from cl_theory._core.programs import is_eager
+
+_SMALL = 1 << 18  # Entries. A solve of this size takes far less time than compiling, so it is padded freely.
 
 
 def solve(
@@ -51,9 +55,8 @@ def solve(
         [0.5] True
     """
     radius = check_radius(radius)
-    mus = check_mu(checks.scalar("mu", mu), radius).reshape(1)
-    path = _solve(x, y, loss, mus, anchor, weights, radius, tol, classes)
-    return jax.tree.map(lambda stacked: stacked[0], path)
+    mu = check_mu(checks.scalar("mu", mu), radius)
+    return _solve(x, y, loss, mu, anchor, weights, radius, tol, classes)
 
 
 def solve_path(
@@ -74,10 +77,7 @@ def solve_path(
         >>> print(path.params[:, 0])
         [0.25 0.5 ]
     """
-    strengths = check_mu(mus)
-    if strengths.ndim != 1 or strengths.size == 0:
-        raise ValueError(f"mus has shape {strengths.shape}. Pass a flat list of at least one value.")
-    return _solve(x, y, loss, strengths, anchor, weights, None, tol, classes)
+    return _solve(x, y, loss, check_path(mus), anchor, weights, None, tol, classes)
 
 
 def _solve(
@@ -91,30 +91,56 @@ def _solve(
     tol: Any,
     classes: int | None,
 ) -> Fit:
-    chosen = get_loss(loss)
-    features, labels = checks.table(x, y)
-    shares = None if weights is None else _check_weights(weights, len(features))
-    centre = None if anchor is None else checks.finite("anchor", anchor)
-    if chosen.labels == "classes" and classes is None and centre is not None and centre.ndim == 2:
-        classes = centre.shape[-1]
-    shape = (features.shape[1], *output_shape(chosen, labels, classes, shares))
-    if centre is not None and centre.shape != shape:
+    """For one μ or a vector of them."""
+    loss, tol = get_loss(loss), check_tol(tol)
+    arrays = check_arrays(loss, x, y, weights, anchor, classes)
+    dtype, wanted = precision(arrays.x), slice(len(mus)) if mus.ndim else 0
+    # Arrays that the caller has put on certain devices stay there, as they are.
+    if not is_eager() or any(isinstance(array, jax.Array) and array.committed for array in arrays):
+        given = jax.tree.map(lambda array: jnp.asarray(array, dtype), (*arrays, mus.reshape(-1), radius, tol))
+        return jax.tree.map(lambda stacked: stacked[wanted], fit_path(loss, *given))
+
+    rows, columns = arrays.x.shape
+    padding = Padding.of(rows, columns, 1 if arrays.x.size <= _SMALL else 1 / 8)
+    data = padding.apply(arrays._replace(weights=np.ones(rows)) if weights is None else arrays, dtype)
+    with np.errstate(over="ignore"):
+        mus, radius, tol = jax.tree.map(lambda number: np.asarray(number, dtype), (mus, radius, tol))
+    path = padded_path(mus, data.anchor.size, dtype) if mus.ndim else mus[None]
+
+    def attempt(first_order: bool) -> Fit:
+        return fit_path(loss, *data, path, radius, tol, first_order=first_order)
+
+    fits = with_fallback(attempt) if radius is None else jax.device_get(attempt(False))
+    return jax.device_put(Fit(fits.params[wanted, :columns], *(field[wanted] for field in fits[1:])))
+
+
+def check_arrays(loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes: int | None) -> Arrays:
+    x, y = checks.table(x, y)
+    weights = None if weights is None else _check_weights(weights, len(x))
+    anchor = None if anchor is None else checks.finite("anchor", anchor)
+    if loss.labels == "classes" and classes is None and anchor is not None and anchor.ndim == 2:
+        classes = anchor.shape[-1]
+    shape = (x.shape[1], *output_shape(loss, y, classes, weights))
+    if anchor is not None and anchor.shape != shape:
         raise ValueError(
-            f"anchor has shape {centre.shape}, but the parameters have shape {shape}. "
+            f"anchor has shape {anchor.shape}, but the parameters have shape {shape}. "
             "Pass an anchor fitted on the same features and outputs."
         )
+    return Arrays(x, y, weights, np.zeros(shape, np.float32) if anchor is None else anchor)
 
-    floating = jnp.issubdtype(features.dtype, jnp.floating)
-    dtype = jax.dtypes.canonicalize_dtype(
-        jnp.promote_types(features.dtype, jnp.float32) if floating else float
+
+def precision(x: Any) -> np.dtype:
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    return np.dtype(
+        jax.dtypes.canonicalize_dtype(jnp.promote_types(x.dtype, jnp.float32) if floating else float)
     )
 
-    def cast(array: Any) -> Any:
-        return None if array is None else jnp.asarray(array, dtype)
 
-    centre = jnp.zeros(shape, dtype) if centre is None else cast(centre)
-    data = cast(features), cast(labels), cast(shares)
-    return fit_path(chosen, *data, centre, cast(mus), cast(radius), cast(check_tol(tol)))
+def check_path(mus: Any) -> Any:
+    mus = check_mu(mus)
+    if mus.ndim != 1 or mus.size == 0:
+        raise ValueError(f"mus has shape {mus.shape}. Pass a flat list of at least one value.")
+    return mus
 
 
 def check_mu(mu: Any, radius: Any = None) -> Any:

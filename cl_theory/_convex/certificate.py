@@ -16,12 +16,12 @@ from jax import Array
 
 from cl_theory._convex.problem import Problem
 from cl_theory._core.losses import KinkedLoss, SmoothLoss
-from cl_theory._core.numerics import matmul, total
+from cl_theory._core.numerics import matmul, totals
 
 
-def pull_error(problem: Problem, slopes: Array) -> Array:
-    """The size of the rounding error in `problem.pull(slopes)`."""
-    return problem.eps * jnp.sqrt(total(problem.column_size**2) * problem.mean(slopes**2))
+def pull_error(problem: Problem, slope_square: Array) -> Array:
+    """The size of the rounding error in `problem.pull` of slopes that have this mean square."""
+    return problem.eps * jnp.sqrt(problem.row_square * slope_square)
 
 
 def predict_error(problem: Problem, w: Array) -> Array:
@@ -46,7 +46,11 @@ def smooth_slack(problem: Problem, p_error: Array) -> Array:
 
 
 def gap_from(problem: Problem, slack: Array, gradient: Array, slopes: Array, mu: Array) -> Array:
-    return slack + (jnp.sqrt(total(gradient**2)) + pull_error(problem, slopes)) ** 2 / (2 * mu)
+    return gap_of(slack, jnp.sum(gradient**2), pull_error(problem, problem.mean(slopes**2)), mu)
+
+
+def gap_of(slack: Array, gradient_square: Array, error: Array, mu: Array) -> Array:
+    return slack + (jnp.sqrt(gradient_square) + error) ** 2 / (2 * mu)
 
 
 class KinkedGap(NamedTuple):
@@ -66,9 +70,11 @@ def kinked_gap(problem: Problem, w: Array, slopes: Array, mu: Array) -> KinkedGa
     gradient = problem.pull(slopes) + mu * (w - problem.anchor)
     # Unlike a smooth loss, a kink feels the rounding of p in the first order. Take its worse side.
     blur = problem.eps * jnp.sum(jnp.abs(problem.x * w), axis=1)
-    slack = problem.mean(jnp.maximum((high - slopes) * (residual + blur), (low - slopes) * (residual - blur)))
-    gap = gap_from(problem, slack, gradient, slopes, mu)
-    return KinkedGap(gap, 4 * problem.mean(blur), problem.objective(w, p, mu), residual, gradient)
+    slacks = jnp.maximum((high - slopes) * (residual + blur), (low - slopes) * (residual - blur))
+    slack, slope_square, blur, loss = problem.means(slacks, slopes**2, blur, problem.loss.terms(p, problem.y))
+    gradient_square, offset_square = totals(gradient**2, (w - problem.anchor) ** 2)
+    gap = gap_of(slack, gradient_square, pull_error(problem, slope_square), mu)
+    return KinkedGap(gap, 4 * blur, loss + mu / 2 * offset_square, residual, gradient)
 
 
 def gap_at(problem: Problem, w: Array, mu: Array, radius: Array | None) -> Array:

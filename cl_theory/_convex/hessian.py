@@ -1,7 +1,6 @@
 """The Hessian Xᵀ diag(c) X, and solving with it and μI in the smaller of n and d."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -12,6 +11,7 @@ from cl_theory._convex.problem import Problem
 from cl_theory._core import linalg
 from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import any_lane, matmul
+from cl_theory._core.pytree import pytree
 
 _MAX_RETRIES = 5
 _BLOCK_ENTRIES = 1 << 22
@@ -88,44 +88,51 @@ def cholesky(gram: Array, mu: Array, wanted: Array) -> Array:
     return lax.while_loop(lambda s: any_lane(failed(s)) & (s[1] < _MAX_RETRIES), retry, start)[0]
 
 
-def apply_inverse(space: RowSpace, lower: Array, vector: Array) -> Array:
-    if space.basis is None:
+def apply_inverse(basis: Array | None, lower: Array, vector: Array) -> Array:
+    if basis is None:
         return linalg.cho_solve(lower, vector)
-    return matmul(space.basis, linalg.cho_solve(lower, matmul(space.basis.T, vector)))
+    return matmul(basis, linalg.cho_solve(lower, matmul(basis.T, vector)))
 
 
-class Preconditioner(NamedTuple):
-    """`apply` nearly inverts the Hessian on the directions that `project` keeps. On the rest it is μI."""
+@pytree
+class Preconditioner:
+    """`apply` nearly inverts the Hessian on the directions that `project` keeps. On the rest it is μI.
 
-    apply: Callable[[Array], Array]
-    project: Callable[[Array], Array]
+    `lower` is one Cholesky factor, or for softmax a stack with one for each class.
+    """
+
+    lower: Array
+    basis: Array | None
+
+    def apply(self, v: Array) -> Array:
+        if self.lower.ndim == 2:
+            flat = v if self.basis is not None else v.reshape(len(self.lower), -1)
+            return apply_inverse(self.basis, self.lower, flat).reshape(v.shape)
+        each = jax.vmap(apply_inverse, in_axes=(None, 0, 1), out_axes=1)
+        return _centred(each(self.basis, self.lower, _centred(v)))
+
+    def project(self, v: Array) -> Array:
+        v = v if self.basis is None else matmul(self.basis, matmul(self.basis.T, v))
+        return v if self.lower.ndim == 2 else _centred(v)
 
 
+def _centred(v: Array) -> Array:
+    """Adding the same vector to all classes changes no loss, so steps leave that out."""
+    return v - jnp.mean(v, axis=1, keepdims=True)
+
+
+@jax.jit
 def preconditioner(problem: Problem, w: Array, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
     """For a smooth loss, at the point w, where it has these slopes."""
     if problem.bowl is not None:
         own = dense(problem.loss, problem.x, problem.y, problem.weights, w)
-        whole = cholesky(own + problem.bowl.matrix, mu, wanted)
-        return Preconditioner(
-            lambda v: linalg.cho_solve(whole, v.reshape(len(whole), -1)).reshape(v.shape), lambda v: v
-        )
+        return Preconditioner(cholesky(own + problem.bowl.matrix, mu, wanted), None)
 
     space = row_space(problem.x)
     curvature = cast(SmoothLoss, problem.loss).curvature(problem.predict(w), slopes, problem.y)
-
-    def project(w: Array) -> Array:
-        return w if space.basis is None else matmul(space.basis, matmul(space.basis.T, w))
-
-    if problem.loss.labels != "classes":
+    if problem.loss.labels == "classes":
+        lower = lax.map(lambda c: factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)
+    else:
         # Several outputs occur only with the squared loss, where they share one Hessian.
         lower = factor(space, problem.weights * curvature.reshape(len(curvature), -1)[:, 0], mu, wanted)
-        return Preconditioner(lambda w: apply_inverse(space, lower, w), project)
-
-    # One block a class. Adding the same vector to all classes changes no loss, so steps leave that out.
-    blocks = lax.map(lambda c: factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)
-    each = jax.vmap(lambda lower, w: apply_inverse(space, lower, w), in_axes=(0, 1), out_axes=1)
-
-    def centre(w: Array) -> Array:
-        return w - jnp.mean(w, axis=1, keepdims=True)
-
-    return Preconditioner(lambda w: centre(each(blocks, centre(w))), lambda w: centre(project(w)))
+    return Preconditioner(lower, space.basis)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex import certificate, hessian
-from cl_theory._convex.problem import Fit, Problem, Solution
+from cl_theory._convex.problem import Fit, Method, Problem, Solution
 from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane, select
 
@@ -69,7 +69,7 @@ def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -
     def newton(target: Array) -> _Point:
         """The move after which room·excess would equal the target, were that product linear."""
         shift = state.residual - target[0] / room[0] + target[1] / room[1]
-        dw = -hessian.apply_inverse(space, lower, state.gradient + problem.pull(curvature * shift))
+        dw = -hessian.apply_inverse(space.basis, lower, state.gradient + problem.pull(curvature * shift))
         dslopes = curvature * (problem.predict(dw) + shift)
         droom = jnp.stack([-dslopes, dslopes])
         dexcess = (target - excess * droom) / room - excess
@@ -88,10 +88,10 @@ def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -
     return advance(newton(centre - predictor.room * predictor.excess), _TO_BOUNDARY)
 
 
-def solve_kinked(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
-    """Solve for each wanted μ. All share one reduction to the row space and one interior point to begin at.
+def interior_point(problem: Problem) -> Method:
+    """All values of μ share one reduction to the row space, and one interior point to begin at.
 
-    `start` is ignored: a point near the boundary would slow the method down.
+    A warm start would lie near the boundary, and slow the method down.
     """
     # Rows of weight zero would only shorten the steps and spoil the row space.
     problem = dataclasses.replace(problem, x=jnp.where(problem.weights[:, None] > 0, problem.x, 0))
@@ -102,9 +102,7 @@ def solve_kinked(problem: Problem, mus: Array, wanted: Array, start: Array) -> S
     excess = jnp.maximum(jnp.stack([residual, -residual]), 0) + margin
     origin = _Point(problem.anchor, jnp.stack([(high - low) / 2] * 2), excess)
 
-    def solve_one(mu_and_wanted: tuple[Array, Array]) -> Solution:
-        mu, wanted = mu_and_wanted
-
+    def solve(_: None, mu: Array, wanted: Array) -> tuple[None, Solution]:
         def record(state: _State, point: _Point) -> _State:
             slopes = _slopes(problem, point)
             found = certificate.kinked_gap(problem, point.w, slopes, mu)
@@ -130,6 +128,7 @@ def solve_kinked(problem: Problem, mus: Array, wanted: Array, start: Array) -> S
         first = record(
             _State(origin, residual, origin.w, jnp.zeros_like(mu), nothing, wanted, none, none), origin
         )
-        return lax.while_loop(lambda s: any_lane(s.active) & (s.passes <= _MAX_STEPS), iterate, first).best
+        end = lax.while_loop(lambda s: any_lane(s.active) & (s.passes <= _MAX_STEPS), iterate, first)
+        return None, end.best
 
-    return lax.map(solve_one, (mus, wanted))
+    return Method(None, solve)

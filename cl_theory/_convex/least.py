@@ -47,7 +47,7 @@ def least_loss(problem: Problem) -> Least:
         * 10.0 ** -jnp.arange(2, jnp.finfo(dtype).precision + 3, 2, dtype)
     )
     mus = jnp.where(at_zero > 0, mus, 1)
-    fits = solve_each(white, mus, jnp.ones(len(mus), bool), zero).fit
+    fits = solve_each(white, mus, jnp.bool_(True))
 
     params = jax.vmap(matmul, (None, 0))(whiten, fits.params)
     values, errors = jax.vmap(certificate.mean_loss, (None, 0))(problem, params)

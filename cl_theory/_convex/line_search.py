@@ -12,9 +12,27 @@ _MAX_STEPS = 30
 _ACCURACY = 0.1
 
 
-class _Search(NamedTuple):
-    step: Array
+class Line(NamedTuple):
+    """The objective at a step t is loss(p + tq) + linear·t + quadratic·t²/2. `descent` is its slope at 0."""
+
+    p: Array
+    q: Array
+    linear: Array
+    quadratic: Array
+    descent: Array
+
+
+class Found(NamedTuple):
+    """A step t, with the predictions there, their slopes and the mean square of those."""
+
+    t: Array
+    p: Array
     slopes: Array
+    slope_square: Array
+
+
+class _Search(NamedTuple):
+    found: Found
     trial: Array
     low: Array
     high: Array
@@ -22,28 +40,16 @@ class _Search(NamedTuple):
     passes: Array
 
 
-def line_search(
-    problem: RowsLast,
-    p: Array,
-    q: Array,
-    slopes: Array,
-    descent: Array,
-    drift: Array,
-    stiffness: Array,
-    active: Array,
-) -> tuple[Array, Array]:
-    """The step t that minimises loss(p + tq) + drift·t + stiffness·t²/2, and the slopes there.
-
-    `descent` is the derivative at t = 0. The search is Newton's method, kept inside a bracket.
-    """
-
-    def bend(p: Array, slopes: Array) -> Array:
-        return problem.bend(p, slopes, q) + stiffness
+def line_search(rows: RowsLast, line: Line, slopes: Array, active: Array) -> Found:
+    """The line's minimum, by Newton's method kept inside a bracket. `slopes` are those at t = 0."""
+    p, q, linear, quadratic, descent = line
 
     def refine(search: _Search) -> _Search:
-        t = jnp.where(search.active, search.trial, search.step)
-        slopes = problem.slopes(p + t * q)
-        first, second = problem.mean(slopes * q) + drift + t * stiffness, bend(p + t * q, slopes)
+        t = jnp.where(search.active, search.trial, search.found.t)
+        moved = p + t * q
+        slopes = rows.slopes(moved)
+        second, first, slope_square = rows.along(moved, slopes, q, slopes * q, slopes**2)
+        first, second = first + linear + t * quadratic, second + quadratic
         low = jnp.where(first < 0, t, search.low)
         high = jnp.where(first < 0, search.high, t)
         newton = t - first / second
@@ -52,12 +58,14 @@ def line_search(
         trial = jnp.where((newton > low) & (newton < high), newton, middle)
         # A small slope alone is not enough: far past the minimum, these losses are nearly flat.
         rough = jnp.abs(first) > _ACCURACY * jnp.minimum(-descent, t * second)
-        unsettled = rough & (high - low > 1e-3 * high)
-        return _Search(t, slopes, trial, low, high, search.active & unsettled, search.passes + 1)
+        unsettled = search.active & rough & (high - low > 1e-3 * high)
+        return _Search(Found(t, moved, slopes, slope_square), trial, low, high, unsettled, search.passes + 1)
 
+    newton = -descent / (rows.along(p, slopes, q)[0] + quadratic)
     zero = jnp.zeros_like(descent)
-    start = _Search(
-        zero, slopes, -descent / bend(p, slopes), zero, -descent / stiffness, active, jnp.int32(0)
-    )
-    end = lax.while_loop(lambda s: any_lane(s.active) & (s.passes < _MAX_STEPS), refine, start)
-    return end.step, end.slopes
+    search = _Search(Found(zero, q, slopes, zero), newton, zero, -descent / quadratic, active, jnp.int32(0))
+    if rows.loss.name == "squared":  # Newton's step is its closed form.
+        return refine(search).found
+    return lax.while_loop(
+        lambda s: (s.passes == 0) | (any_lane(s.active) & (s.passes < _MAX_STEPS)), refine, search
+    ).found

@@ -1,12 +1,14 @@
 """One anchored stage as the algorithms see it, and what they return."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._core.losses import Loss
-from cl_theory._core.numerics import matmul, per_row
+from cl_theory._core.numerics import count_of, matmul, per_row, totals
 from cl_theory._core.pytree import pytree, static
 
 DEFAULT_TOL = 1e-5
@@ -48,6 +50,13 @@ class Solution(NamedTuple):
     at_kink: Array | None = None
 
 
+class Method(NamedTuple):
+    """An algorithm, set up for one problem. `solve(state, mu, wanted)` gives a solution, and a warm start."""
+
+    state: Any
+    solve: Callable[[Any, Array, Array], tuple[Any, Solution]]
+
+
 class Bowl(NamedTuple):
     """A further penalty ½ (w − centre)ᵀ matrix (w − centre), for a smooth loss with no ball."""
 
@@ -75,6 +84,15 @@ class Problem:
     def eps(self) -> float:
         return float(jnp.finfo(self.x.dtype).eps)
 
+    @property
+    def row_square(self) -> Array:
+        """The mean of ‖x‖²."""
+        return matmul(self.column_size, self.column_size)
+
+    def means(self, *terms: Array) -> tuple[Array, ...]:
+        """For each array, the weighted mean over the rows, summed over any outputs."""
+        return totals(*(per_row(self.weights, term) * term for term in terms))
+
     def mean(self, terms: Array) -> Array:
         return jnp.sum(per_row(self.weights, terms) * terms)
 
@@ -96,10 +114,6 @@ class Problem:
         plain = mu * (w - self.anchor)
         return plain if self.bowl is None else plain + self.bowl.times(w - self.bowl.centre)
 
-    def resistance(self, direction: Array, mu: Array) -> Array:
-        """The penalty's Hessian times a direction."""
-        return mu * direction if self.bowl is None else mu * direction + self.bowl.times(direction)
-
     def objective(self, w: Array, p: Array, mu: Array) -> Array:
         return self.mean(self.loss.terms(p, self.y)) + self.penalty(w, mu)
 
@@ -113,22 +127,16 @@ def make_problem(
     loss: Loss, x: Array, y: Array, weights: Array | None, anchor: Array, tol: Array | None
 ) -> tuple[Problem, Array]:
     """Build a problem from arrays of checked shapes, and say whether their values are valid."""
+    given = jnp.ones(len(x), x.dtype) if weights is None else weights
     if weights is None:
-        weights, counted, valid = (
-            jnp.full(len(x), 1 / len(x), x.dtype),
-            jnp.ones(len(x), bool),
-            jnp.bool_(True),
-        )
-        squares = jnp.mean(x * x, axis=0)
+        weights = given / len(x)
     else:
-        counted, valid = weights > 0, jnp.all(weights >= 0)
         # The sum of large weights could overflow. The barrier keeps XLA from merging the two divisions.
         scaled = lax.optimization_barrier(weights / lax.stop_gradient(jnp.max(weights)))
-        weights = scaled / jnp.sum(scaled)
-        squares = jnp.sum(weights[:, None] * x * x, axis=0)
-    valid &= loss.accepts(y, counted, anchor.shape[-1])
-    column_size = jnp.sqrt(lax.stop_gradient(squares))
-    y = loss.encode(y, anchor)
-    for array in (column_size, y, anchor):
-        valid &= jnp.all(jnp.isfinite(array))
-    return Problem(loss, x, y, weights, anchor, tol, column_size), valid
+        weights = scaled / totals(scaled)[0]
+    column_size = jnp.sqrt(lax.stop_gradient(matmul(weights, x * x)))
+    faults = [~(given >= 0), ~jnp.isfinite(column_size), ~jnp.isfinite(anchor)]
+    faults += [~jnp.isfinite(y)] * (loss.labels == "real")
+    counts = (count_of(*faults, rows) for rows in loss.misfits(y, given > 0, anchor.shape[-1]))
+    valid = functools.reduce(jnp.minimum, counts) == 0
+    return Problem(loss, x, loss.encode(y, anchor), weights, anchor, tol, column_size), valid

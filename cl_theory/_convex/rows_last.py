@@ -1,61 +1,54 @@
 """A smooth problem, laid out for a loop that is run many times."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
 from typing import cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cl_theory._convex.problem import Problem
 from cl_theory._core.losses import SmoothLoss, softmax
-from cl_theory._core.numerics import matmul, total
-from cl_theory._core.pytree import pytree
-
-_FEW_OUTPUTS = 16
+from cl_theory._core.numerics import matmul, totals
 
 
-@pytree
-class RowsLast(Problem):
-    """Labels, predictions and slopes have shape (k, n), and with several outputs X has shape (d, n).
+class RowsLast:
+    """With several outputs, parameters have shape (k, d), and predictions and slopes (k, n).
 
     A few classes do not fill a vector register, but the rows do.
     """
 
-    def mean(self, terms: Array) -> Array:
-        return total(self.weights * (terms if terms.ndim == 1 else _sum_outputs(lambda term: term, terms)))
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.y, self.anchor = problem, problem.y.T, problem.anchor.T
+        self.loss = softmax(axis=0) if problem.loss.labels == "classes" else cast(SmoothLoss, problem.loss)
+        # XLA's matrix product is two to four times as fast when it need not transpose its larger side.
+        self._columns = problem.x.T if problem.y.ndim == 2 else None
 
     def predict(self, w: Array) -> Array:
-        return matmul(self.x, w) if w.ndim == 1 else matmul(w.T, self.x)
+        return matmul(self.problem.x, w) if self._columns is None else matmul(w, self._columns)
 
-    def pull(self, slopes: Array) -> Array:
-        weighted = self.weights * slopes
-        return matmul(weighted, self.x) if slopes.ndim == 1 else matmul(self.x, weighted.T)
+    def gradient(self, slopes: Array) -> Array:
+        """That of the mean loss."""
+        return matmul(self.problem.weights * slopes, self.problem.x)
 
     def slopes(self, p: Array) -> Array:
-        return cast(SmoothLoss, self.loss).slope(p, self.y)
-
-    def bend(self, p: Array, slopes: Array, q: Array) -> Array:
-        """The mean loss's second derivative along q."""
-        curvature = cast(SmoothLoss, self.loss).curvature(p, slopes, self.y)
         if self.loss.labels != "classes":
-            return self.mean(curvature * q * q)
-        centre = _sum_outputs(jnp.multiply, curvature, q)
-        return self.mean(_sum_outputs(lambda chance, move: chance * (move - centre) ** 2, curvature, q))
+            return self.loss.slope(p, self.y)
+        # `jax.nn.softmax` takes twice as long on a CPU, mostly for a maximum that looks out for NaN.
+        largest = lax.reduce(p, -jnp.inf, lambda a, b: jnp.where(a > b, a, b), (0,))
+        odds = jnp.exp(p - largest)
+        return odds * (1 / matmul(jnp.ones(len(p), p.dtype), odds)) - self.y
+
+    def along(self, p: Array, slopes: Array, q: Array, *terms: Array) -> tuple[Array, ...]:
+        """The mean loss's second derivative along q, and the weighted means of any further terms."""
+        curved = self.loss.curvature(p, slopes, self.y) * q
+        rows = [curved * q, *terms]
+        if q.ndim == 2:
+            centre, *rows = _sum_outputs(curved, *rows)
+            if self.loss.labels == "classes":
+                rows[0] = jnp.maximum(rows[0] - centre**2, 0)
+        return totals(*(self.problem.weights * row for row in rows))
 
 
-def _sum_outputs(term: Callable[..., Array], *arrays: Array) -> Array:
-    """The sum of `term` over the first axis. Written out, it fuses into one pass that stores no terms."""
-    if len(arrays[0]) > _FEW_OUTPUTS:
-        return jnp.sum(term(*arrays), axis=0)
-    return functools.reduce(jnp.add, map(term, *arrays))
-
-
-def rows_last(problem: Problem) -> RowsLast:
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-    if problem.y.ndim == 2:
-        fields |= {"x": problem.x.T, "y": problem.y.T}
-    if problem.loss.labels == "classes":
-        fields["loss"] = softmax(axis=0)
-    return RowsLast(**fields)
+def _sum_outputs(*terms: Array) -> tuple[Array, ...]:
+    """Sums over the first axis, in one pass that stores no terms."""
+    zeros = tuple(jnp.zeros((), term.dtype) for term in terms)
+    return lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (0,))

@@ -1,19 +1,61 @@
-"""The algorithm that suits a loss."""
+"""The method that suits a loss, for one μ or along a path of them."""
+
+from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from cl_theory._convex.conjugate_gradient import solve_smooth
-from cl_theory._convex.interior_point import solve_kinked
-from cl_theory._convex.problem import Problem, Solution
+from cl_theory._convex.dual_ascent import dual_ascent
+from cl_theory._convex.interior_point import interior_point
+from cl_theory._convex.problem import Fit, Method, Problem, Solution
+from cl_theory._convex.quasi_newton import quasi_newton
 from cl_theory._core.losses import KinkedLoss
+from cl_theory._core.numerics import any_lane
 
 
-def solve_each(problem: Problem, mus: Array, wanted: Array, start: Array) -> Solution:
-    """Solutions for finite, positive values of μ, which are best given largest first."""
-    algorithm = solve_kinked if isinstance(problem.loss, KinkedLoss) else solve_smooth
-    return algorithm(problem, mus, wanted, start)
+def _method(problem: Problem, start: Array, first_order: bool, path: bool) -> Method:
+    if isinstance(problem.loss, KinkedLoss):
+        return (dual_ascent if first_order else interior_point)(problem)
+    return quasi_newton(problem, start, first_order, path)
 
 
-def solve_one(problem: Problem, mu: Array, wanted: Array, start: Array) -> Solution:
-    return jax.tree.map(lambda stacked: stacked[0], solve_each(problem, mu[None], wanted[None], start))
+def solve_one(
+    problem: Problem, mu: Array, wanted: Array, start: Array, first_order: bool = False
+) -> Solution:
+    """For a finite, positive μ. Only a smooth loss can begin at `start`."""
+    state, solve = _method(problem, start, first_order, path=False)
+    return solve(state, mu, wanted)[1]
+
+
+def solve_each(problem: Problem, mus: Array, wanted: Array, first_order: bool = False) -> Fit:
+    """Fits stacked in the order given. A μ that is not finite and positive is skipped, and costs nothing."""
+    usable = (mus > 0) & (mus < jnp.inf)
+    if len(mus) == 1:
+        fit = solve_one(
+            problem, jnp.where(usable, mus, 1)[0], wanted & usable[0], problem.anchor, first_order
+        )
+        return jax.tree.map(lambda leaf: leaf[None], fit.fit)
+    state, solve = _method(problem, problem.anchor, first_order, path=True)
+
+    def solve_next(carry: tuple[Array, Array, Any, Fit]) -> tuple[Array, Array, Any, Fit]:
+        left, wanted, state, fits = carry
+        # The largest μ goes first: its solution is the closest to the anchor.
+        index = jnp.argmax(left)
+        due = left[index] > 0
+        state, (fit, *_) = solve(state, jnp.where(due, left[index], 1), wanted & due)
+        fits = jax.tree.map(
+            lambda stacked, new: lax.dynamic_update_index_in_dim(
+                stacked, jnp.where(due, new, stacked[index]), index, 0
+            ),
+            fits,
+            fit,
+        )
+        # Smaller values of μ are harder still, so a first-order method gives up at its first failure.
+        wanted &= fit.converged | ~due | (not first_order)
+        return lax.dynamic_update_index_in_dim(left, 0 * left[0], index, 0), wanted, state, fits
+
+    unsolved = Fit(problem.anchor, jnp.full_like(mus[0], jnp.inf), jnp.bool_(False), jnp.int32(0))
+    fits = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(mus), *leaf.shape)), unsolved)
+    start = jnp.where(usable, mus, 0), wanted, state, fits
+    return lax.while_loop(lambda carry: any_lane(carry[0] > 0), solve_next, start)[-1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -45,14 +46,17 @@ class Loss:
             return (y[:, None] == jnp.arange(like.shape[-1])).astype(like.dtype)
         return y.astype(like.dtype)
 
+    def misfits(self, y: Any, counted: Any, classes: int) -> list[Any]:
+        """For each way to write this loss's labels, the counted rows that are not written so."""
+        if self.labels == "binary":
+            return [counted & (y != 1) & (y != negative) for negative in (-1, 0)]
+        if self.labels == "classes":
+            return [counted & ~((y >= 0) & (y < classes) & (y % 1 == 0))]
+        return [y != y]
+
     def accepts(self, y: Any, counted: Any, classes: int) -> Any:
         """Whether the labels of the counted rows suit this loss, for NumPy and JAX arrays alike."""
-        if self.labels == "binary":
-            one, skipped = y == 1, ~counted
-            return (one | skipped | (y == -1)).all() | (one | skipped | (y == 0)).all()
-        if self.labels == "classes":
-            return (~counted | ((y >= 0) & (y < classes) & (y % 1 == 0))).all()
-        return (y == y).all()
+        return functools.reduce(operator.or_, (~rows.any() for rows in self.misfits(y, counted, classes)))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 
@@ -13,9 +13,19 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def total(terms: Array) -> Array:
-    """The sum, as a product with ones, which XLA runs twice as fast on a CPU. It rounds a little more."""
-    return matmul(terms.ravel(), jnp.ones(terms.size, terms.dtype))
+def totals(*terms: Array) -> tuple[Array, ...]:
+    """The sum of each of several arrays of one size, as one product with ones. It rounds a little more.
+
+    On a CPU, XLA compiles two or three kernels for every `jnp.sum`, and two for all of these together.
+    """
+    # XLA would turn the product of a single row back into a sum.
+    stacked = lax.concatenate([term.reshape(1, -1) for term in (terms if terms[1:] else terms * 2)], 0)
+    return jnp.unstack(matmul(stacked, jnp.ones(stacked.shape[1], stacked.dtype)))[: len(terms)]
+
+
+def count_of(*masks: Array) -> Array:
+    """How many entries of all these masks are set, as a float."""
+    return totals(jnp.concatenate([mask.ravel() for mask in masks]).astype(jnp.float32))[0]
 
 
 def norm(vector: Array) -> Array:

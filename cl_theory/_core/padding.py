@@ -1,7 +1,43 @@
 """Round sizes up to a few common ones, so that fewer programs are compiled."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_ALIGNMENT = 64  # XLA reads a NumPy array in place only if it begins at such an address.
+
+
+def round_up(size: int, waste: float, step: int = 1) -> int:
+    """To a multiple of `step`, or of a larger power of two that adds less than the share `waste`."""
+    step = max(step, 1 << max(int(size * waste).bit_length() - 1, 0))
+    return -(-size // step) * step
+
+
+def padded(array: Any, lengths: tuple[int, ...], dtype: Any) -> Any:
+    """A copy whose first axes are lengthened with zeros. On the host that compiles nothing."""
+    shape = (*lengths, *array.shape[len(lengths) :])
+    if isinstance(array, jax.core.Tracer) or (isinstance(array, jax.Array) and not _is_on_host(array)):
+        return jnp.pad(
+            array.astype(dtype), [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
+        )
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    whole = memory[start : start + size].view(dtype).reshape(shape)
+    with np.errstate(over="ignore"):
+        whole[tuple(map(slice, array.shape))] = array
+    for axis in range(len(lengths)):
+        whole[(*map(slice, array.shape[:axis]), slice(array.shape[axis], None))] = 0
+    return whole
+
+
+def _is_on_host(array: jax.Array) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())
 
 
 def padded_sizes(sizes: Sequence[int], kinds: Sequence[Hashable], waste: float, free: int = 0) -> list[int]:

@@ -1,6 +1,5 @@
 """One stage of `run` with `Descent`, driven from the host so that it can be stopped and resumed."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,9 @@ from jax import Array
 
 from cl_theory._convex import Fit
 from cl_theory._core.parameters import Params, float_type
-from cl_theory._core.pytree import assign
+from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.stage import Stage
-from cl_theory._curriculum.step import Step, prepare, solver_key
+from cl_theory._curriculum.step import Step, solver_key
 from cl_theory._runtime.checkpoints import Checkpoints
 from cl_theory._solvers import descent_steps
 from cl_theory._solvers.descent_steps import Progress
@@ -32,12 +31,8 @@ def train_stage(
 
     `advance` hears of all steps taken. `checkpoint` is a store, a name in it, and the steps between saves.
     """
-    (step,) = prepare([stage], None, 1.0)
-    solver: Any = copy.copy(step.solver)
-    steps = solver.steps
-    assign(solver, steps=0)  # The host counts the steps, so stages of any length share one program.
-    assign(step, solver=solver)
-
+    (step,) = prepare([stage], None, Sharing(1.0, 0.0))
+    steps = step.solver.steps  # type: ignore[union-attr]
     sample, done, progress = _draw(step, key, position), 0, _begin(step, anchor)
     store, name, every = checkpoint or (None, "", steps)
     if store is not None:
@@ -50,7 +45,7 @@ def train_stage(
             store.save(name, until, progress)
         advance(until - done)
         done = until
-    return _judge(step, sample, anchor, progress.params)._replace(steps=jnp.int32(steps))
+    return _judge(step, sample, anchor, progress.params)
 
 
 _draw = jax.jit(Step.draw)

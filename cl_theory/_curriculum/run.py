@@ -9,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cl_theory._convex.staging import finished
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
+from cl_theory._core.programs import is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.anchors import curvature_size
+from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._curriculum.step import Outcome, Step, first_anchor, prepare
+from cl_theory._curriculum.step import Outcome, Step, first_anchor, outcome, score
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks._shapes import check_params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
-_WASTE = 8.0
+_EAGER, _TRACED = Sharing(8.0, 1.0), Sharing(8.0, None)
 _Carry = tuple[Params, Array | None]  # A solution, and its curvature if an anchor needs that.
 
 
@@ -79,28 +82,37 @@ def run(
         init = check_params("init", init, [curriculum.stages[0].task])
 
     kinds: dict[Hashable, tuple[int, list[Step]]] = {}
-    places = []
-    for step in prepare(curriculum.stages, solver, _WASTE):
+    places, eager = [], is_eager()
+    steps = prepare(curriculum.stages, solver, _EAGER if eager else _TRACED)
+    for step in steps:
         kind, members = kinds.setdefault(signature(step), (len(kinds), []))
         places.append((kind, len(members)))
         members.append(step)
-    return _scan([stack(members) for _, members in kinds.values()], np.array(places), init, key)
+    arguments = [stack(members) for _, members in kinds.values()], np.array(places), init, key
+    if eager and any(tried := [step.has_fallback for step in steps]):
+        result = _scan(*arguments, first_order=True)
+        if finished(*(np.asarray(field)[tried] for field in (result.converged, result.gap))):
+            return result
+    return _scan(*arguments, first_order=False)
 
 
-@jax.jit
-def _scan(kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array) -> Result:
+@functools.partial(program, static_argnames="first_order")
+def _scan(
+    kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array, first_order: bool
+) -> Result:
     """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
 
     def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Array | None]:
         step = kind.at(slot)
-        outcomes = step.train(step.draw(key, position), *carry, key, position)
-        return jax.tree.map(lambda stacked: stacked[0], outcomes)
+        stacked = step.train(step.draw(key, position), *carry, key, position, first_order)
+        trained, curvature = jax.tree.map(lambda leaf: leaf[0], stacked)
+        return outcome(trained, score(step.task, trained.params, carry[0])), curvature
 
     def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:
         (kind, slot), position = where
         branches = [functools.partial(train, each) for each in kinds]
-        outcome, curvature = lax.switch(kind, branches, slot, position, carry)
-        return (outcome.params, curvature), outcome
+        done, curvature = lax.switch(kind, branches, slot, position, carry)
+        return (done.params, curvature), done
 
     task = kinds[0].at(0).task
     anchor, curvature = first_anchor(task, init, key), None

@@ -5,26 +5,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit, hessian
 from cl_theory._convex.problem import Bowl
-from cl_theory._core import checks, parameters
+from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
-from cl_theory._core.padding import padded_sizes
 from cl_theory._core.parameters import Params
-from cl_theory._core.pytree import identity, pytree, signature, static
-from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size, validation_errors
-from cl_theory._curriculum.stage import Stage
+from cl_theory._core.pytree import pytree, static
+from cl_theory._curriculum.anchors import Curvature, Rescaled, validation_errors
 from cl_theory._solvers.base import Batch, Solver
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory.tasks import Dataset, Task
+from cl_theory.tasks import Task
 from cl_theory.tasks._base import has_plain_loss, is_linear, params_like
-from cl_theory.tasks._dataset import pad_rows
 
-_FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
 _SOLVER_STREAM, _INIT_STREAM = 2**31, 2**32 - 1  # Folded into a run's key, clear of any stage's position.
 
 
@@ -42,34 +38,74 @@ class Outcome(NamedTuple):
     anchor_scale: Array
 
 
+class Trained(NamedTuple):
+    """The part of an `Outcome` that needs no scoring."""
+
+    params: Params
+    gap: Array
+    converged: Array
+    stage_mu: Array
+    anchor_scale: Array
+
+
+@pytree
+class Part:
+    """n examples of a task, drawn as `capacity` of them. `position` is a replayed stage's own."""
+
+    task: Task
+    n: Any
+    capacity: int = static()
+    position: int | None = static(default=None)
+
+
 @pytree
 class Step:
-    """A stage with its solver settled and its number of examples as a leaf. A skipped one has no solver.
+    """A stage with its solver settled and its numbers of examples as leaves. A skipped one has no solver.
 
-    It draws `capacity` rows of its task, after those of any replayed stages, and trains on the first
-    `examples` of them all. In a sweep, `mu` may hold several values. A step that `remembers` passes on
-    the curvature of its objective, for a curvature anchor after it.
+    Its parts are those of any replayed stages and then its own, laid end to end in `capacity` rows. It trains
+    on the first `examples` of those. In a sweep, `mu` may hold several values. A step that `remembers`
+    passes on the curvature of its objective, for a curvature anchor after it.
     """
 
     task: Task
     capacity: int = static(default=0)
-    replay: tuple[Stage, ...] = ()
+    parts: tuple[Part, ...] = ()
     examples: Any = None
     mu: Any = None
     solver: Solver | None = None
     anchor: Rescaled | Curvature | None = None
     remembers: bool = static(default=False)
 
-    def draw(self, key: Array, position: ArrayLike) -> tuple[Array, Array] | None:
-        parts: list[Any] = [(stage.task, index, stage.n) for index, stage in enumerate(self.replay)]
-        parts.append((self.task, position, self.capacity))
-        samples = [task.sample(jax.random.fold_in(key, index), n) for task, index, n in parts if n]
-        if not samples:
-            return None
+    @property
+    def has_fallback(self) -> bool:
+        """Whether `first_order` leaves something out, which a fit that fails must then be given."""
+        plain = type(self.solver) is Exact and self.solver.radius is None and has_plain_loss(self.task)
+        # Choosing a scale by folds compiles the whole solver anyway.
+        return plain and not (isinstance(self.anchor, Rescaled) and self.task.loss != "squared")
+
+    def draw(self, key: Array, position: ArrayLike, normals: Sequence[Array | None] = ()) -> Any:
+        """`normals` may hold each part's standard normal draws, if they have been made already."""
+
+        def sample(part: Any, draws: Array | None) -> tuple[Array, Array]:
+            if draws is not None:
+                return part.task._examples(draws[: part.capacity])
+            return part.task.sample(
+                part_key(key, position if part.position is None else part.position), part.capacity
+            )
+
+        samples = list(map(sample, self.parts, normals or [None] * len(self.parts)))
+        if len(samples) < 2 and all(part.capacity == self.capacity for part in self.parts):
+            return samples[0] if samples else None
         xs, ys = zip(*samples, strict=True)
-        if self.replay and get_loss(self.task.loss).labels == "binary":
+        if len(ys) > 1 and get_loss(self.task.loss).labels == "binary":
             ys = tuple(y > 0 for y in ys)  # One table may write the negative class as 0, another as −1.
-        return jnp.concatenate(xs), jnp.concatenate(ys)
+        # Each row takes its place among the parts, past the padding of those before.
+        rows = places = jnp.arange(self.capacity)
+        end = 0
+        for part in self.parts[:-1]:
+            end += part.n
+            places += jnp.where(rows >= end, part.capacity - part.n, 0)
+        return tuple(jnp.concatenate(arrays).at[places].get(mode="clip") for arrays in (xs, ys))
 
     def batch(self, sample: Any, anchor: Params) -> Batch:
         (x, y), dtype = sample, parameters.float_type(anchor)
@@ -78,27 +114,34 @@ class Step:
         return Batch(x, y, (jnp.arange(len(x)) < self.examples).astype(dtype))
 
     def train(
-        self, sample: Any, previous: Params, curvature: Array | None, key: Array, position: ArrayLike
-    ) -> tuple[Outcome, Array | None]:
-        """The outcomes, and the curvature that each passes on, stacked over μ."""
+        self,
+        sample: Any,
+        previous: Params,
+        curvature: Array | None,
+        key: Array,
+        position: ArrayLike,
+        first_order: bool = False,
+    ) -> tuple[Trained, Array | None]:
+        """The fits, and the curvature that each passes on, stacked over μ."""
         dtype = parameters.float_type(previous)
         if self.solver is None:
-            mus, scales = jnp.full(1, jnp.inf, dtype), jnp.ones(1, dtype)
+            mus = jnp.full(jnp.size(0 if self.mu is None else self.mu), jnp.inf, dtype)
             unchanged = Fit(previous, jnp.zeros(()), parameters.is_finite(previous), jnp.int32(0))
-            fits, curvature = jax.tree.map(lambda leaf: leaf[None], (unchanged, curvature))
+            fits, curvature = jax.tree.map(
+                lambda leaf: lax.broadcast(leaf, mus.shape), (unchanged, curvature)
+            )
+            scales = jnp.ones_like(mus)
         else:
             batch = self.batch(sample, previous)
             kept = None
             mus, scales = self._choose(batch, previous)
             if isinstance(self.anchor, Curvature) and curvature is not None:
                 kept = scales[0] * curvature
-            fits = self._fit(batch, previous, kept, mus, scales, solver_key(key, position))
+            quick = first_order and self.has_fallback
+            fits = self._fit(batch, previous, kept, mus, scales, solver_key(key, position), quick)
             curvature = self._curvature_after(batch, fits.params, kept) if self.remembers else None
         params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, previous)
-        error, risk, excess = (score.astype(dtype) for score in self.each(self.task.evaluate, params))
-        moved = jax.vmap(parameters.distance, (0, None))(params, previous)
-        gap = fits.gap.astype(dtype)
-        return Outcome(params, error, risk, excess, gap, fits.converged, mus, moved, scales), curvature
+        return Trained(params, fits.gap.astype(dtype), fits.converged, mus, scales), curvature
 
     def _choose(self, batch: Batch, previous: Params) -> tuple[Array, Array]:
         """The values of μ to train with, and the anchor's scale for each."""
@@ -117,30 +160,71 @@ class Step:
         return mus, scales[jnp.argmin(errors, axis=0)]
 
     def _fit(
-        self, batch: Batch, previous: Params, kept: Array | None, mus: Array, scales: Array, key: Array
+        self,
+        batch: Batch,
+        previous: Params,
+        kept: Array | None,
+        mus: Array,
+        scales: Array,
+        key: Array,
+        first_order: bool,
     ) -> Fit:
         solver: Any = self.solver
         if kept is not None:
             bowl = Bowl(kept / jnp.sum(batch.weights), previous)
-            return solver._fit_path(self.task, batch, scales[0] * previous, mus, bowl)
+            return solver._fit_path(self.task, batch, scales[0] * previous, mus, bowl, first_order)
+
+        def path(anchor: Params, mus: Array) -> Fit:
+            if first_order:
+                return solver._fit_path(self.task, batch, anchor, mus, None, first_order)
+            return solver.fit_path(self.task, batch, anchor, mus, key)
+
         if self.anchor is None and hasattr(solver, "fit_path"):
-            return solver.fit_path(self.task, batch, previous, mus, key)
+            return path(previous, mus)
 
         def fit(pair: tuple[Array, Array]) -> Fit:
             anchor = previous if self.anchor is None else parameters.scaled(previous, pair[1])
+            if first_order:
+                return jax.tree.map(lambda stacked: stacked[0], path(anchor, pair[0][None]))
             return solver.fit(self.task, batch, anchor, pair[0], key)
 
-        return self.each(fit, (mus, scales))
+        return each(self.task, fit, (mus, scales))
 
     def _curvature_after(self, batch: Batch, params: Array, kept: Array | None) -> Array:
         loss = get_loss(self.task.loss)
         own = jax.vmap(lambda w: hessian.dense(loss, batch.x, loss.encode(batch.y, w), batch.weights, w))
         return own(params) if kept is None else own(params) + kept
 
-    def each(self, function: Callable[[Any], Any], stacked: Any) -> Any:
-        """Map over μ or seeds. On a CPU a loop over networks is faster than a batch of them."""
-        looped = not parameters.is_array(params_like(self.task)) and jax.default_backend() == "cpu"
-        return jax.lax.map(function, stacked) if looped else jax.vmap(function)(stacked)
+
+def score(task: Task, params: Params, previous: Params) -> tuple[Array, ...]:
+    """The error, the risk, the excess risk, and the distance moved."""
+    dtype = parameters.float_type(previous)
+    return *(value.astype(dtype) for value in task.evaluate(params)), parameters.distance(params, previous)
+
+
+def outcome(trained: Trained, scores: Sequence[Any]) -> Outcome:
+    error, risk, excess_risk, distance = scores
+    return Outcome(
+        **trained._asdict(), error=error, risk=risk, excess_risk=excess_risk, anchor_distance=distance
+    )
+
+
+def is_looped(task: Task) -> bool:
+    """On a CPU a loop over networks is faster than a batch of them."""
+    return not parameters.is_array(params_like(task)) and jax.default_backend() == "cpu"
+
+
+def each(task: Task, function: Callable[[Any], Any], stacked: Any) -> Any:
+    """Map over μ or seeds."""
+    if len(jax.tree.leaves(stacked)[0]) == 1:
+        # Tracing a loop or a batch of one would only take longer.
+        only = function(jax.tree.map(lambda leaf: leaf[0], stacked))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
+    return lax.map(function, stacked) if is_looped(task) else jax.vmap(function)(stacked)
+
+
+def part_key(key: Array, position: ArrayLike) -> Array:
+    return jax.random.fold_in(key, position)
 
 
 def solver_key(key: Array, position: ArrayLike) -> Array:
@@ -149,63 +233,3 @@ def solver_key(key: Array, position: ArrayLike) -> Array:
 
 def first_anchor(task: Task, init: Params | None, key: Array) -> Params:
     return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM))) if init is None else init
-
-
-def prepare(stages: Sequence[Stage], solver: Solver | None, waste: float) -> list[Step]:
-    """Check stages against their solvers, and pad them so that few differ in signature.
-
-    Padding multiplies the rows of a group of stages by at most about `waste`.
-    """
-    solver = Exact() if solver is None else solver
-    checks.member("solver", solver, Solver, "cl.Exact()")
-    tasks = _pad_tables([stage.task for stage in stages], waste)
-    solvers = [solver if stage.solver is None else stage.solver for stage in stages]
-    # A network that is shown all rows at once would count the padding in its batch statistics.
-    kinds = [
-        (signature(task), 0 if is_linear(task) or getattr(chosen, "batch_size", None) else stage.n)
-        for stage, task, chosen in zip(stages, tasks, solvers, strict=True)
-    ]
-    capacities = padded_sizes([stage.n for stage in stages], kinds, waste, _FREE_ROWS)
-
-    curved = {(s.task.loss, curvature_size(s.task)) for s in stages if isinstance(s.anchor, Curvature)}
-
-    prepared: list[Step] = []
-    for stage, task, chosen, capacity in zip(stages, tasks, solvers, capacities, strict=True):
-        if stage.examples == 0:
-            prepared.append(Step(task))
-            continue
-        check: Callable[[Stage], None] = getattr(chosen, "check", lambda stage: None)
-        check(stage)
-        _check_anchor(stage, chosen)
-        remembers = bool(curved) and (task.loss, curvature_size(task)) in curved
-        prepared.append(
-            Step(task, capacity, stage.replay, stage.examples, stage.mu, chosen, stage.anchor, remembers)
-        )
-    return prepared
-
-
-def _check_anchor(stage: Stage, solver: Solver) -> None:
-    if isinstance(solver, Exact) and solver.radius is None and has_plain_loss(stage.task):
-        return
-    if isinstance(stage.anchor, Curvature):
-        raise ValueError(
-            "The curvature anchor needs cl.Exact with no radius. With an optax optimiser of your own, use "
-            "cl.optim.add_curvature_penalty."
-        )
-    if isinstance(stage.anchor, Rescaled) and jnp.size(stage.anchor.scales) > 1:
-        raise ValueError(
-            "Choosing the anchor's scale needs a plain loss and cl.Exact with no radius. Give one scale, as "
-            "in cl.Rescaled(0.5), and sweep it."
-        )
-
-
-def _pad_tables(tasks: list[Task], waste: float) -> list[Task]:
-    tables = list({identity(task): task for task in tasks if isinstance(task, Dataset)}.values())
-    kinds = [(table.loss, table.classes, table.x.shape[1:], table.y.shape[1:]) for table in tables]
-    rows = padded_sizes([len(table.x) for table in tables], kinds, waste, _FREE_ROWS)
-    test_rows = padded_sizes([len(table.x_test) for table in tables], kinds, waste, _FREE_ROWS)
-    padded = {
-        identity(table): pad_rows(table, *sizes)
-        for table, *sizes in zip(tables, rows, test_rows, strict=True)
-    }
-    return [padded.get(identity(task), task) for task in tasks]

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cl_theory._core.programs import program
+
 Devices = tuple[Any, ...]
 _RUNS = "runs"
 _ASSUMED_MEMORY = 8 << 30
@@ -43,10 +45,10 @@ def sharded(function: Callable[..., Any], devices: Devices) -> Callable[[Any, An
     waits for or talks to another.
     """
     if len(devices) == 1:
-        return jax.jit(function)
+        return program(function)
     specs, mesh = (PartitionSpec(), PartitionSpec(_RUNS)), _mesh(devices)
     each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return jax.jit(each, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+    return program(each, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
 
 
 def replicator(devices: Devices) -> Callable[[Any], Any]:

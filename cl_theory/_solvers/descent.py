@@ -111,3 +111,17 @@ class Descent:
             raise ValueError(
                 "Descent has no gap for a network or a robust loss, so it cannot meet tol. Leave it out."
             )
+
+
+@pytree
+class _AnyLength(Descent):
+    steps: Any  # type: ignore[misc]  # No longer static.
+
+
+def any_length(solver: Any) -> Any:
+    """A `Descent` whose program serves any number of steps, but has no reverse derivative. Others stay."""
+    if type(solver) is not Descent:
+        return solver
+    twin = object.__new__(_AnyLength)
+    assign(twin, **vars(solver))
+    return twin

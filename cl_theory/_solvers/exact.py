@@ -50,14 +50,22 @@ class Exact:
         return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))
 
     def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
-        return self._fit_path(task, batch, anchor, mus, None)
+        return self._fit_path(task, batch, anchor, mus)
 
-    def _fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, bowl: Bowl | None) -> Fit:
+    def _fit_path(
+        self,
+        task: Task,
+        batch: Batch,
+        anchor: Array,
+        mus: Array,
+        bowl: Bowl | None = None,
+        first_order: bool = False,
+    ) -> Fit:
         radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
         if isinstance(task, Adversarial):
             budget = jnp.asarray(task.budget, anchor.dtype)
             return fit_robust(get_loss(task.loss), task.norm, *batch, anchor, mus, budget, tol)
-        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol, bowl)
+        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol, bowl, first_order=first_order)
 
     def _check_robust(self, task: Adversarial) -> None:
         if not task.exact:

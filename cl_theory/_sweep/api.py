@@ -12,6 +12,7 @@ import numpy as np
 from cl_theory._core import checks
 from cl_theory._core.checks import read_seeds
 from cl_theory._core.parameters import Params
+from cl_theory._curriculum.prepare import Sharing
 from cl_theory._curriculum.stage import Curriculum
 from cl_theory._runtime import hosts
 from cl_theory._solvers.base import Solver
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_RESULT_BYTES = 16 << 30
 # A sweep repeats each program many times, so it accepts less padding than a single run does.
-_WASTE = 1.5
+SHARING = Sharing(1.5, 1 / 8)
 
 
 class ConvergenceWarning(UserWarning):
@@ -83,7 +84,7 @@ def sweep(
             checks.whole("chunk_size", chunk_size, 1)
         if not isinstance(store, str | os.PathLike | None):
             raise ValueError(f"store is {store!r}. Pass the path of a folder.")
-        return read_seeds(seeds), make_experiment(build, grid, solver, init, keep_params, _WASTE)
+        return read_seeds(seeds), make_experiment(build, grid, solver, init, keep_params, SHARING)
 
     chosen, experiment = hosts.together(prepare)
     digests = experiment.digests() if store is not None or jax.process_count() > 1 else {}

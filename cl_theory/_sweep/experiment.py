@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from cl_theory._curriculum.prepare import Sharing
 from cl_theory._curriculum.stage import Curriculum
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.exact import Exact
@@ -48,11 +49,11 @@ class Experiment(NamedTuple):
 
 
 def make_experiment(
-    build: Any, grid: Any, solver: Solver | None, init: Any, keep_params: bool, waste: float
+    build: Any, grid: Any, solver: Solver | None, init: Any, keep_params: bool, sharing: Sharing
 ) -> Experiment:
     axes, solver = read_axes(grid), Exact() if solver is None else solver
     curricula = build_points(build, axes)
-    plan = make_plan(curricula, solver, waste, init)
+    plan = make_plan(curricula, solver, sharing, init)
     labels = {name: axis.labels for name, axis in axes.items()}
     return Experiment(curricula, solver, plan, make_layout(labels, plan.roots, len(plan.levels), keep_params))
 

@@ -1,28 +1,30 @@
 """Find the work that grid points share.
 
 Points that agree on their first stages train those once. Points that then differ only in μ form one
-path. Tasks that differ only in numbers are sampled together, so their random draws are made once.
+path, and points that share a stage's task and n share its examples.
 """
 
 import dataclasses
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from cl_theory._core.padding import padded_sizes
-from cl_theory._core.pytree import Stack, identity, signature, stack
+from cl_theory._core import parameters
+from cl_theory._core.pytree import identity, signature
+from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.stage import Curriculum, Stage
-from cl_theory._curriculum.step import Step, prepare
+from cl_theory._curriculum.step import Step, is_looped
 from cl_theory._solvers.base import Solver
+from cl_theory._solvers.exact import Exact
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import input_size
+from cl_theory.tasks._base import params_like
 from cl_theory.tasks._shapes import check_params
 
-_TASKS_A_DRAW = 16
+# A program takes a fixed number of values of μ, so that one more value does not compile anew.
+_ALONG_A_PATH, _SIDE_BY_SIDE = 8, 4
+_MOST_FOR_A_PATH = 1 << 14  # Parameters.
 
 
 @dataclasses.dataclass
@@ -35,12 +37,17 @@ class Job:
     points: np.ndarray
     columns: np.ndarray  # For each of the points, the index of its μ.
 
+    @property
+    def count(self) -> int:
+        """The values of μ that are not padding."""
+        return int(self.columns.max()) + 1
+
 
 class Draw(NamedTuple):
-    """Tasks to sample together, and the jobs that use each one's sample."""
+    """Examples to draw, and the jobs that train on them."""
 
-    sources: Stack[Step]
-    jobs: list[list[Job]]
+    source: Step
+    jobs: list[Job]
 
 
 class Plan(NamedTuple):
@@ -52,7 +59,7 @@ class Plan(NamedTuple):
     lengths: np.ndarray
 
     def jobs(self) -> list[Job]:
-        return [job for level in self.levels for draw in level for jobs in draw.jobs for job in jobs]
+        return [job for level in self.levels for draw in level for job in draw.jobs]
 
     def failures(self, converged: np.ndarray) -> np.ndarray:
         """For each seed, the stages that failed. The repeats after a short curriculum's end do not count."""
@@ -60,7 +67,9 @@ class Plan(NamedTuple):
         return np.sum(real & ~converged, axis=(0, 2))
 
 
-def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: float, init: Any = None) -> Plan:
+def make_plan(
+    curricula: Sequence[Curriculum], solver: Solver | None, sharing: Sharing, init: Any = None
+) -> Plan:
     depth = max(map(len, curricula))
     stages: list[Stage] = []
     for curriculum in curricula:
@@ -69,7 +78,7 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: flo
             *curriculum,
             *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum))),
         ]
-    steps = prepare(stages, solver, waste)
+    steps = prepare(stages, solver, sharing)
 
     roots = {identity(step.task): step.task for step in steps[::depth]}
     numbers = {key: number for number, key in enumerate(roots)}
@@ -81,19 +90,14 @@ def make_plan(curricula: Sequence[Curriculum], solver: Solver | None, waste: flo
     for task in roots.values():
         init = None if init is None else check_params("init", init, [task])
     plan = Plan(list(roots.values()), levels, init, np.array(list(map(len, curricula))))
-    _share_path_lengths(plan.jobs())
+    # A skipped stage takes the shape of a trained one, so that one program scores them both.
+    widths = {
+        signature(j.step.task): np.size(j.step.mu) for j in plan.jobs() if isinstance(j.step.mu, np.ndarray)
+    }
+    for job in plan.jobs():
+        if job.step.solver is None:
+            job.step = Step(job.step.task, mu=np.full(widths.get(signature(job.step.task), 1), np.inf))
     return plan
-
-
-def _share_path_lengths(jobs: list[Job]) -> None:
-    """Lengthen short paths with μ = ∞, which takes no iteration, so that they share a program."""
-    paths = [
-        job for job in jobs if isinstance(job.step.mu, np.ndarray) and hasattr(job.step.solver, "fit_path")
-    ]
-    kinds = [signature(dataclasses.replace(job.step, mu=None)) for job in paths]
-    for job, length in zip(paths, padded_sizes([len(job.step.mu) for job in paths], kinds, 2.0), strict=True):
-        spare = np.full(length - len(job.step.mu), np.inf)
-        job.step = dataclasses.replace(job.step, mu=np.concatenate([job.step.mu, spare]))
 
 
 def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw], np.ndarray]:
@@ -102,35 +106,33 @@ def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw],
         rest = dataclasses.replace(step, mu=None) if isinstance(step.mu, float) else step
         paths[anchors[point], identity(rest)].append(point)
 
-    sources: dict[Hashable, tuple[Step, list[Job]]] = {}
+    draws: dict[Hashable, Draw] = {}
     next_anchors, count = np.empty_like(anchors), 0
-    for points in paths.values():
-        step = steps[points[0]]
-        mu, columns = step.mu, np.zeros(len(points), int)
-        if isinstance(mu, float):
-            mu, columns = np.unique([steps[point].mu for point in points], return_inverse=True)
-        rows = step.capacity + sum(stage.n for stage in step.replay)
-        trained = dataclasses.replace(step, capacity=rows, replay=(), mu=mu)
-        job = Job(trained, anchors[points[0]], count, np.array(points), columns)
-        source = Step(step.task, step.capacity, step.replay)
-        sources.setdefault(identity(source), (source, []))[1].append(job)
-        next_anchors[points] = count + columns
-        count += columns.max() + 1
-
-    families: dict[Hashable, list[tuple[Step, list[Job]]]] = defaultdict(list)
-    for source, jobs in sources.values():
-        # A table is not worth copying to share a draw, and a stack of covariances meets the trap in _linalg.
-        tables = tuple(id(leaf) for leaf in jax.tree.leaves(source) if np.ndim(leaf) > 1)
-        families[signature(source), tables].append((source, jobs))
-    return [draw for family in families.values() for draw in _draws(family)], next_anchors
+    for members in paths.values():
+        step = steps[members[0]]
+        source = Step(step.task, step.capacity, step.parts)
+        draw = draws.setdefault(identity(source), Draw(source, []))
+        for mu, chosen, columns in _pieces(step, [steps[point].mu for point in members]):
+            points = np.array(members)[chosen]
+            draw.jobs.append(
+                Job(dataclasses.replace(step, parts=(), mu=mu), anchors[points[0]], count, points, columns)
+            )
+            next_anchors[points] = count + columns
+            count += draw.jobs[-1].count
+    return list(draws.values()), next_anchors
 
 
-def _draws(family: list[tuple[Step, list[Job]]]) -> list[Draw]:
-    """Cut a family into draws of one size, repeating a source if need be, so that they compile once."""
-    source = family[0][0]
-    entries = max(source.capacity, 1) * input_size(source.task)
-    most = min(_TASKS_A_DRAW, max(2**26 // entries, 1))
-    size = math.ceil(len(family) / math.ceil(len(family) / most))
-    spare: list[Any] = [(source, [])] * (-len(family) % size)
-    parts = [(family + spare)[start : start + size] for start in range(0, len(family), size)]
-    return [Draw(stack([source for source, _ in part]), [jobs for _, jobs in part]) for part in parts]
+def _pieces(step: Step, mus: list[Any]) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """Cut a path into pieces of one length: each one's values, its points, and their places in it."""
+    if not isinstance(step.mu, float):
+        yield step.mu, np.arange(len(mus)), np.zeros(len(mus), int)
+        return
+    values, places = np.unique(mus, return_inverse=True)
+    width = 1 if len(values) == 1 or is_looped(step.task) else _SIDE_BY_SIDE
+    # Along the certified solver's path, a spare place costs only memory.
+    if step.has_fallback and step.anchor is None and not step.remembers:
+        width = _ALONG_A_PATH if parameters.count(params_like(step.task)) <= _MOST_FOR_A_PATH else width
+    for first in range(0, len(values), width):
+        piece, chosen = values[first : first + width], np.flatnonzero(places // width == first // width)
+        spare = np.inf if type(step.solver) is Exact else piece[-1]
+        yield np.append(piece, [spare] * (width - len(piece))), chosen, places[chosen] - first

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import assign
+from cl_theory._curriculum.prepare import Sharing
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import compute, labelled
@@ -29,7 +30,7 @@ def pilot_sweep(
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = _FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
-    experiment = make_experiment(build, grid, solver, None, keep_params, waste=8.0)
+    experiment = make_experiment(build, grid, solver, None, keep_params, Sharing(8.0, 1.0))
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 

@@ -151,6 +151,27 @@ class Constants:
         )
 
 
+class FromNormals:
+    """A task that makes each example from a row of standard normal draws. A sweep's tasks share those."""
+
+    @property
+    def _normals(self) -> int:
+        """The draws in a row."""
+        raise NotImplementedError
+
+    def _examples(self, draws: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        return self._examples(normal_rows(key, n, self._normals))
+
+
+def is_built_in(part: Any) -> bool:
+    """Whether a task or a solver is wholly this package's code, and so is known to respect padding."""
+    own = type(part).__module__.startswith("cl_theory.")
+    return own and (not isinstance(part, Wrapper) or is_built_in(part.task))
+
+
 def normal_rows(key: Array, n: int, width: int) -> Array:
     """Standard normal draws. Each row has its own key, so that it does not depend on n."""
     return jax.vmap(lambda row: jax.random.normal(jax.random.fold_in(key, row), (width,)))(jnp.arange(n))

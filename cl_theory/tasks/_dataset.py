@@ -14,6 +14,7 @@ from cl_theory._convex.problem import Problem, make_problem
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, get_loss, output_shape
 from cl_theory._core.numerics import matmul
+from cl_theory._core.padding import padded
 from cl_theory._core.pytree import as_array, assign, pytree, static
 from cl_theory.tasks._base import Constants, Score
 from cl_theory.tasks._scoring import HeldOut, score_predictions
@@ -136,14 +137,13 @@ def pad_rows(task: Dataset, rows: int, test_rows: int) -> Dataset:
     def pad(array: Array, length: int) -> Array:
         if length == len(array):
             return array
-        widths = [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1)
-        # jnp.pad would compile once for every length.
-        return jnp.pad(array, widths) if checks.is_traced(array) else as_array(np.pad(array, widths))
+        longer = padded(array, (length,), array.dtype)
+        return jax.device_put(longer) if isinstance(longer, np.ndarray) else longer
 
-    padded = copy.copy(task)
-    assign(padded, x=pad(task.x, rows), y=pad(task.y, rows))
-    assign(padded, x_test=pad(task.x_test, test_rows), y_test=pad(task.y_test, test_rows))
-    return padded
+    task = copy.copy(task)
+    assign(task, x=pad(task.x, rows), y=pad(task.y, rows))
+    assign(task, x_test=pad(task.x_test, test_rows), y_test=pad(task.y_test, test_rows))
+    return task
 
 
 def split_rows(rows: int, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

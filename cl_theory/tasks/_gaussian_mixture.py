@@ -10,14 +10,14 @@ from cl_theory._core import checks
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import norm
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
-from cl_theory.tasks._base import MAX_DIM, Constants, Score, normal_rows
+from cl_theory.tasks._base import MAX_DIM, Constants, FromNormals, Score
 from cl_theory.tasks._normal_risk import NORMAL_RISKS, normal_cdf
 
 _TINY = 1e-9  # Keeps ratios finite when there is no noise or the parameters are zero.
 
 
 @pytree
-class GaussianMixture(Constants):
+class GaussianMixture(Constants, FromNormals):
     """y is uniform on ±1, and x = y·margin·u + noise·g for a unit vector u and standard normal g.
 
     Errors and risks are exact, so no test set is drawn.
@@ -82,8 +82,11 @@ class GaussianMixture(Constants):
     def init(self, key: Array) -> Array:
         return jnp.zeros(self.dim)
 
-    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
-        draws = normal_rows(key, n, self.dim + 1)
+    @property
+    def _normals(self) -> int:
+        return self.dim + 1
+
+    def _examples(self, draws: Array) -> tuple[Array, Array]:
         y = jnp.where(draws[:, -1] > 0, 1, -1).astype(draws.dtype)
         return y[:, None] * (self.margin * self.direction) + self.noise * draws[:, :-1], y
 

@@ -9,11 +9,11 @@ from jax import Array, lax
 from cl_theory._core import checks
 from cl_theory._core.numerics import matmul
 from cl_theory._core.pytree import as_array, as_leaf, assign, pytree
-from cl_theory.tasks._base import Constants, Score, normal_rows
+from cl_theory.tasks._base import Constants, FromNormals, Score
 
 
 @pytree
-class LinearRegression(Constants):
+class LinearRegression(Constants, FromNormals):
     """x ~ N(0, covariance) and y = ⟨optimum, x⟩ + noise·g, with the half squared loss and exact risks.
 
     Attributes:
@@ -52,8 +52,11 @@ class LinearRegression(Constants):
     def init(self, key: Array) -> Array:
         return jnp.zeros_like(self.optimum)
 
-    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
-        draws = normal_rows(key, n, self.optimum.size + 1)
+    @property
+    def _normals(self) -> int:
+        return int(self.optimum.size + 1)
+
+    def _examples(self, draws: Array) -> tuple[Array, Array]:
         if self.covariance.ndim == 2:
             x = matmul(draws[:, :-1], _root(self.covariance).T)
         else:

@@ -9,12 +9,12 @@ from jax import Array
 from cl_theory._core import checks
 from cl_theory._core.numerics import matmul, norm
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
-from cl_theory.tasks._base import Constants, Score, normal_rows
+from cl_theory.tasks._base import Constants, FromNormals, Score
 from cl_theory.tasks._linear_regression import check_optimum
 
 
 @pytree
-class SphereRegression(Constants):
+class SphereRegression(Constants, FromNormals):
     """x is uniform on the sphere of radius `scale`, and y = ⟨optimum, x⟩ + noise·g. Risks are exact.
 
     The absolute loss is Lipschitz, with ρ = scale, and the squared loss is smooth, with H = scale².
@@ -54,8 +54,11 @@ class SphereRegression(Constants):
     def init(self, key: Array) -> Array:
         return jnp.zeros_like(self.optimum)
 
-    def sample(self, key: Array, n: int) -> tuple[Array, Array]:
-        draws = normal_rows(key, n, self.optimum.size + 1)
+    @property
+    def _normals(self) -> int:
+        return int(self.optimum.size + 1)
+
+    def _examples(self, draws: Array) -> tuple[Array, Array]:
         x = self.scale * draws[:, :-1] / jnp.linalg.norm(draws[:, :-1], axis=1, keepdims=True)
         return x, matmul(x, self.optimum) + self.noise * draws[:, -1]
 

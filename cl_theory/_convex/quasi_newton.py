@@ -1,0 +1,194 @@
+"""Smooth losses: memoryless BFGS, which with exact line searches is the method of conjugate gradients.
+
+The predictions Xw travel with w, so an iteration reads X twice and a new μ costs nothing to start.
+A problem that these iterations do not finish goes on in rounds, each preconditioned by the Hessian.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cl_theory._convex import certificate, hessian
+from cl_theory._convex.extrapolation import History
+from cl_theory._convex.line_search import Line, line_search
+from cl_theory._convex.problem import DEFAULT_TOL, Fit, Method, Problem, Solution
+from cl_theory._convex.rows_last import RowsLast
+from cl_theory._core.losses import SmoothLoss
+from cl_theory._core.numerics import any_lane, count_of, select, totals
+
+_MAX_ROUNDS = 100
+
+
+class _Point(NamedTuple):
+    """Parameters with all that is known of them whatever μ is."""
+
+    w: Array
+    p: Array
+    slopes: Array
+    loss_gradient: Array
+    bowl_gradient: Any  # None without a bowl.
+    p_error: Array  # The mean square by which rounding has moved p away from Xw.
+
+    @property
+    def gradient(self) -> Array:
+        """Of all but the anchor's penalty."""
+        return self.loss_gradient if self.bowl_gradient is None else self.loss_gradient + self.bowl_gradient
+
+
+class _Iterate(NamedTuple):
+    point: _Point
+    scaled_gradient: Array  # Preconditioned.
+    direction: Array
+    gap: Array
+    active: Array
+    steps: Array
+    passes: Array
+
+
+def _point_at(rows: RowsLast, w: Array) -> _Point:
+    p, bowl = rows.predict(w), rows.problem.bowl
+    slopes, error = rows.slopes(p), certificate.predict_error(rows.problem, w.T)
+    return _Point(w, p, slopes, rows.gradient(slopes), bowl and bowl.times(w.T - bowl.centre).T, error)
+
+
+def _gradient(rows: RowsLast, point: _Point, mu: Array) -> Array:
+    return point.gradient + mu * (point.w - rows.anchor)
+
+
+def _move(rows: RowsLast, state: _Iterate, mu: Array) -> tuple[_Point, Array, Array]:
+    """The least point along the direction, the step to it, and the mean square of its slopes."""
+    point, direction, bowl = state.point, jnp.where(state.active, state.direction, 0), rows.problem.bowl
+    penalty_gradient, penalty_change = mu * (point.w - rows.anchor), mu * direction
+    if bowl is not None:
+        bowl_change = bowl.times(direction.T).T
+        penalty_gradient, penalty_change = (
+            penalty_gradient + point.bowl_gradient,
+            penalty_change + bowl_change,
+        )
+    terms = penalty_gradient, penalty_change, _gradient(rows, point, mu)
+    line = Line(point.p, rows.predict(direction), *totals(*(term * direction for term in terms)))
+    # A direction that rounding has turned uphill gets a step of zero, so the next one starts afresh.
+    moves = line.descent < 0
+    t, p, slopes, slope_square = line_search(rows, line, point.slopes, moves)
+
+    step = t * direction
+    w, bowl_gradient = point.w + step, bowl and point.bowl_gradient + t * bowl_change
+    p_error = point.p_error + certificate.predict_error(rows.problem, (jnp.abs(w) + jnp.abs(step)).T)
+    p_error = jnp.where(moves, p_error, point.p_error)
+    return _Point(w, p, slopes, rows.gradient(slopes), bowl_gradient, p_error), step, slope_square
+
+
+def _descend(
+    rows: RowsLast,
+    start: _Iterate,
+    mu: Array,
+    tol: Array,
+    max_steps: Array | int,
+    precondition: Callable[[Array], Array],
+) -> _Iterate:
+    def iterate(state: _Iterate) -> _Iterate:
+        point, s, slope_square = _move(rows, state, mu)
+        gradient = _gradient(rows, point, mu)
+        scaled = precondition(gradient)
+        y, scaled_y = gradient - _gradient(rows, state.point, mu), scaled - state.scaled_gradient
+        square, sg, sy, yg, yy = totals(gradient**2, s * gradient, s * y, y * scaled, y * scaled_y)
+
+        # Shanno's (1978) direction, or the gradient's where the step showed no curvature.
+        along_s = yg / sy - 2 * (sg / sy) * (yy / sy)
+        turn = jnp.where((sy > 0) & jnp.isfinite(along_s), sg / sy * scaled_y + along_s * s, 0)
+
+        error = certificate.pull_error(rows.problem, slope_square)
+        gap = certificate.gap_of(certificate.smooth_slack(rows.problem, point.p_error), square, error, mu)
+        active = state.active & (gap > tol) & (jnp.sqrt(square) > error / 4)
+        gap, steps = jnp.where(state.active, gap, state.gap), state.steps + state.active
+        return _Iterate(point, scaled, turn - scaled, gap, active, steps, state.passes + 1)
+
+    return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
+
+
+def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) -> Method:
+    """`first_order` leaves out the preconditioned rounds, which take as long to compile as all the rest."""
+    rows, rank = RowsLast(problem), min(problem.x.shape)
+    # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
+    plain_steps = 40 + rank // 2
+    round_steps = (20 if problem.loss.labels == "classes" else 6) + rank // 16
+    hessian_diagonal = _hessian_diagonal(problem)
+    tol = problem.tolerance(0.0)
+    # Parameters are only as good as the root of the gap. In float64 a tight tolerance asks for them,
+    # as in a check of gradients, so go on for as many digits again while that is cheap.
+    aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
+
+    def converged(state: _Iterate, mu: Array, wanted: Array) -> Array:
+        def allowed() -> Array:
+            loss = jnp.sum(problem.weights * rows.loss.terms(state.point.p, rows.y))
+            return problem.tolerance(loss + problem.penalty(state.point.w.T, mu))
+
+        if problem.tol is not None:
+            return state.gap <= tol
+        short = any_lane(wanted & (state.gap > tol))
+        return state.gap <= lax.cond(short, allowed, lambda: jnp.asarray(tol, state.gap.dtype))
+
+    def drifted(point: _Point) -> Array:
+        """Whether computing p anew would shrink the gap by enough to matter."""
+        matters = certificate.smooth_slack(problem, point.p_error) > tol / 4
+        return matters & (point.p_error > 64 * certificate.predict_error(problem, point.w.T))
+
+    def in_rounds(first: _Iterate, mu: Array, diagonal: Array) -> tuple[_Iterate, Array]:
+        """The first round is the plain one. One loop serves them all, so it is compiled once."""
+
+        def restart(state: _Iterate) -> tuple[_Iterate, hessian.Preconditioner]:
+            # New predictions bring new rounding, which would undo the last digits of progress.
+            point = select(state.active & drifted(state.point), _point_at(rows, state.point.w), state.point)
+            inverse = hessian.preconditioner(problem, point.w.T, point.slopes.T, mu, state.active)
+            scaled = inverse.apply(_gradient(rows, point, mu).T).T
+            return state._replace(point=point, scaled_gradient=scaled, direction=-scaled), inverse
+
+        def next_round(carry: tuple[_Iterate, Array, Array]) -> tuple[_Iterate, Array, Array]:
+            state, done, rounds = carry
+            plain, wanted = rounds == 0, state.active
+            state, inverse = lax.cond(plain, lambda state: (state, unused), restart, state)
+
+            def precondition(gradient: Array) -> Array:
+                return lax.cond(plain, lambda: gradient / diagonal, lambda: inverse.apply(gradient.T).T)
+
+            limit = jnp.where(plain, plain_steps, round_steps)
+            state = _descend(rows, state._replace(passes=jnp.int32(0)), mu, aim, limit, precondition)
+            done |= wanted & converged(state, mu, wanted)
+            active = wanted & ~done & (plain | state.active | drifted(state.point))
+            return state._replace(active=active), done, rounds + 1
+
+        point = first.point
+        like = hessian.preconditioner.eval_shape(problem, point.w.T, point.slopes.T, mu, first.active)
+        unused = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
+        start = first, first.active & False, jnp.int32(0)
+        return lax.while_loop(lambda s: any_lane(s[0].active) & (s[2] < _MAX_ROUNDS), next_round, start)[:2]
+
+    def solve(state: tuple[_Point, History | None], mu: Array, wanted: Array) -> tuple[tuple, Solution]:
+        (point, history), diagonal, none = state, hessian_diagonal + mu, jnp.int32(0)
+        gradient = _gradient(rows, point, mu)
+        direction = -gradient / diagonal if history is None else history.direction(gradient, mu, diagonal)
+        first = _Iterate(
+            point, gradient / diagonal, direction, jnp.full_like(mu, jnp.inf), wanted, none, none
+        )
+        if first_order:
+            end = _descend(rows, first, mu, aim, plain_steps, lambda gradient: gradient / diagonal)
+            done = converged(end, mu, wanted)
+        else:
+            end, done = in_rounds(first, mu, diagonal)
+        history = history and history.after(end.point.w - point.w, end.point.gradient - point.gradient)
+        return (end.point, history), Solution(Fit(end.point.w.T, end.gap, done, end.steps), mu)
+
+    # Without the barrier, XLA would work out the slopes at a constant start while compiling, which is slow.
+    point = _point_at(rows, lax.optimization_barrier(start.T))
+    return Method((point, History.empty(start) if path else None), solve)
+
+
+def _hessian_diagonal(problem: Problem) -> Array:
+    """For Jacobi's preconditioner. With few rows it is even: scaling would spoil a Hessian of low rank."""
+    loss, columns = cast(SmoothLoss, problem.loss), jnp.maximum(count_of(problem.column_size > 0), 1)
+    curvature = 1 / problem.anchor.shape[-1] if loss.labels == "classes" else loss.smoothness
+    tall = count_of(problem.weights > 0) >= 4 * columns
+    return curvature * jnp.where(tall, problem.column_size**2, problem.row_square / columns)
