@@ -8,9 +8,9 @@ import numpy as np
 from scipy import special
 
 from cl_theory._compare.batching import train_all
-from cl_theory._compare.draws import Alone, Draw, padded_width
+from cl_theory._compare.draws import LEAST_WIDTH, Alone, Draw, padded_width
 from cl_theory._compare.features import Scaling, float_type
-from cl_theory._compare.kernels import LEAST_MU, Curved, Plain, Rows, Tuned
+from cl_theory._compare.kernels import LEAST_MU, RIDGES, Curved, Past, Plain, Rows, Tuned
 from cl_theory._compare.labels import Labels
 from cl_theory._convex import hessian
 from cl_theory._core.losses import SmoothLoss, get_loss
@@ -30,7 +30,6 @@ ARMS = {
     "all_on_target": "as many rows as the curriculum uses, all from the target",
 }
 DECAYS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.85, 1.0)
-RIDGES = (0.03, 0.3, 3.0, 30.0, 300.0)
 MAX_CURVATURE_SIZE = 1024
 _MUS = 11
 
@@ -50,8 +49,13 @@ class Trained(NamedTuple):
 def curvature_size(labels: Labels, width: int) -> int | None:
     """The side of the matrix that the curvature arm keeps, or None if there is no such arm."""
     loss = get_loss(labels.loss)
-    size = hessian.size(loss, (padded_width(width), labels.outputs))
-    return size if isinstance(loss, SmoothLoss) and size <= MAX_CURVATURE_SIZE else None
+    possible = isinstance(loss, SmoothLoss) and hessian.size(loss, (max(width, LEAST_WIDTH), labels.outputs)) <= MAX_CURVATURE_SIZE
+    return hessian.size(loss, (padded_width(width), labels.outputs)) if possible else None
+
+
+def keeps_rows(labels: Labels, side: int, rows: int) -> bool:
+    """Whether a study's curvature arm is quicker with the earlier rows than with their Hessian."""
+    return labels.loss != "squared" and rows <= 4 * side
 
 
 def mu_grid(rows: Rows) -> np.ndarray:
@@ -68,7 +72,7 @@ class Trainer:
     """
 
     def __init__(self, draws: Sequence[Draw], start: Tuned | None = None, alone: bool = False) -> None:
-        self.draws, self.start, labels = draws, start, draws[0].labels
+        self.draws, self.start, self.alone, labels = draws, start, alone, draws[0].labels
         self.train = functools.partial(train_all, get_loss(labels.loss), alone=alone)
         self.zero = np.zeros_like(draws[0].constant)
         self.labels, self.sources = labels, len(draws[0].stages) - 1
@@ -124,22 +128,41 @@ class Trainer:
     def curvature(self) -> list[Trained]:
         """Every pair of a ridge and a decay runs through all the stages, and the target's rows judge it."""
         ridges, decays = (grid.ravel().astype(float_type()) for grid in np.meshgrid(RIDGES, DECAYS))
-        side = curvature_size(self.labels, len(self.zero)) or 0
-        first = self.start or Tuned(self.zero, 0, 0, True, np.zeros((side, side), float_type()))
-        each = [np.broadcast_to(a, (len(ridges), *a.shape)) for a in (first.params, first.curvature)]
-        fits = [first._replace(params=each[0], curvature=each[1])] * len(self.draws)
+        side = hessian.size(get_loss(self.labels.loss), self.zero.shape)
+        by_rows = (
+            self.start is None
+            and not self.alone
+            and keeps_rows(self.labels, side, len(self.draws[0].pooled.x))
+        )
+
+        def each(array: Any) -> np.ndarray:
+            return np.broadcast_to(array, (len(ridges), *np.shape(array)))
+
+        def nothing(draw: Draw) -> Any:
+            if not by_rows:
+                return each(np.zeros((side, side), float_type()))
+            none = np.zeros((len(draw.pooled.x), self.labels.outputs), float_type())
+            return Past(draw.pooled.x, each(none[:, 0]), each(none))
+
+        fits = [Tuned(each(self.start.params if self.start else self.zero), 0, 0, True)] * len(self.draws)
+        pasts = [each(self.start.curvature) if self.start else nothing(draw) for draw in self.draws]
         for position in range(self.sources + 1):
             # The first stage has nothing to keep, which a decay of zero says.
             kept, jobs = decays * (position > 0 or self.start is not None), []
-            for draw, fit in zip(self.draws, fits, strict=True):
+            for draw, fit, past in zip(self.draws, fits, pasts, strict=True):
                 rows = draw.stages[position]
                 rows = rows if position == self.sources else rows._replace(fold=np.full_like(rows.fold, -1))
-                jobs.append(Curved(rows, fit.params, self._fresh(rows), ridges, kept, fit.curvature))
+                jobs.append(Curved(rows, fit.params, self._fresh(rows), ridges, kept, past))
             fits = self.train(jobs)
+            pasts = [
+                _remembered(job, fit, draw, position)
+                for job, fit, draw in zip(jobs, fits, self.draws, strict=True)
+            ]
 
         def best_ridges(fits: Tuned) -> list[Tuned]:
             groups = np.arange(len(ridges)).reshape(len(DECAYS), -1)
-            return [Tuned(*(leaf[group[_least(fits.score[group])]] for leaf in fits)) for group in groups]
+            fields = fits[:-1] if by_rows else fits
+            return [Tuned(*(leaf[group[_least(fits.score[group])]] for leaf in fields)) for group in groups]
 
         return [self._blend(draw, best_ridges(fit)) for draw, fit in zip(self.draws, fits, strict=True)]
 
@@ -202,6 +225,16 @@ class Trainer:
         """For each draw, a fit for each value."""
         fits = self.train([job(i, value) for i in range(len(self.draws)) for value in values])
         return [fits[start : start + len(values)] for start in range(0, len(fits), len(values))]
+
+
+def _remembered(job: Curved, fit: Tuned, draw: Draw, position: int) -> Any:
+    """The curvature that a stage passes on."""
+    if not isinstance(job.curvature, Past):
+        return fit.curvature
+    own = np.flatnonzero((draw.ages == len(draw.stages) - 1 - position) & (draw.pooled.weights > 0))
+    weights, curvature = job.decay[:, None] * job.curvature.weights, np.array(job.curvature.curvature)
+    weights[:, own], curvature[:, own] = 1, fit.curvature[:, : len(own)]
+    return Past(job.curvature.x, weights, curvature)
 
 
 def aged(draw: Draw, decay: float) -> Rows:

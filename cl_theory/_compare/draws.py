@@ -10,11 +10,12 @@ from cl_theory._compare.kernels import Rows
 from cl_theory._compare.labels import Labels
 from cl_theory._convex.folds import FOLDS
 from cl_theory._core import checks
-from cl_theory._core.padding import padded_sizes
+from cl_theory._core.padding import padded_sizes, round_up
 
 MAX_STAGES, MAX_WIDTH, MAX_ENTRIES = 1000, 5000, 10**9
 MIN_ROWS, MIN_TARGET_ROWS, MIN_HELD_OUT = 5, 10, 3
 HELD_OUT = 0.3
+LEAST_WIDTH = 16
 _FREE_ROWS = 128  # Padding up to this many rows costs less than compiling a second program.
 
 
@@ -145,9 +146,9 @@ def draw(
         return Rows(x, y, np.ones(len(rows), float_type()), fold)
 
     sizes, width = [len(rows) for rows in stages], padded_width(data.features.width)
-    total = _round_up(sum(sizes))
+    total = padded_rows(sum(sizes))
     capacities = padded_sizes(sizes, [0] * len(sizes), 2.0, _FREE_ROWS)
-    capacities = [total if total <= _FREE_ROWS else _round_up(size) for size in capacities]
+    capacities = [total if total <= _FREE_ROWS else padded_rows(size) for size in capacities]
     parts = [
         _joined([encoded(rows, scaling)], size, width) for rows, size in zip(stages, capacities, strict=True)
     ]
@@ -170,16 +171,13 @@ def draw(
 
 
 def padded_width(width: int) -> int:
-    """Narrow tables share their compiled programs."""
-    return max(width, 16)
+    """Tables of about the same width share their compiled programs."""
+    return max(round_up(width, 0, 8), LEAST_WIDTH)
 
 
-def _round_up(rows: int) -> int:
+def padded_rows(rows: int) -> int:
     """To 32, to 128, and then in steps of at most a quarter."""
-    if rows <= _FREE_ROWS:
-        return 32 if rows <= 32 else _FREE_ROWS
-    step = 1 << (rows.bit_length() - 3)
-    return -(-rows // step) * step
+    return 32 if rows <= 32 else max(round_up(rows, 1 / 4), _FREE_ROWS)
 
 
 def _joined(parts: Sequence[Rows], capacity: int, width: int) -> Rows:

@@ -1,4 +1,4 @@
-"""The two compiled programs that train every arm. Parameters are (d, k), with the intercept in row 0."""
+"""The compiled programs that train every arm. Parameters are (d, k), with the intercept in row 0."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,11 +11,14 @@ from cl_theory._convex import hessian
 from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
 from cl_theory._convex.path import fit_path
 from cl_theory._convex.problem import Bowl
+from cl_theory._convex.quasi_newton import SMALL
 from cl_theory._convex.ridge import decompose
 from cl_theory._core import linalg
-from cl_theory._core.losses import Loss
+from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import any_lane, matmul
+from cl_theory._core.programs import program
 
+RIDGES = (0.03, 0.3, 3.0, 30.0, 300.0)
 LEAST_MU = 1e-5  # float32 cannot certify much less on standardised features.
 MANY_ROWS = 20_000  # Above this, one held-out fifth is validation enough.
 
@@ -38,10 +41,19 @@ class Plain(NamedTuple):
     mus: Any
 
 
+class Past(NamedTuple):
+    """The curvature of earlier stages as their rows, with each candidate's weight and curvature for each."""
+
+    x: Any
+    weights: Any
+    curvature: Any
+
+
 class Curved(NamedTuple):
     """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
 
     The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
+    `curvature` is a matrix for each candidate, or a `Past`. The result's is then that of the stage's own rows.
     """
 
     rows: Rows
@@ -62,13 +74,19 @@ class Tuned(NamedTuple):
     curvature: Any = None
 
 
-def train(loss: Loss, job: Plain | Curved) -> Tuned:
-    if isinstance(job, Curved):
-        return (_curved_squares if loss.name == "squared" else _curved)(loss, job)
-    return (_plain_squares if loss.name == "squared" else _plain)(loss, job)
+def has_fallback(loss: Loss, job: Plain | Curved) -> bool:
+    """Whether to try a first-order solver, which saves compiling but wastes its time if it fails."""
+    return isinstance(loss, SmoothLoss) and loss.name != "squared" and job.rows.x.size <= SMALL
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def train(loss: Loss, job: Plain | Curved, first_order: bool = False) -> Tuned:
+    """With `first_order`, `converged` says whether every fit did, and not only the one that is kept."""
+    if loss.name == "squared":
+        return _curved_squares(loss, job) if isinstance(job, Curved) else _plain_squares(loss, job)
+    return _curved(loss, job, first_order) if isinstance(job, Curved) else _plain(loss, job, first_order)
+
+
+@functools.partial(program, static_argnums=0)
 def summed_hessian(loss: Loss, rows: Rows, params: Array) -> Array:
     y, w = (rows.y, params) if loss.name == "squared" else (rows.y[:, 0], _for_solver(loss, params))
     return hessian.dense(loss, rows.x, loss.encode(y, w), rows.weights, w)
@@ -141,45 +159,71 @@ def _for_solver(loss: Loss, params: Array) -> Array:
     return params if loss.labels == "classes" else params[:, 0]
 
 
-def _plain(loss: Loss, job: Plain) -> Tuned:
+def _plain(loss: Loss, job: Plain, first_order: bool) -> Tuned:
     x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
 
     def fit(weights: Array) -> Any:
         anchor = _for_solver(loss, _centred(loss, job.rows, weights, job.anchor, job.fresh))
-        return fit_path(loss, x, y, weights, anchor, job.mus, None, None)
+        return fit_path(loss, x, y, weights, anchor, job.mus, None, None, first_order=first_order)
 
     fits = jax.vmap(fit)(kept)
     scores = held_out_loss(loss, x, y, held, fits.params[:-1])
     best = jnp.argmin(scores)
     params = fits.params[-1, best].reshape(job.anchor.shape)
-    return Tuned(params, scores[best], job.mus[best], fits.converged[-1, best])
+    return Tuned(
+        params, scores[best], job.mus[best], fits.converged.all() if first_order else fits.converged[-1, best]
+    )
 
 
-def _curved(loss: Loss, job: Curved) -> Tuned:
+def _curved(loss: Loss, job: Curved, first_order: bool) -> Tuned:
     x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
     # A stage that nothing scores is fitted once, to all its rows.
     first = jnp.where(any_lane(job.rows.fold >= 0), 0, len(held))
+    past = job.curvature if isinstance(job.curvature, Past) else None
 
-    def one(candidate: tuple[Array, ...]) -> Tuned:
+    def one(candidate: tuple[Any, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
-        curvature = decay * curvature
+
+        def bowl(count: Array) -> Any:
+            if past is None:
+                return Bowl(decay / count * curvature, _for_solver(loss, anchor))
+            weights, each = curvature
+            return hessian.RowBowl(
+                loss, past.x, decay / count * weights, _for_solver(loss, each), _for_solver(loss, anchor)
+            )
 
         def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             weights, count = kept[fold], jnp.sum(kept[fold])
             centre = _for_solver(
                 loss, _centred(loss, job.rows, weights, decay * anchor, (1 - decay) * job.fresh)
             )
-            mu, bowl = (
-                jnp.maximum(ridge / count, LEAST_MU),
-                Bowl(curvature / count, _for_solver(loss, anchor)),
+            mu = jnp.maximum(ridge / count, LEAST_MU)
+            found = fit_path(
+                loss, x, y, weights, centre, mu[None], None, None, bowl(count), first_order=first_order
             )
-            found = fit_path(loss, x, y, weights, centre, mu[None], None, None, bowl)
-            return done[0].at[fold].set(found.params[0]), mu, found.converged[0]
+            return (
+                done[0].at[fold].set(found.params[0]),
+                mu,
+                found.converged[0] & (done[2] | (not first_order)),
+            )
 
         blank = jnp.zeros((len(kept), *_for_solver(loss, anchor).shape), x.dtype)
-        params, mu, converged = lax.fori_loop(first, len(kept), fit, (blank, ridge, jnp.bool_(False)))
+        params, mu, converged = lax.fori_loop(first, len(kept), fit, (blank, ridge, jnp.bool_(True)))
         score = held_out_loss(loss, x, y, held, params[:-1, None])[0]
         whole = params[-1].reshape(anchor.shape)
-        return Tuned(whole, score, mu, converged, curvature + summed_hessian(loss, job.rows, whole))
+        if past is None:
+            return Tuned(
+                whole, score, mu, converged, decay * curvature + summed_hessian(loss, job.rows, whole)
+            )
+        own = hessian.row_curvature(loss, x, loss.encode(y, params[-1]), params[-1])
+        return Tuned(whole, score, mu, converged, own.reshape(len(x), -1))
 
-    return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))
+    candidates = job.anchor, job.ridge, job.decay, job.curvature if past is None else past[1:]
+    if past is None:
+        return lax.map(one, candidates)
+    # Candidates of one ridge take about as many iterations, so they share their products with the past rows.
+    by_ridge = jax.tree.map(
+        lambda leaf: leaf.reshape(-1, len(RIDGES), *leaf.shape[1:]).swapaxes(0, 1), candidates
+    )
+    fits = lax.map(jax.vmap(one), by_ridge)
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(-1, *leaf.shape[2:]), fits)

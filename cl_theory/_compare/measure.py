@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_theory._compare.arms import ARMS, DECAYS, RIDGES, Trained, Trainer, curvature_size
-from cl_theory._compare.draws import Data, Draw, Sizes, split
+from cl_theory._compare.arms import ARMS, DECAYS, RIDGES, Trained, Trainer, curvature_size, keeps_rows
+from cl_theory._compare.draws import Data, Draw, Sizes, padded_rows, split
 from cl_theory._compare.evidence import Evidence
 
 _GROUP_BYTES, _MAX_GROUP = 256 << 20, 32
@@ -50,7 +50,9 @@ def measure(
             evidence.add(errors)
 
     side = curvature_size(data.labels, data.features.width) or 0
-    entries = 3 * sum(sizes.stages) * data.features.width + 2 * len(RIDGES) * len(DECAYS) * side**2
+    rows = sum(sizes.stages)
+    curvature = rows * data.labels.outputs if keeps_rows(data.labels, side, padded_rows(rows)) else side**2
+    entries = 3 * rows * data.features.width + 2 * len(RIDGES) * len(DECAYS) * curvature
     group = min(max(_GROUP_BYTES // (4 * entries), 1), _MAX_GROUP)
     for start in range(0, len(seeds), group):
         run(seeds[start : start + group])

@@ -4,7 +4,7 @@ import numpy as np
 
 from cl_theory import transfer
 from cl_theory._compare.arms import Trainer
-from cl_theory._compare.draws import Data, Sizes, split
+from cl_theory._compare.draws import Data, Sizes, padded_rows, split
 from cl_theory._core.losses import get_loss
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._dataset import pad_rows
@@ -22,7 +22,7 @@ def measure_radii(data: Data, sizes: Sizes, seed: int, alpha: float) -> list[tup
     labels, rng = drawn.labels, np.random.default_rng(seed)
     flat = labels.loss != "squared"
     classes = labels.outputs if get_loss(labels.loss).labels == "classes" else None
-    longest = min(max(map(len, data.stages.values())), MAX_ROWS)
+    longest = padded_rows(min(max(map(len, data.stages.values())), MAX_ROWS))
 
     def task(rows: np.ndarray) -> Dataset:
         rows = rng.permutation(rows)[:MAX_ROWS]

@@ -11,7 +11,7 @@ from cl_theory._convex.problem import Problem
 from cl_theory._core import linalg
 from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import any_lane, matmul
-from cl_theory._core.pytree import pytree
+from cl_theory._core.pytree import pytree, static
 
 _MAX_RETRIES = 5
 _BLOCK_ENTRIES = 1 << 22
@@ -24,13 +24,20 @@ def size(loss: Loss, params_shape: tuple[int, ...]) -> int:
 
 def dense(loss: Loss, x: Array, y: Array, weights: Array, w: Array) -> Array:
     """The Hessian at w of a smooth loss, summed with these weights. `y` is encoded."""
-    loss = cast(SmoothLoss, loss)
-    p = matmul(x, w)
-    curvature = loss.curvature(p, loss.slope(p, y), y)
+    return _summed(loss, x, weights, row_curvature(loss, x, y, w))
+
+
+def row_curvature(loss: Loss, x: Array, y: Array, w: Array) -> Array:
+    loss, p = cast(SmoothLoss, loss), matmul(x, w)
+    return loss.curvature(p, loss.slope(p, y), y)
+
+
+def _summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
     if loss.labels != "classes":
         return matmul(x.T * (weights * curvature.reshape(len(x), -1)[:, 0]), x)
 
-    (dim, classes), side = w.shape, w.size
+    dim, classes = x.shape[1], curvature.shape[1]
+    side = dim * classes
 
     def add(total: Array, block: list[Array]) -> tuple[Array, None]:
         x, weights, chances = block
@@ -45,6 +52,30 @@ def dense(loss: Loss, x: Array, y: Array, weights: Array, w: Array) -> Array:
     padded = (jnp.pad(a, [(0, -len(x) % count)] + [(0, 0)] * (a.ndim - 1)) for a in (x, weights, curvature))
     blocks = [array.reshape(count, -1, *array.shape[1:]) for array in padded]
     return lax.scan(add, jnp.zeros((side, side), x.dtype), blocks)[0]
+
+
+@pytree
+class RowBowl:
+    """A `Bowl` whose matrix is the Hessian of some rows, kept as those rows.
+
+    With few rows and many classes a product is far cheaper so, and problems that share the rows read them once.
+    """
+
+    loss: Loss = static()
+    x: Array
+    weights: Array
+    curvature: Array
+    centre: Array
+
+    @property
+    def matrix(self) -> Array:
+        return _summed(self.loss, self.x, self.weights, self.curvature)
+
+    def times(self, v: Array) -> Array:
+        q, curvature = matmul(v.T, self.x.T), self.curvature.T
+        if self.loss.labels == "classes":
+            q -= matmul(jnp.ones(len(q), q.dtype), curvature * q)
+        return matmul(self.weights * curvature * q, self.x).T
 
 
 class RowSpace(NamedTuple):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.ball import solve_in_ball
+from cl_theory._convex.hessian import RowBowl
 from cl_theory._convex.implicit import differentiable
 from cl_theory._convex.problem import Bowl, Fit, Solution, make_problem
 from cl_theory._convex.unconstrained import solve_each
@@ -26,7 +27,7 @@ def fit_path(
     mus: Array,
     radius: Array | None,
     tol: Array | None,
-    bowl: Bowl | None = None,
+    bowl: Bowl | RowBowl | None = None,
     *,
     first_order: bool = False,
 ) -> Fit:

@@ -78,7 +78,7 @@ class Problem:
     anchor: Array
     tol: Array | None
     column_size: Array
-    bowl: Bowl | None = None
+    bowl: Any = None  # A `Bowl`, or a `hessian.RowBowl`.
 
     @property
     def eps(self) -> float:

@@ -20,6 +20,7 @@ from cl_theory._core.losses import SmoothLoss
 from cl_theory._core.numerics import any_lane, count_of, select, totals
 
 _MAX_ROUNDS = 100
+SMALL = 1 << 17  # Entries of X.
 
 
 class _Point(NamedTuple):
@@ -111,9 +112,11 @@ def _descend(
 
 def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) -> Method:
     """`first_order` leaves out the preconditioned rounds, which take as long to compile as all the rest."""
-    rows, rank = RowsLast(problem), min(problem.x.shape)
+    rows = RowsLast(problem)
+    rank = min(problem.x.shape) if problem.bowl is None else hessian.size(problem.loss, start.shape)
     # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
-    plain_steps = 40 + rank // 2
+    # A small problem's iterations cost less than the calls to LAPACK would.
+    plain_steps = (200 if problem.x.size <= SMALL else 40) + rank // 2
     round_steps = (20 if problem.loss.labels == "classes" else 6) + rank // 16
     hessian_diagonal = _hessian_diagonal(problem)
     tol = problem.tolerance(0.0)

@@ -49,18 +49,18 @@ def padded_path(mus: np.ndarray, entries: int, dtype: Any) -> np.ndarray:
         return np.concatenate([mus, np.full(spare, np.inf)], dtype=dtype)
 
 
-def finished(converged: Any, gap: Any) -> np.ndarray:
+def finished(fits: Any) -> np.ndarray:
     """Whether a fallback could add nothing to the fits along the last axis: each converged or is invalid."""
-    return np.all(converged | np.isnan(gap), axis=-1)
+    return np.all(fits.converged | np.isnan(fits.gap), axis=-1)
 
 
-def with_fallback(attempt: Callable[[bool], T], fits: Callable[[T], Any] = lambda found: found) -> T:
+def with_fallback(attempt: Callable[[bool], T], done: Callable[[T], Any] = finished) -> T:
     """Try `attempt(first_order=True)`, and the whole solver only if some lane is not finished.
 
     The result is made of NumPy arrays. A finished lane keeps its own, whatever its neighbours need.
     """
     first = jax.device_get(attempt(True))
-    kept = np.asarray(finished(fits(first).converged, fits(first).gap))
+    kept = np.asarray(done(first))
     if kept.all():
         return first
     second = jax.device_get(attempt(False))

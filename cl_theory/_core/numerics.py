@@ -1,5 +1,6 @@
 """Small array helpers that the numeric core shares."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,6 +42,14 @@ def per_row(values: Array, like: Array) -> Array:
 
 def select(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """`vmap`, but a batch of one is a plain call, which takes less time to trace and to compile."""
+    if len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(stacked)
+    only = function(jax.tree.map(lambda leaf: leaf[0], stacked))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
 
 
 @jax.custom_jvp

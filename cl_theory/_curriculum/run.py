@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cl_theory._convex.staging import finished
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import is_eager, program
@@ -91,7 +90,7 @@ def run(
     arguments = [stack(members) for _, members in kinds.values()], np.array(places), init, key
     if eager and any(tried := [step.has_fallback for step in steps]):
         result = _scan(*arguments, first_order=True)
-        if finished(*(np.asarray(field)[tried] for field in (result.converged, result.gap))):
+        if (np.asarray(result.converged) | np.isnan(np.asarray(result.gap)))[tried].all():
             return result
     return _scan(*arguments, first_order=False)
 

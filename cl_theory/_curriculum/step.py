@@ -12,6 +12,7 @@ from cl_theory._convex import Fit, hessian
 from cl_theory._convex.problem import Bowl
 from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import vectorised
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled, validation_errors
@@ -216,11 +217,8 @@ def is_looped(task: Task) -> bool:
 
 def each(task: Task, function: Callable[[Any], Any], stacked: Any) -> Any:
     """Map over μ or seeds."""
-    if len(jax.tree.leaves(stacked)[0]) == 1:
-        # Tracing a loop or a batch of one would only take longer.
-        only = function(jax.tree.map(lambda leaf: leaf[0], stacked))
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
-    return lax.map(function, stacked) if is_looped(task) else jax.vmap(function)(stacked)
+    several = len(jax.tree.leaves(stacked)[0]) > 1
+    return lax.map(function, stacked) if several and is_looped(task) else vectorised(function, stacked)
 
 
 def part_key(key: Array, position: ArrayLike) -> Array:

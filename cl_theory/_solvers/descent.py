@@ -115,7 +115,7 @@ class Descent:
 
 @pytree
 class _AnyLength(Descent):
-    steps: Any  # type: ignore[misc]  # No longer static.
+    steps: Any  # No longer static.
 
 
 def any_length(solver: Any) -> Any:

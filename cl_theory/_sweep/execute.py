@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cl_theory._convex.staging import with_fallback
+from cl_theory._convex.staging import finished, with_fallback
 from cl_theory._core import parameters
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum import step as steps
@@ -125,7 +125,7 @@ def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterato
             return trained, curvature, run(score, (job.step.task, job.count), (trained.params, anchor[0]))
 
         if job.step.has_fallback:
-            return with_fallback(attempt, operator.itemgetter(0))
+            return with_fallback(attempt, lambda found: finished(found[0]))
         return jax.device_get(attempt(False))
 
     for position, level in enumerate(plan.levels):
