@@ -3,30 +3,42 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cl_theory import attacks, bounds, design, losses, optim, tasks, transfer
-from cl_theory._analysis.diagnosis import diagnose
-from cl_theory._analysis.statistics import paired_difference, summarize
-from cl_theory._convex import Fit, solve, solve_many, solve_path
-from cl_theory._curriculum.anchors import Curvature, Rescaled
-from cl_theory._curriculum.run import Result, run
-from cl_theory._curriculum.stage import Curriculum, Stage
-from cl_theory._runtime.hosts import connect
-from cl_theory._solvers.base import Batch, Solver
-from cl_theory._solvers.descent import Descent
-from cl_theory._solvers.exact import Exact
-from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory._solvers.sgd import SGD
-from cl_theory._sweep.api import ConvergenceWarning, sweep
 from cl_theory._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from cl_theory import data, experiments, models, plot
+    from cl_theory import (
+        attacks,
+        bounds,
+        data,
+        design,
+        experiments,
+        losses,
+        models,
+        optim,
+        plot,
+        tasks,
+        transfer,
+    )
     from cl_theory import estimators as estimators
+    from cl_theory._analysis.diagnosis import diagnose
+    from cl_theory._analysis.statistics import paired_difference, summarize
     from cl_theory._compare.api import compare
     from cl_theory._compare.from_table import compare_table
     from cl_theory._compare.model import Model
     from cl_theory._compare.study import Study
+    from cl_theory._convex import Fit, solve, solve_many, solve_path
+    from cl_theory._curriculum.anchors import Curvature, Rescaled
+    from cl_theory._curriculum.run import Result, run
+    from cl_theory._curriculum.stage import Curriculum, Stage
+    from cl_theory._runtime.compile_cache import enable_compile_cache
+    from cl_theory._runtime.hosts import connect
+    from cl_theory._solvers.base import Batch, Solver
+    from cl_theory._solvers.descent import Descent
+    from cl_theory._solvers.exact import Exact
+    from cl_theory._solvers.leave_one_out import LeaveOneOut
+    from cl_theory._solvers.sgd import SGD
     from cl_theory._store.lazy import open_sweep
+    from cl_theory._sweep.api import ConvergenceWarning, sweep
 
 __all__ = [
     "SGD",
@@ -52,6 +64,7 @@ __all__ = [
     "data",
     "design",
     "diagnose",
+    "enable_compile_cache",
     "experiments",
     "losses",
     "models",
@@ -69,23 +82,37 @@ __all__ = [
     "transfer",
 ]
 
-# These load Flax, Matplotlib, xarray, SciPy or the network stack, so they wait until they are used.
+# Everything is loaded when it is first used, so that `cl-theory --help` does not wait for JAX.
 # `estimators` is not in __all__, because it needs an extra.
-_LAZY_MODULES = ("data", "estimators", "experiments", "models", "plot")
-_LAZY_NAMES = {
-    "compare": "_compare.api",
-    "compare_table": "_compare.from_table",
-    "Model": "_compare.model",
-    "Study": "_compare.study",
-    "open_sweep": "_store.lazy",
+_HOMES = {
+    "_analysis.diagnosis": ["diagnose"],
+    "_analysis.statistics": ["paired_difference", "summarize"],
+    "_compare.api": ["compare"],
+    "_compare.from_table": ["compare_table"],
+    "_compare.model": ["Model"],
+    "_compare.study": ["Study"],
+    "_convex": ["Fit", "solve", "solve_many", "solve_path"],
+    "_curriculum.anchors": ["Curvature", "Rescaled"],
+    "_curriculum.run": ["Result", "run"],
+    "_curriculum.stage": ["Curriculum", "Stage"],
+    "_runtime.compile_cache": ["enable_compile_cache"],
+    "_runtime.hosts": ["connect"],
+    "_solvers.base": ["Batch", "Solver"],
+    "_solvers.descent": ["Descent"],
+    "_solvers.exact": ["Exact"],
+    "_solvers.leave_one_out": ["LeaveOneOut"],
+    "_solvers.sgd": ["SGD"],
+    "_store.lazy": ["open_sweep"],
+    "_sweep.api": ["ConvergenceWarning", "sweep"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
+    if name in (*__all__, "estimators"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _LAZY_NAMES:
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

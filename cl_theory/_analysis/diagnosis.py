@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,6 +9,7 @@ from jax import Array
 from cl_theory import bounds
 from cl_theory._analysis.statistics import summarize
 from cl_theory._core import checks
+from cl_theory._core.programs import program
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
 from cl_theory._store.layout import FORMAT_VERSION
 from cl_theory._sweep.api import sweep
@@ -90,7 +90,7 @@ def _check(curriculum: Curriculum) -> None:
         raise ValueError("The diagnosis covers plain anchored stages. Remove solver=, anchor= and pooling.")
 
 
-@jax.jit
+@program
 def _envelope(target: Landscape, anchors: Array, mu: Array) -> Array:
     def least(a: Array) -> Array:
         strength = jnp.asarray(mu, a.dtype)

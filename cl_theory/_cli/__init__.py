@@ -7,7 +7,12 @@ import typer
 import cl_theory as cl
 from cl_theory._cli import experiments, sweeps, tables
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    epilog="Compiled programs are kept in your user cache. Set CL_THEORY_COMPILE_CACHE to a folder, or off.",
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -68,5 +68,6 @@ def adversarial_mnist(
 
 def _report(experiment: Callable[[], "cl.experiments.Report"], out: Path) -> None:
     with plain_errors():
+        cl.enable_compile_cache()
         experiment().show()
         say(f"\nTables and figures are in {out}")

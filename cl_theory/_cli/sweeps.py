@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import typer
 from rich import box
 from rich.console import Console
@@ -16,7 +15,6 @@ from rich.table import Table
 import cl_theory as cl
 from cl_theory._cli.messages import plain_errors, say
 from cl_theory._core.text import count, printable
-from cl_theory._runtime.files import writable_folder
 
 _HOSTS = "Several hosts"
 _MAX_POINTS_SHOWN = 100
@@ -30,7 +28,10 @@ def sweep(
     seeds: Annotated[
         int | None, typer.Option(help="How many. More extend a store.", show_default="the file's")
     ] = None,
-    compile_cache: Annotated[Path | None, typer.Option(help="Keep compiled programs in this folder.")] = None,
+    compile_cache: Annotated[
+        Path | None,
+        typer.Option(help="Keep compiled programs in this folder.", show_default="your user cache"),
+    ] = None,
     distributed: Annotated[
         bool,
         typer.Option(
@@ -49,14 +50,14 @@ def sweep(
     ] = 300.0,
 ) -> None:
     """Run the sweep that a file describes, on all devices. Run it again to resume."""
+    import jax
+
     from cl_theory._cli.sweep_file import ExperimentFile
 
     with plain_errors():
         experiment = ExperimentFile(file)
         folder = store or experiment.store
-        if compile_cache is not None:
-            jax.config.update("jax_compilation_cache_dir", str(writable_folder(compile_cache)))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        cl.enable_compile_cache(compile_cache)
         if distributed or (coordinator, processes, process) != (None, None, None):
             cl.connect(coordinator, processes, process, timeout=timeout)
         try:
@@ -82,6 +83,8 @@ def sweep(
 
 
 def _stop(message: str, status: int) -> None:
+    import jax
+
     say(message)
     if jax.distributed.is_initialized():  # An ordinary exit would wait for processes that may never come.
         sys.stderr.flush()

@@ -92,6 +92,7 @@ def compare(
         if arm is not None and check_arm(arm, loss) and model is None:
             raise ValueError("--arm chooses the model to save. Say where, with --model.")
         _check_outputs([table], force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
+        cl.enable_compile_cache()
         study = cl.compare_table(
             table,
             label=label,
@@ -189,6 +190,7 @@ def update(
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
         trained, rows = cl.Model.load(model), as_table(table, **reading)
+        cl.enable_compile_cache()
         updated, notes = trained._updated(rows, None, anchor, name or table.stem)
         _remark(rows.notes + notes, [])
         _save(updated, out, f"now of {len(updated.stages)} stages")

@@ -49,8 +49,12 @@ class Trained(NamedTuple):
 def curvature_size(labels: Labels, width: int) -> int | None:
     """The side of the matrix that the curvature arm keeps, or None if there is no such arm."""
     loss = get_loss(labels.loss)
-    possible = isinstance(loss, SmoothLoss) and hessian.size(loss, (max(width, LEAST_WIDTH), labels.outputs)) <= MAX_CURVATURE_SIZE
-    return hessian.size(loss, (padded_width(width), labels.outputs)) if possible else None
+    if not isinstance(loss, SmoothLoss):
+        return None
+    side, padded = (
+        hessian.size(loss, (d, labels.outputs)) for d in (max(width, LEAST_WIDTH), padded_width(width))
+    )
+    return padded if side <= MAX_CURVATURE_SIZE else None
 
 
 def keeps_rows(labels: Labels, side: int, rows: int) -> bool:

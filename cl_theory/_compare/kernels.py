@@ -53,7 +53,7 @@ class Curved(NamedTuple):
     """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
 
     The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
-    `curvature` is a matrix for each candidate, or a `Past`. The result's is then that of the stage's own rows.
+    `curvature` is a matrix for each candidate, or a `Past`. The result then has its own rows' alone.
     """
 
     rows: Rows

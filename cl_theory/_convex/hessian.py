@@ -58,7 +58,7 @@ def _summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
 class RowBowl:
     """A `Bowl` whose matrix is the Hessian of some rows, kept as those rows.
 
-    With few rows and many classes a product is far cheaper so, and problems that share the rows read them once.
+    With few rows and many classes that makes a product far cheaper, above all if problems share the rows.
     """
 
     loss: Loss = static()

@@ -12,6 +12,7 @@ from cl_theory._convex.problem import Problem
 from cl_theory._convex.unconstrained import solve_each
 from cl_theory._core import linalg
 from cl_theory._core.numerics import matmul
+from cl_theory._core.programs import program
 
 # The lower end covers all models whose predictions are up to this many times as large as the best found.
 _REACH = 10
@@ -25,7 +26,7 @@ class Least(NamedTuple):
     params: Array
 
 
-@jax.jit
+@program
 def least_loss(problem: Problem) -> Least:
     """Follow a ridge path towards zero, on whitened features, where ‖w‖ is the size of the predictions."""
     problem = jax.lax.stop_gradient(problem)

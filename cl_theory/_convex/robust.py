@@ -18,6 +18,7 @@ from cl_theory._convex.robust_loss import dual_norm, into_ball, next_slopes, rob
 from cl_theory._core import linalg
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import any_lane, change_in, matmul, norm, select
+from cl_theory._core.programs import program
 from cl_theory._core.pytree import pytree, static
 
 MAX_FEATURES = 4096  # Each step factorises a square matrix of this size.
@@ -192,7 +193,7 @@ def _further_rounds(lagrangian: _Lagrangian, point: _Point) -> Array:
     return lax.fori_loop(0, _DERIVATIVE_ROUNDS, one_round, fixed)[0][:-1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(program, static_argnums=(0, 1))
 def fit_robust(
     loss: Loss,
     ball: str,

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-# XLA's older emitters compile many small kernels in half the time, and run them as fast. Later versions of
-# XLA lack them. One module for each core costs less than the usual 32.
+# XLA's older emitters compile many small kernels in half the time. Later versions of XLA lack them.
+# One module for each core costs less than the usual 32.
 QUICK_COMPILING: dict[str, Any] = (
     {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 2}
     if jax.__version_info__ < (0, 11)
@@ -23,13 +23,16 @@ def is_eager() -> bool:
         return bool(now == get_opaque_trace_state())
 
 
-def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit`, with our options for the compiler unless it is part of a caller's own program."""
-    nested = jax.jit(function, **options)
-    alone = jax.jit(function, compiler_options=QUICK_COMPILING, **options)
+class program:
+    """`jax.jit`, with our options for the compiler unless it is part of a caller's own program.
 
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return (alone if is_eager() else nested)(*arguments, **keywords)
+    `jitted` is without them. Use it for networks, whose large kernels compile no faster so and run slower.
+    """
 
-    return call
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.jitted = jax.jit(function, **options)
+        self._alone = jax.jit(function, compiler_options=QUICK_COMPILING, **options)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return (self._alone if is_eager() else self.jitted)(*arguments, **keywords)

@@ -18,6 +18,7 @@ from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
 from cl_theory._curriculum.step import Outcome, Step, first_anchor, outcome, score
 from cl_theory._solvers.base import Solver
+from cl_theory.tasks._base import is_linear
 from cl_theory.tasks._shapes import check_params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
@@ -92,7 +93,7 @@ def run(
         result = _scan(*arguments, first_order=True)
         if (np.asarray(result.converged) | np.isnan(np.asarray(result.gap)))[tried].all():
             return result
-    return _scan(*arguments, first_order=False)
+    return (_scan if is_linear(steps[0].task) else _scan.jitted)(*arguments, first_order=False)
 
 
 @functools.partial(program, static_argnames="first_order")

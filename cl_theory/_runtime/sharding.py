@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def sharded(function: Callable[..., Any], devices: Devices) -> Callable[[Any, Any], Any]:
+def sharded(function: Callable[..., Any], devices: Devices) -> program:
     """Compile `function(common, runs)`, with the first axis of `runs` and of the results cut across devices.
 
     Each device runs the whole function on its share, so loops end when its own runs do, and no device

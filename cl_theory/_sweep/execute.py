@@ -21,7 +21,7 @@ from cl_theory._store.layout import Arrays, Layout
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.plan import Draw, Job, Plan
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import FromNormals, is_built_in, normal_rows
+from cl_theory.tasks._base import FromNormals, is_built_in, is_linear, normal_rows
 
 # The programs of a sweep. Each takes what all runs have in common, and then what differs by seed. They are
 # apart so that each is compiled once, whichever of the others it is used with.
@@ -88,10 +88,11 @@ def execute(
     else:
         chunk_size = capped(chunk_size, len(seeds), devices)
     executor = Executor(len(seeds), chunk_size, devices, _spare_threads(jobs))
-    replicate = sharding.replicator(devices)
+    replicate, linear = sharding.replicator(devices), all(map(is_linear, plan.roots))
 
     def run(function: Any, common: Any, runs: Any) -> Any:
-        return sharding.sharded(function, devices)(replicate(common), runs)
+        compiled = sharding.sharded(function, devices)
+        return (compiled if linear else compiled.jitted)(replicate(common), runs)
 
     def work(positions: range, length: int) -> None:
         results, count, done = layout.empty(len(positions)), len(positions), 0

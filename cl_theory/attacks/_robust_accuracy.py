@@ -14,6 +14,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
+from cl_theory._runtime import sharding
+from cl_theory._runtime.executor import Executor
 from cl_theory.attacks import _square
 from cl_theory.attacks._apgd import adapt
 from cl_theory.attacks._differences import differences
@@ -30,7 +32,7 @@ from cl_theory.attacks._victim import (
     towards,
 )
 
-_PGD_STEPS, _TARGETED_STEPS = 40, 20
+_PGD_STEPS = 40
 _ROUNDS = 10  # Square stops this often to drop the examples that it has broken.
 _GRADIENT_FREE = ("square", "differences")
 _MASKED_SHARE = 0.02  # A random search finds the odd example even when gradients are sound.
@@ -80,16 +82,17 @@ def robust_accuracy(
 ) -> Robustness:
     """Accuracy under each example's worst attack. It runs on the host, and is not AutoAttack.
 
-    In order: PGD-40, APGD with the cross-entropy and with the DLR loss, PGD-20 towards each likely wrong
+    In order: PGD-40, APGD with the cross-entropy and with the DLR loss, PGD-40 towards each likely wrong
     class, Square, and finite differences. It warns with `MaskedGradientWarning` if the last two, which use
-    no gradients, find much that the others missed.
+    no gradients, find much that the others missed. After 1,000 queries, Square leaves out the examples
+    whose margin shrinks too slowly to reach zero. `cl.attacks.square` never does.
 
     Args:
         logits: The model. A Flax module or a `jax.tree_util.Partial` compiles once for all weights.
         steps: The steps of each APGD. Zero skips it.
         targets: The most wrong classes to aim at, the likeliest first.
         queries: Square's queries. Finite differences run if their two for each entry are no more than this.
-        batch_size: Examples attacked together. None is 64 on a CPU and 1,024 elsewhere.
+        batch_size: Examples attacked together. None is 16 on each core of a CPU, and 1,024 elsewhere.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
             A function is called instead, with each further fraction of the work done.
     """
@@ -103,21 +106,30 @@ def robust_accuracy(
     efforts = {"steps": steps, "targets": targets, "queries": queries}
     steps, targets, queries = (checks.whole(name, value, 0) for name, value in efforts.items())
     if batch_size is None:
-        batch_size = 64 if jax.default_backend() == "cpu" else 1024
+        batch_size = 16 if jax.default_backend() == "cpu" else 1024
     size = min(checks.whole("batch_size", batch_size, 1), len(region.centre))
 
     clean = np.asarray(region.centre)
-    reached, robust, after = clean.copy(), np.ones(len(clean), bool), {}
+    found = Attempt(clean.copy(), np.zeros(len(clean)), np.zeros(len(clean), bool))  # type: ignore[arg-type]
+    after, at_first, searched = {}, found.value, 0
     plan = list(_plan(classes, clean[0].size, steps, targets, queries))
     work = sum(cost for _, cost, _ in plan)
     with progress_bar("Attacking", work, False if callable(progress) else progress) as advance:
         for number, (name, cost, attack) in enumerate(plan):
-            _attack_standing(attack, victim, region, jax.random.fold_in(key, number), size, reached, robust)
-            after[name] = float(robust.mean())
+            standing = ~found.fooled
+            if name == "square":
+                standing &= ~_square.hopeless(norm, at_first, found.value, searched, queries)
+                searched += cost
+            _attack(
+                attack, victim, region, jax.random.fold_in(key, number), size, np.flatnonzero(standing), found
+            )
+            at_first = found.value.copy() if name == "natural" else at_first
+            after[name] = float(np.mean(~found.fooled))
             advance(cost)
             if callable(progress):
                 progress(cost / work)
 
+    reached, robust = np.asarray(found.x), np.asarray(~found.fooled)
     natural, accuracy = after.pop("natural"), float(robust.mean())
     with_gradients = min(value for name, value in after.items() if name not in _GRADIENT_FREE)
     masked = with_gradients - accuracy > max(_MASKED_SHARE, 1.5 / len(clean))
@@ -133,18 +145,21 @@ def robust_accuracy(
     return Robustness(accuracy, natural, after, robust, reached, masked)
 
 
-def _attack_standing(
-    attack: Attack, victim: Victim, region: Region, key: Array, size: int, reached: Any, robust: np.ndarray
+def _attack(
+    attack: Attack, victim: Victim, region: Region, key: Array, size: int, standing: np.ndarray, found: Any
 ) -> None:
-    """Attack the examples that `robust` marks, a batch at a time, and update it and `reached`."""
+    """Attack these examples, a batch at a time on each core, and update what has been `found`."""
     clean, labels = jax.device_get((region.centre, victim.y))
-    standing = np.flatnonzero(robust)
-    for start in range(0, len(standing), size):
-        real = standing[start : start + size]
-        rows = np.resize(real, size)  # One shape, so that each attack compiles once.
+
+    def work(positions: range, length: int) -> None:
+        real = standing[positions.start : positions.stop]
+        rows = np.resize(real, length)
         batch = dataclasses.replace(victim, y=labels[rows]), dataclasses.replace(region, centre=clean[rows])
-        found = jax.device_get(attack(*batch, reached[rows], jax.random.fold_in(key, start)))
-        reached[real], robust[real] = found.x[: len(real)], ~found.fooled[: len(real)]
+        attempt = attack(*batch, found.x[rows], jax.random.fold_in(key, positions.start))
+        for whole, part in zip(found, jax.device_get(attempt), strict=True):
+            whole[real] = part[: len(real)]
+
+    Executor(len(standing), size, sharding.local_devices()[:1]).run(work)
 
 
 def _plan(
@@ -152,14 +167,14 @@ def _plan(
 ) -> Iterator[tuple[str, int, Attack]]:
     """Each pass over the examples, with its cost in forward passes."""
     yield "natural", 1, _natural
-    yield "pgd", 2 * _PGD_STEPS, _pgd
+    yield "pgd", 2 * _PGD_STEPS, functools.partial(_pgd, rank=-1)
     if steps:
         yield "apgd_ce", 2 * steps, functools.partial(_apgd, steps=steps, dlr=False)
     if classes > 2:
         if steps:
             yield "apgd_dlr", 2 * steps, functools.partial(_apgd, steps=steps, dlr=True)
         for rank in range(min(targets, classes - 1)):
-            yield "targeted", 2 * _TARGETED_STEPS, functools.partial(_targeted, rank=rank)
+            yield "targeted", 2 * _PGD_STEPS, functools.partial(_pgd, rank=rank)
     ends = np.unique(np.linspace(0, queries, _ROUNDS + 1).astype(int)).tolist()
     for first, last in itertools.pairwise(ends):
         yield "square", last - first, functools.partial(_search, first=first, last=last, queries=queries)
@@ -173,8 +188,14 @@ def _natural(victim: Victim, region: Region, x: Array, key: Array) -> Attempt:
 
 
 @jax.jit
-def _pgd(victim: Victim, region: Region, x: Array, key: Array) -> Attempt:
-    return ascend(victim, log_odds, region, key, _PGD_STEPS)
+def _pgd(victim: Victim, region: Region, x: Array, key: Array, rank: Any) -> Attempt:
+    """Towards the wrong class of this rank, or with −1 towards any. One program serves both."""
+    scores = victim.scores(region.centre)
+    rivals = jnp.where(victim.y[:, None] == jnp.arange(scores.shape[1]), -jnp.inf, scores)
+    targeted = towards(jnp.argsort(-rivals, axis=1)[:, rank])
+    return ascend(
+        victim, functools.partial(jax.lax.cond, rank < 0, log_odds, targeted), region, key, _PGD_STEPS
+    )
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -186,13 +207,6 @@ def _apgd(victim: Victim, region: Region, x: Array, key: Array, steps: int, dlr:
         return jax.lax.cond(dlr, logit_ratio, log_odds, scores, true)
 
     return adapt(victim, objective, region, key, steps)
-
-
-@jax.jit
-def _targeted(victim: Victim, region: Region, x: Array, key: Array, rank: Any) -> Attempt:
-    scores = victim.scores(region.centre)
-    rivals = jnp.where(victim.y[:, None] == jnp.arange(scores.shape[1]), -jnp.inf, scores)
-    return ascend(victim, towards(jnp.argsort(-rivals, axis=1)[:, rank]), region, key, _TARGETED_STEPS)
 
 
 @jax.jit

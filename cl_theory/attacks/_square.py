@@ -1,6 +1,7 @@
 """The Square attack: a random search that reads scores, never gradients."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, marg
 _FIRST_SHARE = 0.8  # Of the pixels, in a window. It halves at each of these fractions of the queries.
 _HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
 _LEAST_BUMP = 9  # Pixels, unless the image is tiny.
+_LEAST_QUERIES, _LEAST_HOPE = 1000, 0.15
+_LATER_PACE = {"linf": 0.25, "l2": 2.0}  # As a share of the mean pace so far.
 
 
 def square(
@@ -84,6 +87,18 @@ def search(
         return any_lane(~carry[1].fooled) & (carry[0] < last)
 
     return lax.while_loop(unfinished, query, (jnp.asarray(first, jnp.int32), victim.attempt(margin, x)))[1]
+
+
+def hopeless(norm: str, first: Any, latest: Any, done: int, queries: int) -> np.ndarray:
+    """The examples whose `margin` will not reach zero. It rose from `first` to `latest` in `done` queries.
+
+    The search slows down all the way. The limits are ours: on a robust CNN, and on linear models behind
+    rounding, no example that it broke later came near them.
+    """
+    if done < _LEAST_QUERIES:
+        return np.zeros(len(first), bool)
+    allowed = max(_LATER_PACE[norm] * (queries - done) / done, _LEAST_HOPE)
+    return (latest > first) & (-latest > allowed * (latest - first))
 
 
 def _as_images(x: Array) -> Array:

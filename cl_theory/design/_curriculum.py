@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.parameters import is_array
+from cl_theory._core.programs import program
 from cl_theory._curriculum.stage import Curriculum, Stage
 from cl_theory.design._allocation import allocate, check_prices
 from cl_theory.design._order import best_of_each_length, check_search
@@ -166,7 +167,7 @@ def _distances(
     return np.maximum(np.column_stack(columns), 0)
 
 
-@jax.jit
+@program
 def _exact_excess(task: Task, ws: jax.Array) -> jax.Array:
     score = jax.vmap(task.evaluate)(ws)
     return jnp.where(jnp.isnan(score.excess_risk), score.risk, score.excess_risk)

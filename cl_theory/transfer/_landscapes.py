@@ -13,6 +13,7 @@ from cl_theory._convex.problem import Problem
 from cl_theory._convex.unconstrained import solve_one
 from cl_theory._core import linalg
 from cl_theory._core.numerics import change_in, matmul, norm, per_row
+from cl_theory._core.programs import program
 from cl_theory._core.pytree import pytree
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression, SphereRegression, Task
 from cl_theory.tasks._dataset import training_problem
@@ -189,7 +190,7 @@ def check_convex(*tasks: Task) -> None:
             )
 
 
-@jax.jit
+@program
 def landscape(task: Any, counts: Array | None = None) -> Landscape:
     """`counts` says how often each training row of a Dataset is counted."""
     if isinstance(task, GaussianMixture):

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.numerics import norm
+from cl_theory._core.programs import program
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._shapes import check_params
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
@@ -98,7 +99,7 @@ def bootstrap_radius(
     )
 
 
-@jax.jit
+@program
 def _resample(source: Task, target: Task, w: Array, alpha: Array, keys: Array) -> tuple[Array, Array]:
     def resampled(task: Task, key: Array) -> Landscape:
         if not isinstance(task, Dataset):
@@ -111,20 +112,20 @@ def _resample(source: Task, target: Task, w: Array, alpha: Array, keys: Array) -
     )
 
 
-@jax.jit
+@program
 def _curve(source: Landscape, target: Landscape, w: Array, alpha: Array) -> Radius:
     if alpha.ndim:
         return jax.vmap(_curve, (None, None, None, 0))(source, target, w, alpha)
     return distance_to_level(target, w, level_at(source, w, alpha))
 
 
-@jax.jit
+@program
 def root_mean_square(source: Landscape, target: Landscape, ws: Array, alpha: Array) -> Interval:
     ends = map_runs(lambda w: _curve(source, target, w, alpha)[:2], ws)
     return Interval(*(jnp.apply_along_axis(norm, 0, end) / len(ws) ** 0.5 for end in ends))
 
 
-@jax.jit
+@program
 def excess_risks(target: Landscape, ws: Array) -> Array:
     return map_runs(lambda w: target.excess(w)[0], ws)
 

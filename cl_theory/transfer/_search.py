@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from cl_theory._core.bracket import Bracket, End
 from cl_theory._core.numerics import any_lane, change_in, norm, select
+from cl_theory._core.programs import program
 from cl_theory.transfer._landscapes import Landscape
 
 _WIDTH = 1e-3  # The search ends once the bracket is this narrow, relative to its upper end.
@@ -48,7 +49,7 @@ def level_at(source: Landscape, w: Array, alpha: Array) -> Level:
     return Level(alpha * value, alpha * least, alpha * most)
 
 
-@jax.jit
+@program
 def distance_to_level(target: Landscape, w: Array, level: Level) -> Radius:
     found, v, strength = _search(*lax.stop_gradient((target, w, level)))
     # By the envelope theorem, r² has the derivative of the lower bound's formula with v and λ held still.

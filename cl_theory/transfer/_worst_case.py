@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks, linalg
 from cl_theory._core.numerics import norm
+from cl_theory._core.programs import program
 from cl_theory.tasks import Task
 from cl_theory.tasks._shapes import common_params
 from cl_theory.transfer._landscapes import Cone, Landscape, Quadratic, check_convex, landscape
@@ -68,7 +69,7 @@ def _prepare(
     return landscape(source), landscape(target), jnp.zeros(like.shape, like.dtype), alpha, checks.key(key)
 
 
-@jax.jit
+@program
 def _global_radius(
     source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array
 ) -> GlobalRadius:
@@ -78,7 +79,7 @@ def _global_radius(
     return GlobalRadius(lower, jnp.where(infinite, jnp.inf, ceiling), points[best])
 
 
-@jax.jit
+@program
 def _counterexample(
     source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array, claim: Array
 ) -> Counterexample:
