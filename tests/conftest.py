@@ -6,7 +6,11 @@ from pathlib import Path
 import jax
 import matplotlib
 import pytest
+from commands import ROOT
 from hypothesis import HealthCheck, settings
+
+import cl_theory as cl
+from cl_theory._core.programs import QUICK_COMPILING
 
 gc.set_threshold(100_000)  # Tracing makes many short-lived objects, and JAX's caches make collections slow.
 matplotlib.use("Agg")
@@ -21,6 +25,34 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """Compiling is most of the suite's time. These settings also reach the processes that tests start."""
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
+    if flags not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ.setdefault("CL_THEORY_COMPILE_CACHE", str(ROOT / "build" / "compiled"))
+    if (folder := cl.enable_compile_cache()) is not None:
+        del os.environ["CL_THEORY_COMPILE_CACHE"]  # Each command would check the folder anew.
+        os.environ.update(
+            JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+        )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("optimised") is None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Only tests of rounding and long runs wait for XLA's optimisations."""
+    quick = item.get_closest_marker("optimised") is None
+    if quick != jax.config.values["jax_disable_most_optimizations"]:
+        jax.config.update("jax_disable_most_optimizations", quick)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
+        # Otherwise a test would get the other kind of program or not, by which tests ran before it.
+        jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch, tmp_path):
     """No test may reach another host, or touch the user's cache."""
@@ -33,27 +65,6 @@ def loopback_only(monkeypatch, tmp_path):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling(request, monkeypatch):
-    """Most of the suite's time is compiling. Tests of rounding and long runs keep the real compiler."""
-    jax.config.update("jax_disable_most_optimizations", not request.node.get_closest_marker("optimised"))
-    if jax.__version__.startswith("0.10."):
-        # XLA's older kernel emitters compile a third faster. JAX has no public switch for one test.
-        monkeypatch.setattr("jax._src.compiler.get_compile_options", _with_older_emitters)
-
-
-def _with_older_emitters(*args, usual=jax._src.compiler.get_compile_options, **kwargs):
-    options = usual(*args, **kwargs)
-    if jax.config.values["jax_disable_most_optimizations"]:
-        options.env_option_overrides = [*options.env_option_overrides, ("xla_cpu_use_fusion_emitters", False)]
-    # The workers already fill the cores, so splitting a program among threads only adds work.
-    options.env_option_overrides = [
-        *options.env_option_overrides,
-        ("xla_cpu_parallel_codegen_split_count", 1),
-    ]
-    return options
 
 
 @pytest.fixture

@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from typer.testing import CliRunner
+from commands import ROOT, invoke
 
 import cl_theory as cl
-from cl_theory._cli import app
 
-ROOT = Path(__file__).parent.parent
 PAGES = [
-    page
+    pytest.param(page, marks=[pytest.mark.optimised] * (page.name == "README.md"))  # Its sweep is long.
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text("utf-8")
 ]
@@ -25,8 +23,6 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.name == "README.md":
-        jax.config.update("jax_disable_most_optimizations", False)  # Its sweep is long.
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
@@ -39,7 +35,7 @@ def test_the_sweep_file_on_its_page_runs_and_is_shown(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "sweep-files.md").read_text("utf-8")
     Path("experiment.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
-    swept, shown = (CliRunner().invoke(app, line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.M))
+    swept, shown = (invoke(*line.split()) for line in re.findall(r"^\$ cl-theory (.*)", page, re.M))
     assert swept.exit_code == 0, swept.output
     assert "64 of 64 seeds, finished" in shown.stdout
 
@@ -57,7 +53,7 @@ def test_the_examples_in_docstrings_print_what_they_show():
 
 
 def test_the_docs_name_only_functions_tests_and_files_that_exist():
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/test_*.py"))
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = page.read_text("utf-8")
         for name in re.findall(r"`cl\.([\w.]+)", text):

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from typer.testing import CliRunner
+from commands import invoke
 
 import cl_theory as cl
-from cl_theory._cli import app
 
 STORED = Path(__file__).parent / "stored" / "v1"
 
@@ -23,7 +22,7 @@ def in_a_copy(tmp_path, monkeypatch):
 
 
 def run(command):
-    result = CliRunner().invoke(app, command.split())
+    result = invoke(*command.split())
     assert result.exit_code == 0, result.output
     return result.stdout
 

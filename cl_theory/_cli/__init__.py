@@ -1,5 +1,6 @@
 """The `cl-theory` command."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -28,6 +29,8 @@ def main(
     ] = False,
 ) -> None:
     """Does this curriculum help, by how much, and why?"""
+    # Importing and tracing make so many objects that collections would take a tenth of the time.
+    gc.set_threshold(100_000)
 
 
 for command in (tables.compare, tables.predict, tables.update):

@@ -1,7 +1,7 @@
 """Digests that tell one experiment from another, alike in every process and on every device.
 
 Stores outlive releases, so a digest holds none of this package's code, module paths or private names.
-tests/test_store.py pins some digests: a change to those stops existing stores from resuming.
+A test pins some digests: a change to those stops existing stores from resuming.
 """
 
 import dataclasses

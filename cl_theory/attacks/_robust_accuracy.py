@@ -190,9 +190,13 @@ def _natural(victim: Victim, region: Region, x: Array, key: Array) -> Attempt:
 @jax.jit
 def _pgd(victim: Victim, region: Region, x: Array, key: Array, rank: Any) -> Attempt:
     """Towards the wrong class of this rank, or with −1 towards any. One program serves both."""
-    scores = victim.scores(region.centre)
-    rivals = jnp.where(victim.y[:, None] == jnp.arange(scores.shape[1]), -jnp.inf, scores)
-    targeted = towards(jnp.argsort(-rivals, axis=1)[:, rank])
+
+    def rival() -> Array:
+        scores = victim.scores(region.centre)
+        rivals = jnp.where(victim.y[:, None] == jnp.arange(scores.shape[1]), -jnp.inf, scores)
+        return jnp.argsort(-rivals, axis=1)[:, rank].astype(victim.y.dtype)
+
+    targeted = towards(jax.lax.cond(rank < 0, lambda: victim.y, rival))
     return ascend(
         victim, functools.partial(jax.lax.cond, rank < 0, log_odds, targeted), region, key, _PGD_STEPS
     )

@@ -11,21 +11,15 @@ import optax
 import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from commands import COMMAND, invoke
 
 import cl_theory as cl
-from cl_theory._cli import app
 from cl_theory._curriculum.resumable import train_stage
 from cl_theory._runtime.checkpoints import Checkpoints
 
-pytestmark = pytest.mark.optimised
 SMOKE = ["adversarial-mnist", "--preset", "smoke"]
 TINY_MODEL = functools.partial(cl.models.MLP, [784, 4, 10])
 TINY = {"steps": 6, "budgets": [0.3], "mus": [0.1], "short_steps": 2, "train_images": 200, "queries": 0}
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, list(map(str, args)))
 
 
 def checkpoints(folder):
@@ -35,10 +29,11 @@ def checkpoints(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_data):
     real_data("mnist")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    command = [sys.executable, "-c", "from cl_theory._cli import app; app()", *SMOKE, "--budget", "0.3"]
+    command = [sys.executable, "-c", COMMAND, *SMOKE, "--budget", "0.3"]
     with subprocess.Popen([*command, "--short-runs", "0", "--out", broken]) as process:
         # The direct arm saves after 20, 40 and 60 steps, so this lands inside a stage.
         while process.poll() is None and not (broken / "checkpoints/budget-0.3/seed-0/direct-1/20").exists():
@@ -67,6 +62,7 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
         jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
+@pytest.mark.optimised
 def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
     real_data("mnist")
     result = invoke(*SMOKE, "--budget", 0.1, "--short-runs", 0, "--out", tmp_path)
@@ -101,7 +97,6 @@ def test_a_stage_in_pieces_equals_run_with_dropout_and_batch_statistics(tmp_path
 
 def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(tmp_path, real_data, capsys):
     real_data("fashion-mnist")
-    jax.config.update("jax_disable_most_optimizations", True)
 
     def experiment(name, model=TINY_MODEL, **changes):
         return cl.experiments.adversarial_mnist(

@@ -7,20 +7,18 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 import pytest
 import xarray as xr
+from commands import ROOT, invoke
 from flax import linen, nnx
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import cl_theory as cl
-from cl_theory._cli import app
 from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import chunk_file, manifest, writer
 from cl_theory._store.fingerprint import fingerprint
@@ -29,7 +27,7 @@ from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.experiment import make_experiment
 
 GRID = {"stages": [1, 2], "mu": [0.5, 2.0]}
-EXAMPLES = Path(__file__).parent.parent / "experiments"
+EXAMPLES = ROOT / "experiments"
 
 
 def build(stages=2, mu=1.0, optimum=(1.0, 2.0)):
@@ -47,12 +45,6 @@ def chunks(store):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)))
-    assert isinstance(result.exception, SystemExit | None), result.exception
-    return result
 
 
 @pytest.fixture

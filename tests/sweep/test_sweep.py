@@ -1,13 +1,11 @@
 import itertools
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
 import optax
 import pytest
 import xarray as xr
+from commands import finish, start
 
 import cl_theory as cl
 from cl_theory._sweep.api import SHARING
@@ -87,17 +85,12 @@ def test_the_number_of_stages_and_many_tasks_can_vary_in_float64(float64):
 
 def test_chunks_that_factorise_at_the_same_time_do_not_deadlock():
     code = """
-import gc, jax, cl_theory as cl
-gc.disable()
-jax.config.update("jax_disable_most_optimizations", True)
+import cl_theory as cl
 task = cl.tasks.GaussianMixture(60, loss="hinge")
 assert cl.sweep(cl.Curriculum([cl.Stage(task, 50)]), seeds=256)["converged"].all()
 """
     # Four chunks are enough: with batched LAPACK calls in place of _linalg's loops, this hangs.
-    older = (
-        {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version__.startswith("0.10.") else {}
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=180, env=os.environ | older)
+    finish(start(code))
 
 
 def test_failed_runs_are_kept_marked_and_warned_of():

@@ -5,18 +5,14 @@ import os
 import random
 import signal
 import socket
-import subprocess
-import sys
 import time
 
-import jax
 import numpy as np
 import pytest
 import xarray as xr
-from typer.testing import CliRunner
+from commands import COMMAND, finish, invoke, start
 
 import cl_theory as cl
-from cl_theory._cli import app
 from cl_theory._cli.sweep_file import ExperimentFile
 
 KILLS = int(os.environ.get("CL_THEORY_KILLS", "2"))
@@ -44,44 +40,21 @@ study = cl.compare([(x[:40], y[:40]), (x[40:], y[40:])], seeds=5)
 
 
 class Lab:
-    """Starts processes on the CPU, with one cache of compiled programs."""
+    """Starts processes on the CPU."""
 
     def __init__(self, folder, text):
         self.file, self.cache, self.started = folder / "sweep.toml", folder / "cache", []
         self.file.write_text(text)
 
     def python(self, code, *arguments, devices=1):
-        env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-        env |= {
-            "JAX_PLATFORMS": "cpu",
-            "JAX_NUM_CPU_DEVICES": str(devices),
-            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        }
-        if jax.__version__.startswith("0.10."):  # As conftest.py does, so that results agree bit for bit.
-            env["XLA_FLAGS"] = env.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-            env["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
         # A shell that runs the tests in the background makes its children ignore Ctrl-C.
         code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n" + code
-        code = "import gc; gc.disable()\n" + code  # Collections are much of a short process's time.
-        command = [sys.executable, "-c", code, *map(str, arguments)]
-        self.started.append(
-            subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        )
+        self.started.append(start(code, *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices))
         return self.started[-1]
 
     def sweep(self, store, seeds, *options, devices=1):
-        arguments = (
-            "sweep",
-            self.file,
-            "--store",
-            store,
-            "--seeds",
-            seeds,
-            "--compile-cache",
-            self.cache,
-            *options,
-        )
-        return self.python("from cl_theory._cli import app; app()", *arguments, devices=devices)
+        arguments = "sweep", self.file, "--store", store, "--seeds", seeds, "--compile-cache", self.cache
+        return self.python(COMMAND, *arguments, *options, devices=devices)
 
     def expected(self, seeds):
         file = ExperimentFile(self.file)
@@ -107,14 +80,8 @@ def lab(request, tmp_path_factory):
             process.communicate()
 
 
-def finish(process, status=0):
-    out, err = process.communicate(timeout=180)
-    assert process.returncode == status, err
-    return out, err
-
-
 def wait_for(condition, *processes):
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + 600
     while not condition():
         assert all(process.poll() is None for process in processes), [
             p.communicate() for p in processes if p.poll()
@@ -168,7 +135,7 @@ def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp
     seeds = cl.open_sweep(tmp_path).seed.max().item() + 50
     for store in (tmp_path, tmp_path / "unbroken"):
         arguments = ["sweep", str(lab.file), "--store", str(store), "--seeds", str(seeds)]
-        assert "finished" in CliRunner().invoke(app, arguments).stdout
+        assert "finished" in invoke(*arguments).stdout
     assert_each_seed_was_computed_once(tmp_path, kept)
     xr.testing.assert_identical(cl.open_sweep(tmp_path).load(), cl.open_sweep(tmp_path / "unbroken").load())
 

@@ -1,18 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
-
-from cl_theory._cli import app
+from commands import finish, invoke, start
 
 pytestmark = pytest.mark.optimised
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, list(map(str, args)))
 
 
 def test_gaussian_reproduces_the_independent_table(tmp_path):
@@ -69,9 +61,10 @@ def test_importing_is_light_and_changes_nothing():
 import sys, jax, optax
 before = dict(jax.config.values)
 import cl_theory
+cl_theory.solve, cl_theory.run, cl_theory.sweep, cl_theory.design, cl_theory.enable_compile_cache
 assert jax.config.values == before
 assert not {"flax", "pandas", "xarray", "matplotlib", "typer"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
 assert len(jax.devices("cpu")) == 3
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    finish(start(code))

@@ -7,23 +7,20 @@ import shlex
 from html.parser import HTMLParser
 from pathlib import Path
 
+import commands
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from commands import ROOT
 
 import cl_theory as cl
-from cl_theory._cli import app
 
-ROOT = Path(__file__).parent.parent
 STUDY = "--label sales --stage month --n 30 --n-target 14 --seeds 4"
 MARKUP = '<img src=x onerror="alert(1)">'
 
 
 def invoke(line, *more):
-    result = CliRunner().invoke(app, [*shlex.split(line), *more])
-    assert isinstance(result.exception, SystemExit | None), result.exception
-    return result
+    return commands.invoke(*shlex.split(line), *more)
 
 
 def run(line, *more):
