@@ -1,12 +1,15 @@
 """What the solvers' benchmarks share: the grid and the race."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from _report import CORES, needs, record
+from _report import CORES, needs, record, timed
+
+import cl_theory as cl
 
 with needs():
     from threadpoolctl import threadpool_limits
@@ -53,6 +56,31 @@ def compiled(name: str, solve: Callable[..., Any], arrays: Any, batch: int, ours
     )
 
 
+def many(loss: str, x: np.ndarray, y: np.ndarray) -> Entry:
+    """`cl.solve_many` as a user calls it, checks and copies included."""
+    arrays = on_device(x, y)
+
+    def call() -> np.ndarray:
+        fits = cl.solve_many(*arrays, loss, MUS, progress=False)
+        return np.asarray(fits.params).reshape(len(x), len(MUS), -1)
+
+    first, second = timed(call)[0], timed(call)[0]
+    return Entry("cl.solve_many", call, ours=True, compile_seconds=first - second)
+
+
+def loosest(
+    name: str, solve: Callable[..., Any], x: Any, y: Any, error: Callable[..., np.ndarray], tols: np.ndarray
+) -> Entry:
+    """A peer on one core, with the loosest of its `tols` that is enough for each μ."""
+    for _ in range(40):
+        entry = on_one_core(name, functools.partial(solve, tols=tols), x, y)
+        rough = error(entry.call()).max(axis=0) > TOL
+        if not rough.any():
+            break
+        tols = np.where(rough, 0.7 * tols, tols)
+    return entry
+
+
 def on_one_core(name: str, solve: Callable[..., Any], x: Any, y: Any) -> Entry:
     def call() -> np.ndarray:
         return np.array([solve(*pair) for pair in zip(x, y, strict=True)])
@@ -60,8 +88,10 @@ def on_one_core(name: str, solve: Callable[..., Any], x: Any, y: Any) -> Entry:
     return Entry(name, call, credit=CORES)
 
 
-def race(title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndarray], rounds: int) -> float:
-    """Time the entries in turn, record their median rates, and give our best over the best peer's.
+def race(
+    title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndarray], rounds: int
+) -> dict[str, float]:
+    """Time the entries in turn, record their median rates, and give the first one's over each library's best.
 
     `error` judges every entry's solutions alike, in float64. An entry above the tolerance does not count.
     """
@@ -70,15 +100,14 @@ def race(title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndar
         solutions = [np.asarray(entry.call(), np.float64) for entry in entries]
         for _ in range(rounds):
             for entry, times in zip(entries, seconds, strict=True):
-                start = time.perf_counter()
-                entry.call()
-                times.append(time.perf_counter() - start)
-    fair: dict[bool, list[float]] = {True: [], False: []}
+                times.append(timed(entry.call)[0])
+    best: dict[str, float] = {}
     for entry, w, times in zip(entries, solutions, seconds, strict=True):
         rate, worst = entry.credit * w[..., 0].size / np.median(times), error(w).max()
         # The margin is for a peer that stops on its own float32 estimate of the gap.
         if accurate := worst <= 1.01 * TOL:
-            fair[entry.ours].append(rate)
+            library = entry.name.split()[0].strip(",")
+            best[library] = max(best.get(library, 0), rate)
         record(
             title,
             entry.name,
@@ -90,6 +119,13 @@ def race(title: str, entries: list[Entry], error: Callable[[np.ndarray], np.ndar
             accurate=accurate,
             data_sets=len(w),
         )
-    if not all(fair.values()):
-        raise RuntimeError(f"{title}: {'no peer' if fair[True] else 'none of ours'} reached {TOL:g}.")
-    return max(fair[True]) / max(fair[False])
+    peers = {name: rate for name, rate in best.items() if not name.startswith("cl.")}
+    if not peers or entries[0].name not in best:
+        raise RuntimeError(f"{title}: {entries[0].name if peers else 'every peer'} missed {TOL:g}.")
+    return {name: best[entries[0].name] / rate for name, rate in peers.items()}
+
+
+def record_means(races: list[dict[str, float]]) -> None:
+    names = [name for name in races[0] if all(name in race for race in races)]
+    means = {f"times_{name}": np.exp(np.mean([np.log(race[name]) for race in races])) for name in names}
+    record("Geometric mean", "cl.solve_many", **means)

@@ -19,6 +19,11 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 QUICK = "--quick" in sys.argv
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+BIKE = Path(os.environ.get("CL_THEORY_DATA", "."), "bike", "hour.csv").resolve()
+BIKE_FLAGS = (
+    "--label cnt --stage mnth --where yr=0 --order 1,2,3,4,5,6 --features hr:workingday,temp,hum,windspeed "
+    "--n 80 --n-target 20"
+)
 RECORDS = "CL_THEORY_BENCHMARK_RECORDS"  # Names the file in which run.py collects a script's records.
 LEGEND = (
     "The ratio is to the fastest peer of the same case that reached the accuracy asked for. A peer on one "
@@ -26,7 +31,8 @@ LEGEND = (
     "up to that measurement, earlier cases and peers included. On the device, it is that of JAX's allocator "
     "on the fullest device."
 )
-_PACKAGES = "cl-theory jax jaxlib libtpu numpy scipy optax flax xarray scikit-learn cvxpy torch torchattacks"
+_PACKAGES = "cl-theory jax jaxlib libtpu jax-cuda12-plugin jax-cuda13-plugin numpy scipy optax flax xarray"
+_PEERS = "scikit-learn cvxpy rehline torch torchattacks"
 Record = dict[str, Any]
 _records: list[Record] = []
 
@@ -126,7 +132,7 @@ def machine() -> Record:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     versions = {"python": platform.python_version()}
-    for package in (*_PACKAGES.split(), "jax-cuda12-plugin", "jax-cuda13-plugin"):
+    for package in f"{_PACKAGES} {_PEERS}".split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return {

@@ -1,14 +1,12 @@
-"""The grid of logistic_grid.py with the hinge loss and 32 data sets, against liblinear.
+"""The grid of logistic_grid.py with the hinge loss and 32 data sets, against liblinear and ReHLine.
 
-liblinear gives no certificate, so both sides are judged by their true error.
-An accelerator gets 1,024 data sets at once, and liblinear solves only the first of them.
+All sides are judged by their true error, since liblinear gives no certificate.
+An accelerator gets 1,024 data sets at once, and the peers solve only the first of them.
 """
-
-import functools
 
 import jax
 import numpy as np
-from _common import MUS, ON_CPU, SIZES, TOL, compiled, mixture, on_device, on_one_core, race
+from _common import MUS, ON_CPU, SIZES, loosest, many, mixture, race, record_means
 from _report import QUICK, begin, needs
 
 import cl_theory as cl
@@ -30,7 +28,20 @@ def liblinear(x: np.ndarray, y: np.ndarray, tols: np.ndarray) -> list[np.ndarray
     return [model.fit(x, y).coef_[0] for model in models]
 
 
-def measure(n: int) -> float:
+def rehline(x: np.ndarray, y: np.ndarray, tols: np.ndarray) -> list[np.ndarray]:
+    """Warm-started from the largest μ down."""
+    from rehline import ReHLine_solver
+
+    solutions, duals = [], None
+    for mu, tol in zip(MUS[::-1], tols[::-1], strict=True):
+        cost = np.full((1, len(x)), 1 / (mu * len(x)))
+        result = ReHLine_solver(x, -cost * y, cost, Lambda=duals, tol=tol, max_iter=10**6, verbose=0)
+        duals = result.Lambda
+        solutions.append(result.beta)
+    return solutions[::-1]
+
+
+def measure(n: int) -> dict[str, float]:
     x, y = mixture(COUNT if ON_CPU else ACCELERATOR_COUNT, n)
     with jax.enable_x64(True):
         best = jax.lax.map(
@@ -43,25 +54,14 @@ def measure(n: int) -> float:
     def error(w: np.ndarray) -> np.ndarray:
         return objectives(x[: len(w)], y[: len(w)], w) - least[: len(w)]
 
-    # Each μ gets the loosest tolerance that is enough for it.
-    tols = np.full(len(MUS), 0.5)
-    while True:
-        peer = on_one_core("liblinear", functools.partial(liblinear, tols=tols), x[:COUNT], y[:COUNT])
-        rough = error(peer.call()).max(axis=0) > TOL
-        if not rough.any():
-            break
-        tols = np.where(rough, tols / 2, tols)
-
-    def path(x: jax.Array, y: jax.Array) -> jax.Array:
-        return cl.solve_path(x, y, "hinge", MUS).params
-
-    arrays, batches = on_device(x, y), (4, 16) if ON_CPU else (len(x),)
-    entries = [*(compiled("cl.solve_path", path, arrays, batch) for batch in batches), peer]
+    given = x[:COUNT], y[:COUNT], error, np.full(len(MUS), 0.5)
+    entries = [many("hinge", x, y), loosest("liblinear", liblinear, *given)]
+    with needs("ReHLine"):
+        entries.append(loosest("ReHLine, warm", rehline, *given))
     return race(f"n = {n:,}", entries, error, ROUNDS)
 
 
 if __name__ == "__main__":
     begin(__doc__)
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
-        ratios = [measure(n) for n in SIZES]
-    print(f"Ratio to liblinear, geometric mean: {np.exp(np.mean(np.log(ratios))):.2f}")
+        record_means([measure(n) for n in SIZES])

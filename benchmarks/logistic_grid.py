@@ -1,16 +1,37 @@
-"""256 data sets times 8 values of μ, each solved to a gap of 1e-5, against SciPy, scikit-learn and optax.
+"""256 data sets times 8 values of μ, each solved to a gap of 1e-5, against adelie, SciPy and others.
 
 An accelerator gets thousands of data sets at once, and the peers on its CPU solve only the first of them.
 """
 
+import contextlib
 import functools
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from _common import DIM, MUS, ON_CPU, SIZES, TOL, Entry, compiled, mixture, on_device, on_one_core, race
-from _report import QUICK, begin, needs
+from _common import (
+    DIM,
+    MUS,
+    ON_CPU,
+    SIZES,
+    TOL,
+    Entry,
+    compiled,
+    loosest,
+    many,
+    mixture,
+    on_device,
+    on_one_core,
+    race,
+    record_means,
+)
+from _report import CORES, HERE, QUICK, begin, needs, skip, timed
 from _scipy_peer import scipy_path
 from scipy.special import expit
 
@@ -22,6 +43,7 @@ with needs():
 
 # The data sets of a CPU, and the first of them, which are all that the slow peers solve.
 COUNT, FEW, ROUNDS = (64, 16, 3) if QUICK else (256, 64, 7)
+ADELIE = Path(os.environ.get("ADELIE_PYTHON", HERE.parent / "build/adelie/bin/python"))
 ACCELERATOR_ROWS = 2_048_000 if QUICK else 4_096_000  # Over all data sets: 0.8 or 1.6 GB.
 
 
@@ -31,20 +53,38 @@ def gaps(x: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
     return np.sum(gradient**2, axis=-1) / (2 * MUS)
 
 
-def sklearn_path(x: np.ndarray, y: np.ndarray, slack: float) -> list[np.ndarray]:
+def sklearn_path(x: np.ndarray, y: np.ndarray, tols: np.ndarray) -> list[np.ndarray]:
     model, solutions = LogisticRegression(fit_intercept=False, warm_start=True, max_iter=1000), []
-    for mu in MUS[::-1]:
-        model.C, model.tol = 1 / (mu * len(x)), slack * np.sqrt(2 * mu * TOL)
+    for mu, tol in zip(MUS[::-1], tols[::-1], strict=True):
+        model.C, model.tol = 1 / (mu * len(x)), tol
         solutions.append(model.fit(x, y).coef_[0].copy())
     return solutions[::-1]
 
 
-def loosest_sklearn(x: np.ndarray, y: np.ndarray) -> Entry:
-    for slack in 0.8 ** np.arange(20):
-        entry = on_one_core("scikit-learn lbfgs, warm", functools.partial(sklearn_path, slack=slack), x, y)
-        if gaps(x, y, entry.call()).max() <= TOL:
-            break
-    return entry
+@contextlib.contextmanager
+def adelie(x: np.ndarray, y: np.ndarray) -> Iterator[list[Entry]]:
+    """At the fastest of its tolerances that reach our gap, in a process that has the data already."""
+    if not ADELIE.exists():
+        skip("adelie", f"{ADELIE} is missing; `make bench` installs it.")
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "problems.npz"), x=x, y=y, mus=MUS)
+        command, pipe = [ADELIE, HERE / "_adelie_peer.py", folder], subprocess.PIPE
+        one_core = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=one_core) as process:
+
+            def solve(tol: float, irls_tol: float) -> np.ndarray:
+                print(tol, irls_tol, file=process.stdin, flush=True)
+                return np.load(process.stdout.readline().strip())
+
+            def enough(tol: float) -> Iterator[functools.partial]:
+                calls = (functools.partial(solve, tol, 10.0**-digits) for digits in range(1, 9))
+                return (call for call in calls if gaps(x, y, call()).max() <= TOL)
+
+            calls = filter(None, (next(enough(tol), None) for tol in (1e-2, 1e-3, 1e-5)))
+            fastest = min(calls, key=lambda call: min(timed(call)[0] for _ in range(3)))
+            yield [Entry("adelie grpnet, float32", fastest, credit=CORES)]
 
 
 def optax_solve(x: jax.Array, y: jax.Array, mu: jax.Array) -> jax.Array:
@@ -65,15 +105,12 @@ def optax_solve(x: jax.Array, y: jax.Array, mu: jax.Array) -> jax.Array:
     return jax.lax.while_loop(unfinished, step, (jnp.zeros(DIM), optimizer.init(jnp.zeros(DIM))))[0]
 
 
-def measure(n: int) -> float:
+def measure(n: int) -> dict[str, float]:
     x, y = mixture(COUNT if ON_CPU else ACCELERATOR_ROWS // n, n)
     scipy = functools.partial(scipy_path, mus=MUS, anchor=np.zeros(DIM), tol=TOL)
 
     def path(x: jax.Array, y: jax.Array) -> jax.Array:
         return cl.solve_path(x, y, mus=MUS).params
-
-    def over_mu(x: jax.Array, y: jax.Array) -> jax.Array:
-        return jax.vmap(lambda mu: cl.solve(x, y, mu=mu).params)(MUS)
 
     def lbfgs(x: jax.Array, y: jax.Array) -> jax.Array:
         return jax.vmap(optax_solve, (None, None, 0))(x, y, MUS)
@@ -84,25 +121,25 @@ def measure(n: int) -> float:
 
     arrays, optax_name = on_device(x, y), "optax.lbfgs, vmapped over μ"
     if ON_CPU:
-        batches, optaxes = (4, 8, 16), [compiled(optax_name, lbfgs, on_device(x[:FEW], y[:FEW]), 8, False)]
+        batch, optaxes = 8, [compiled(optax_name, lbfgs, on_device(x[:FEW], y[:FEW]), 8, False)]
     else:
         # optax fills the device as we do. Its default products are faster, but may miss the tolerance.
         ways = {optax_name: lbfgs, f"{optax_name}, full precision": precise_lbfgs}
-        batches, optaxes = (len(x),), [compiled(*way, arrays, len(x), False) for way in ways.items()]
-    first = x[:COUNT], y[:COUNT]
+        batch, optaxes = len(x), [compiled(*way, arrays, len(x), False) for way in ways.items()]
+    first, few, error = (x[:COUNT], y[:COUNT]), (x[:FEW], y[:FEW]), functools.partial(gaps, x, y)
     entries = [
-        *(compiled("cl.solve_path", path, arrays, batch) for batch in batches),
-        compiled("cl.solve, vmapped over μ", over_mu, arrays, batches[-1]),
+        many("logistic", x, y),
+        compiled("cl.solve_path under jit", path, arrays, batch),
         on_one_core("SciPy L-BFGS-B, warm, float64", scipy, *first),
         on_one_core("SciPy L-BFGS-B, warm, float32", scipy, *(part.astype(np.float32) for part in first)),
-        loosest_sklearn(x[:FEW], y[:FEW]),
+        loosest("scikit-learn lbfgs, warm", sklearn_path, *few, error, np.sqrt(2 * MUS * TOL)),
         *optaxes,
     ]
-    return race(f"n = {n:,}", entries, functools.partial(gaps, x, y), ROUNDS)
+    with adelie(*few) as peer:
+        return race(f"n = {n:,}", entries + peer, error, ROUNDS)
 
 
 if __name__ == "__main__":
     begin(__doc__)
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
-        ratios = [measure(n) for n in SIZES]
-    print(f"Ratio to the fastest peer, geometric mean: {np.exp(np.mean(np.log(ratios))):.2f}")
+        record_means([measure(n) for n in SIZES])

@@ -7,9 +7,8 @@ import functools
 import sys
 import warnings
 
-import jax
 import numpy as np
-from _common import MUS, ON_CPU, TOL, Entry, compiled, on_device, on_one_core, race
+from _common import MUS, ON_CPU, TOL, loosest, many, race, record_means
 from _report import QUICK, begin, needs, skip
 from scipy.special import softmax
 
@@ -52,41 +51,25 @@ def sklearn_path(x: np.ndarray, y: np.ndarray, solver: str, tols: np.ndarray) ->
     return solutions[::-1]
 
 
-def loosest_sklearn(x: np.ndarray, y: np.ndarray, solver: str, dtype: type) -> Entry:
-    """Each μ gets the loosest tolerance that is enough for it."""
-    tols, name = np.sqrt(2 * MUS * TOL), f"scikit-learn {solver}, warm, {dtype.__name__}"
-    for _ in range(25):
-        entry = on_one_core(
-            name, functools.partial(sklearn_path, solver=solver, tols=tols), x.astype(dtype), y
-        )
-        rough = gaps(x, y, entry.call()).max(axis=0) > TOL
-        if not rough.any():
-            break
-        tols = np.where(rough, 0.7 * tols, tols)
-    return entry
-
-
-def measure(table: np.ndarray, labels: np.ndarray, n: int) -> float:
+def measure(table: np.ndarray, labels: np.ndarray, n: int) -> dict[str, float]:
     few = COUNTS[n]
     rng, count = np.random.default_rng(n), few if ON_CPU else ACCELERATOR_ROWS // n
     chosen = np.array([rng.choice(len(table), n, replace=False) for _ in range(count)])
     x, y = table[chosen], labels[chosen]
-
-    def path(x: jax.Array, y: jax.Array) -> jax.Array:
-        return cl.solve_path(x, y, "softmax", MUS, classes=CLASSES).params.reshape(len(MUS), -1)
-
-    entries = [
-        *(
-            compiled("cl.solve_path", path, on_device(x, y), batch)
-            for batch in ((2, 4) if ON_CPU else [count])
-        ),
-        *(
-            loosest_sklearn(x[:few], y[:few], solver, dtype)
-            for solver in ("lbfgs", "newton-cg")
-            for dtype in (np.float64, np.float32)
-        ),
+    error, tols = functools.partial(gaps, x, y), np.sqrt(2 * MUS * TOL)
+    peers = [
+        loosest(
+            f"scikit-learn {solver}, warm, {dtype}",
+            functools.partial(sklearn_path, solver=solver),
+            x[:few].astype(dtype),
+            y[:few],
+            error,
+            tols,
+        )
+        for solver in ("lbfgs", "newton-cg")
+        for dtype in ("float64", "float32")
     ]
-    return race(f"n = {n:,}", entries, functools.partial(gaps, x, y), ROUNDS)
+    return race(f"n = {n:,}", [many("softmax", x, y), *peers], error, ROUNDS)
 
 
 if __name__ == "__main__":
@@ -98,5 +81,4 @@ if __name__ == "__main__":
         sys.exit()
     warnings.filterwarnings("ignore", module="sklearn|scipy")  # `race` judges the peers' accuracy.
     with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
-        ratios = [measure(table, labels, n) for n in COUNTS]
-    print(f"Ratio to scikit-learn, geometric mean: {np.exp(np.mean(np.log(ratios))):.2f}")
+        record_means([measure(table, labels, n) for n in COUNTS])

@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from _report import HERE, QUICK, Record, begin, record, skip
+from _report import BIKE, BIKE_FLAGS, HERE, QUICK, Record, begin, record, skip
 
 COLUMNS, STAGES, SEEDS = 50, 4, 5
-BIKE = "--label cnt --stage mnth --where yr=0 --order 1,2,3,4,5,6 --features hr:workingday,temp,hum,windspeed"
 SIZES, BLOCK = ((10_000, 100_000), 10_000) if QUICK else ((100_000, 1_000_000), 50_000)
 # The command itself, then a last line with what only its own process can know.
 PROGRAM = f"""
@@ -47,7 +46,8 @@ def command(*arguments: object) -> Record:
     """The seconds, compiling included, and the peaks of one fresh process."""
     program = [sys.executable, "-c", PROGRAM, "compare", "--json", *map(str, arguments)]
     start = time.perf_counter()
-    process = subprocess.run(program, stdout=subprocess.PIPE, check=False)
+    cold = os.environ | {"CL_THEORY_COMPILE_CACHE": "off"}
+    process = subprocess.run(program, stdout=subprocess.PIPE, env=cold, check=False)
     seconds = time.perf_counter() - start
     if process.returncode:
         sys.exit(f"cl-theory compare exited with status {process.returncode}.")
@@ -59,12 +59,12 @@ def command(*arguments: object) -> Record:
 def main() -> None:
     classes = begin(__doc__, classes="two classes in place of a regression").classes
     with tempfile.TemporaryDirectory() as name:
-        folder, bike = Path(name), Path(os.environ.get("CL_THEORY_DATA", "."), "bike", "hour.csv")
-        if not QUICK and not bike.exists():
-            skip("the bike study", f"{bike} is missing; set CL_THEORY_DATA to the folder that holds bike/.")
+        folder = Path(name)
+        if not QUICK and not BIKE.exists():
+            skip("the bike study", f"{BIKE} is missing; set CL_THEORY_DATA to the folder that holds bike/.")
         elif not QUICK:
             outputs = "--report", folder / "report.html", "--model", folder / "model.json"
-            measured = command(bike, *BIKE.split(), "--n", 80, "--n-target", 20, *outputs)
+            measured = command(BIKE, *BIKE_FLAGS.split(), *outputs)
             record("The bike study, with its report and model", **measured)
         times = []
         for rows in SIZES:

@@ -14,6 +14,7 @@ import cl_theory as cl
 from cl_theory import attacks
 from cl_theory.attacks._apgd import _reviews
 from cl_theory.attacks._region import make_region
+from cl_theory.attacks._square import hopeless
 
 pytestmark = pytest.mark.filterwarnings("error::cl_theory.attacks.MaskedGradientWarning")
 KEY = jax.random.key(0)
@@ -240,3 +241,10 @@ def test_bad_input_names_its_cause(attack, change, message):
 def test_dlr_refuses_two_classes():
     with pytest.raises(ValueError, match="needs three classes"):
         attacks.apgd(lambda x: x, np.zeros((2, 2)), [0, 1], KEY, 0.1, loss="dlr")
+
+
+def test_square_gives_up_only_late_and_only_on_a_margin_that_shrinks_too_slowly():
+    first, latest = np.full(4, -10.0), np.array([-9.0, -1.0, -10.0, -4.0])  # The third is on a plateau.
+    assert not hopeless("linf", first, latest, 500, 5000).any()
+    assert hopeless("linf", first, latest, 1000, 5000).tolist() == [True, False, False, False]
+    assert hopeless("linf", first, latest, 4500, 5000).tolist() == [True, False, False, True]

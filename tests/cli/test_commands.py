@@ -68,3 +68,14 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 assert len(jax.devices("cpu")) == 3
 """
     finish(start(code))
+
+
+def test_help_the_version_and_a_mistyped_flag_do_not_import_jax():
+    code = """
+import sys
+from typer.testing import CliRunner
+from cl_theory._cli import app
+lines = ["--help", "--version", "compare --help", "gaussian --sedes 3", "sweep", "adversarial-mnist --help"]
+print([CliRunner().invoke(app, line).exit_code for line in lines], "jax" in sys.modules)
+"""
+    assert finish(start(code))[0] == "[0, 0, 0, 2, 2, 0] False\n"

@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import real_problem
+from reference import cvxpy_solution, objective, real_problem
 
 import cl_theory as cl
+from cl_theory._convex.hessian import RowBowl, row_curvature
+from cl_theory._core.losses import get_loss
 
 X, Y, ANCHOR, WEIGHTS = real_problem("logistic", 60)
 
@@ -152,3 +154,32 @@ def test_a_path_extrapolates_and_copes_with_repeated_and_skipped_strengths(loss,
     odd = cl.solve_path(x, y, loss, [np.inf, 1e9, *mus[[0, 0, 0, 0, 5, 5, 11, 11, 11, 11]]])
     assert odd.converged.all()
     assert np.linalg.norm(odd.params[-1] - alone.params[-1]) <= 2 * np.sqrt(2e-5 / mus[-1])
+
+
+@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+def test_a_nearby_size_compiles_nothing_and_gives_what_no_padding_would(loss, compilations):
+    x, y, anchor, _ = real_problem(loss, 101)
+    cl.solve(x[:100], y[:100], loss)
+    compilations.clear()
+    fit = cl.solve(x, y, loss, anchor=anchor)
+    assert compilations == []
+    problem = x, y, loss, 0.1, anchor, np.ones(101)
+    assert objective(fit.params, *problem) - objective(cvxpy_solution(*problem), *problem) <= fit.gap <= 1e-5
+
+
+@pytest.mark.parametrize("loss", ["softmax", "logistic"])
+def test_a_curvature_kept_as_its_rows_multiplies_as_the_hessian_does(loss):
+    x, y, w, weights = (np.float32(array) for array in real_problem(loss, 20))
+    v, kind = np.cos(w), get_loss(loss)
+
+    @jax.jit
+    def product(x, y, w):
+        return RowBowl(kind, x, weights, row_curvature(kind, x, kind.encode(y, w), w), w).times(v)
+
+    def risk(u):
+        return weights.sum() * objective(u, x, y, loss, 0.0, weights=weights)
+
+    # A mixed second difference, in float64.
+    u, h = np.sin(w), 1e-3
+    corners = [a * b * risk(np.float64(w) + a * h * u + b * h * v) for a in (1, -1) for b in (1, -1)]
+    assert np.vdot(u, product(x, y, w)) == pytest.approx(sum(corners) / (4 * h * h), rel=1e-3)

@@ -84,6 +84,41 @@ def test_changing_numbers_does_not_compile_again(compilations):
     assert compilations == []
 
 
+@pytest.mark.parametrize("arm", [lambda curriculum: curriculum, cl.Curriculum.pooled], ids=["own", "pooled"])
+def test_a_nearby_n_and_a_table_of_about_the_same_size_compile_nothing(arm, compilations):
+    law = LinearRegression(np.ones(5))
+    cl.run(arm(cl.Curriculum([cl.Stage(law, 100), cl.Stage(table(150), 100)])), KEY)
+    compilations.clear()
+    cl.run(arm(cl.Curriculum([cl.Stage(law, 101), cl.Stage(table(160), 101)])), KEY)
+    assert compilations == []
+
+
+def test_another_number_of_steps_compiles_nothing_and_can_be_differentiated_under_jit(compilations):
+    task = LinearRegression(np.ones(5))
+    curriculum, (x, y) = cl.Curriculum([cl.Stage(task, 20, 0.5)]), examples(task, 0, 20)
+
+    def ours(rate, steps):
+        return cl.run(curriculum, KEY, cl.Descent(optax.sgd, steps, learning_rate=rate)).params
+
+    def closed_form(rate, steps):
+        contraction = np.eye(5) - rate * (np.float64(x.T @ x) / 20 + 0.5 * np.eye(5))
+        return (np.eye(5) - np.linalg.matrix_power(contraction, steps)) @ ridge(x, y, 0.5, np.zeros(5))
+
+    shorter = ours(0.002, 200)
+    compilations.clear()
+    longer = ours(0.002, 201)
+    assert compilations == []
+    np.testing.assert_allclose([shorter, longer], [closed_form(0.002, n) for n in (200, 201)], atol=1e-5)
+    slope = (closed_form(0.002 + 1e-7, 201) - closed_form(0.002 - 1e-7, 201)).sum() / 2e-7
+    assert jax.jit(jax.grad(lambda rate: ours(rate, 201).sum()))(0.002) == pytest.approx(slope, rel=1e-3)
+
+
+def test_a_result_does_not_depend_on_what_was_compiled_before():
+    before = cl.run(TWO, KEY)
+    cl.run(cl.Curriculum([cl.Stage(EASY, 33, 0.1), cl.Stage(HARD, 20, 1.0)]), KEY)  # The next size up.
+    jax.tree.map(np.testing.assert_array_equal, cl.run(TWO, KEY), before)
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_program_barely_grows_from_3_stages_to_50(mixed):
     def size(count):

@@ -151,12 +151,16 @@ jax.device_get = lambda tree: used.add(len(jax.tree.leaves(tree)[0].devices())) 
 file = ExperimentFile(pathlib.Path(sys.argv[1]))
 cl.sweep(file.build, file.grid, 37, store=sys.argv[2], keep_params=True, chunk_size=4)
 {STUDY}
-print(json.dumps([sorted(used), study.arms]))
+fits = cl.solve_many(x.reshape(7, 10, 4), y.reshape(7, 10), "squared", [0.5], tol=1e-9, chunk_size=1)
+print(json.dumps([sorted(used), study.arms, fits.params.tolist()]))
 """
     process, names = lab.python(code, lab.file, tmp_path, devices=4), {"cl": cl}
     exec(STUDY, names)
-    used, arms = json.loads(finish(process)[0])
+    used, arms, solutions = json.loads(finish(process)[0])
     assert used == [4]
+    x, y = names["x"].reshape(7, 10, 4), names["y"].reshape(7, 10, 1)
+    ridge = np.linalg.solve(x.mT @ x / 10 + 0.5 * np.eye(4), x.mT @ y / 10)
+    np.testing.assert_allclose(solutions, ridge.mT, atol=1e-4)
     for name, arm in names["study"].arms.items():
         assert arms[name] == pytest.approx(arm, rel=1e-3)
     file = ExperimentFile(lab.file)

@@ -67,6 +67,7 @@ def test_other_values_and_more_seeds_do_not_compile_again(compilations):
     cl.sweep(build, GRID, seeds=4)
     compilations.clear()
     cl.sweep(build, {"margin": [2, 3], "mu": [0.2, 0.3, 0.4]}, seeds=200)
+    cl.sweep(build, {"margin": [2, 3, 4], "mu": [0.2, 0.3, 0.4, 0.5], "n": [20, 21]}, seeds=5)
     assert compilations == []
 
 
