@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all lint docs bench
+.PHONY: demo test test-all lint docs bench gpu-check
 
 demo: .venv/.with-base
 	$(BIN)/cl-theory gaussian --out results/gaussian
@@ -22,9 +22,20 @@ docs: .venv/.with-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --keep-going docs build/site
 
 # torchattacks pins old packages that its attacks never import, so it comes without them.
-bench: .venv/.with-bench
+bench: .venv/.with-bench build/adelie/.installed
 	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1
 	$(BIN)/python benchmarks/run.py
+
+# It installs nothing, since a borrowed accelerator's machine often has no network.
+gpu-check:
+	PYTHONPATH=$(CURDIR) $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/run.py \
+		--tests --quick --within 570 --out results/gpu-check
+
+# adelie needs NumPy 1, so it has an environment of its own.
+build/adelie/.installed:
+	$(PYTHON) -m venv build/adelie
+	build/adelie/bin/pip install --quiet adelie==1.1.52 'numpy<2'
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

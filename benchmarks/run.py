@@ -37,7 +37,7 @@ def execute(command: list[str], folder: Path, timeout: float | None) -> tuple[st
     try:
         code = process.wait(timeout)
     except subprocess.TimeoutExpired:
-        return "timed out", f"It was stopped after {timeout:g} s; raise --timeout, or use --quick."
+        return "timed out", f"It was stopped after {timeout:g} s; allow more time, or use --quick."
     except KeyboardInterrupt:
         return "interrupted", "The run was stopped."
     finally:
@@ -88,7 +88,7 @@ def markdown(results: Record) -> str:
     for name, result in results["benchmarks"].items():
         took = f", {result['seconds']:.0f} s" if result["seconds"] else ""
         rows = table(result["measurements"])
-        parts += [f"## {name}: {result['status']}{took}", result["reason"], rows]
+        parts += [f"## {name.strip('_')}: {result['status']}{took}", result["reason"], rows]
     return "\n\n".join(filter(None, [*parts, LEGEND])) + "\n"
 
 
@@ -105,12 +105,15 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default="results/benchmarks", help="a folder (%(default)s)")
     parser.add_argument("--quick", action="store_true", help="smaller sizes and fewer rounds")
     parser.add_argument("--timeout", type=float, metavar="S", help="seconds allowed to each script")
-    options = parser.parse_args()
+    parser.add_argument("--within", type=float, metavar="S", help="seconds allowed to all of them together")
+    parser.add_argument("--tests", action="store_true", help="first run the tests in tests/sample.txt")
+    options, began = parser.parse_args(), time.monotonic()
     names = list(dict.fromkeys(Path(name).stem for name in options.names)) or NAMES
     if unknown := [name for name in names if name not in NAMES]:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose from: {', '.join(NAMES)}.")
-    if options.timeout is not None and not options.timeout > 0:
-        parser.error("--timeout must be a positive number of seconds.")
+    if not all(limit is None or limit > 0 for limit in (options.timeout, options.within)):
+        parser.error("--timeout and --within must be positive numbers of seconds.")
+    names = ["_sample_tests"] * options.tests + names
 
     # A scheduler's SIGTERM, or a closed terminal, must stop the running script just as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -133,9 +136,14 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot write to {options.out}: {error.strerror}. Choose another --out.")
 
-    for name in names:
+    for done, name in enumerate(names):
         print(f"Running {name}", file=sys.stderr, flush=True)
-        benchmarks[name] = measure(name, options.quick, options.timeout)
+        timeout = options.timeout
+        if options.within:
+            # Up to four times its share of what is left, so that one that hangs does not starve the rest.
+            share = (began + options.within - time.monotonic()) * min(4 / (len(names) - done), 1)
+            timeout = min(timeout or share, round(share, 1))
+        benchmarks[name] = measure(name, options.quick, timeout)
         save(results, options.out)
         if benchmarks[name]["status"] == "interrupted":
             break

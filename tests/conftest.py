@@ -53,6 +53,10 @@ def pytest_runtest_setup(item):
         jax.clear_caches()
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # The last collections would walk through all that JAX has cached, for several seconds.
+
+
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch, tmp_path):
     """No test may reach another host, or touch the user's cache."""

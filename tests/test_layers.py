@@ -3,6 +3,8 @@
 import ast
 from pathlib import Path
 
+from commands import ROOT
+
 import cl_theory as cl
 
 PACKAGE = Path(cl.__file__).parent
@@ -60,3 +62,9 @@ def test_the_check_sees_each_way_to_import():
         "import cl_theory as cl\nfrom cl_theory import design, _core\ndef f():\n import cl_theory._sweep.api"
     )
     assert upward("tasks", source) == ["__init__", "_sweep", "design"]
+
+
+def test_the_sample_for_an_accelerator_names_real_tests_from_every_folder():
+    named = [line.split("::") for line in (ROOT / "tests/sample.txt").read_text().splitlines()]
+    assert [name for path, name in named if f"def {name}(" not in (ROOT / path).read_text("utf-8")] == []
+    assert {(ROOT / path).parent for path, _ in named} == {p.parent for p in ROOT.glob("tests/*/test_*.py")}

@@ -21,7 +21,7 @@ from cl_theory._runtime.executor import Executor, capped, fitting
 
 _MAX_CPU_LANES = 32
 # On a CPU one batch is too little work to be worth a call from Python, so a call runs several in turn.
-_MAX_BATCHES, _CACHES_A_CALL = 16, 8
+_MAX_BATCHES, _CACHES_A_CALL = 16, 4
 _KINKED_WORK = 16  # Times the iterations of a smooth loss.
 
 

@@ -14,6 +14,8 @@ QUICK_COMPILING: dict[str, Any] = (
     if jax.__version_info__ < (0, 11)
     else {}
 )
+# For a program that every core runs a copy of: its loops stay on their own core, and fill its widest vectors.
+PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
 def is_eager() -> bool:
@@ -29,9 +31,10 @@ class program:
     `jitted` is without them. Use it for networks, whose large kernels compile no faster so and run slower.
     """
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(self, function: Callable[..., Any], per_core: bool = False, **options: Any) -> None:
         self.jitted = jax.jit(function, **options)
-        self._alone = jax.jit(function, compiler_options=QUICK_COMPILING, **options)
+        ours = QUICK_COMPILING | (PER_CORE if per_core else {})
+        self._alone = jax.jit(function, compiler_options=ours, **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

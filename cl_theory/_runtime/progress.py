@@ -52,12 +52,12 @@ def _log_lines(console: Console, label: str, total: int) -> Callable[[float], No
         nonlocal done, printed, first
         with lock:
             done, now = done + amount, time.monotonic()
-            if amount and first is None:
+            if not amount:
+                return
+            if first is None:
                 first, printed = (now, done), now
-            elif (
-                amount and first is not None and (abs(done - total) < 1e-3 or now - printed >= _LINE_SECONDS)
-            ):
-                seconds = (now - first[0]) * max(total - done, 0) / (done - first[1])
+            if (ended := abs(done - total) < 1e-3) or now - printed >= _LINE_SECONDS:
+                seconds = 0 if ended else (now - first[0]) * max(total - done, 0) / (done - first[1])
                 left = datetime.timedelta(seconds=round(seconds))
                 console.print(
                     f"{label} {done / max(total, done):.0%}, {left} left", markup=False, highlight=False

@@ -45,10 +45,10 @@ def sharded(function: Callable[..., Any], devices: Devices) -> program:
     waits for or talks to another.
     """
     if len(devices) == 1:
-        return program(function)
+        return program(function, per_core=True)
     specs, mesh = (PartitionSpec(), PartitionSpec(_RUNS)), _mesh(devices)
     each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return program(each, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+    return program(each, per_core=True, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
 
 
 def replicator(devices: Devices) -> Callable[[Any], Any]:

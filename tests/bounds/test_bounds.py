@@ -116,16 +116,16 @@ def test_each_familys_bound_holds_and_needs_its_anchor(loss, noise, solver):
         )
     promised = bounds.unroll(bound, initial=0.0, radius=1, n=n, alpha=alpha, task=tasks)
 
-    def measured(stages, init):
-        runs = jax.vmap(lambda key: cl.run(cl.Curriculum(stages), key, solver, init=init))(
-            jax.random.split(jax.random.key(0), 1000)
-        )
-        assert runs.converged.all()
-        return runs.excess_risk.mean(axis=0)
+    curriculum = cl.Curriculum(map(cl.Stage, tasks, [n] * 3, mus))
 
-    stages = list(map(cl.Stage, tasks, [n] * 3, mus))
-    assert (measured(stages, start) < promised).all()
-    assert (measured(stages, 0 * start) > promised).all()
+    def from_near_and_far(key):
+        return jax.vmap(lambda init: cl.run(curriculum, key, solver, init=init))(np.stack([start, 0 * start]))
+
+    runs = jax.lax.map(from_near_and_far, jax.random.split(jax.random.key(0), 1000), batch_size=20)
+    assert np.all(np.asarray(runs.converged))
+    near, far = np.asarray(runs.excess_risk).mean(axis=0)
+    assert (near < promised).all()
+    assert (far > promised).all()
 
 
 def test_sgd_is_one_averaged_pass_at_the_theorys_step(float64):

@@ -31,7 +31,8 @@ def test_each_data_set_gets_its_own_minimum_in_the_order_given(loss):
 def test_a_result_does_not_depend_on_the_other_data_sets_even_if_they_need_the_fallback():
     whole = jax.device_get(cl.solve_many(X, Y, mus=MUS))
     order = [69, 3, 40]
-    hard = X[order] * np.array([1, 300, 1])[:, None, None]
+    hard = X[order]
+    hard[1] *= np.logspace(0, 2.5, 31)
     few = jax.device_get(cl.solve_many(hard, Y[order], mus=MUS))
     assert few.converged.all()
     assert few.steps[1].max() > 200

@@ -13,7 +13,7 @@ hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
 folder = cl.enable_compile_cache(max_bytes=int(sys.argv[1]))
 for size in (3, 4, 5):
-    assert jax.jit(lambda x: (x * x).sum())(np.ones(size)) == size
+    assert float(jax.jit(lambda x: (x * x).sum())(np.ones(size))) == size
 print(json.dumps([folder and str(folder), sum(hits)]))
 """
 
