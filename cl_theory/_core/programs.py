@@ -16,6 +16,8 @@ QUICK_COMPILING: dict[str, Any] = (
 )
 # For a program that every core runs a copy of: its loops stay on their own core, and fill its widest vectors.
 PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
+# For a program that is mostly random bits: it runs as fast so, and compiles in a quarter of the time.
+DRAWING = {"xla_backend_optimization_level": 1}
 
 
 def is_eager() -> bool:
@@ -26,16 +28,18 @@ def is_eager() -> bool:
 
 
 class program:
-    """`jax.jit`, with our options for the compiler unless it is part of a caller's own program.
+    """`jax.jit`, with our options for a CPU's compiler unless it is part of a caller's own program.
 
     `jitted` is without them. Use it for networks, whose large kernels compile no faster so and run slower.
     """
 
-    def __init__(self, function: Callable[..., Any], per_core: bool = False, **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], on_cpu: dict[str, Any] | None = None, **options: Any
+    ) -> None:
         self.jitted = jax.jit(function, **options)
-        ours = QUICK_COMPILING | (PER_CORE if per_core else {})
-        self._alone = jax.jit(function, compiler_options=ours, **options)
+        self._tuned = jax.jit(function, compiler_options=QUICK_COMPILING | (on_cpu or {}), **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return (self._alone if is_eager() else self.jitted)(*arguments, **keywords)
+        tuned = is_eager() and jax.default_backend() == "cpu"
+        return (self._tuned if tuned else self.jitted)(*arguments, **keywords)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cl_theory._core.programs import program
+from cl_theory._core.programs import DRAWING, PER_CORE, program
 
 Devices = tuple[Any, ...]
 _RUNS = "runs"
@@ -38,17 +38,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def sharded(function: Callable[..., Any], devices: Devices) -> program:
+def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = False) -> program:
     """Compile `function(common, runs)`, with the first axis of `runs` and of the results cut across devices.
 
     Each device runs the whole function on its share, so loops end when its own runs do, and no device
     waits for or talks to another.
     """
+    options = PER_CORE | (DRAWING if drawing else {})
     if len(devices) == 1:
-        return program(function, per_core=True)
+        return program(function, options)
     specs, mesh = (PartitionSpec(), PartitionSpec(_RUNS)), _mesh(devices)
     each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return program(each, per_core=True, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+    return program(each, options, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
 
 
 def replicator(devices: Devices) -> Callable[[Any], Any]:

@@ -33,6 +33,7 @@ class LeaveOneOut:
         assign(self, candidates=candidates.astype(float))
 
 
+@jax.jit
 def left_out_errors(batch: Batch, anchor: Array, mus: Array) -> Array:
     """The mean squared leave-one-out error for each μ."""
     batch, anchor = jax.lax.stop_gradient((batch, anchor))

@@ -90,9 +90,9 @@ def execute(
     executor = Executor(len(seeds), chunk_size, devices, _spare_threads(jobs))
     replicate, linear = sharding.replicator(devices), all(map(is_linear, plan.roots))
 
-    def run(function: Any, common: Any, runs: Any) -> Any:
-        compiled = sharding.sharded(function, devices)
-        return (compiled if linear else compiled.jitted)(replicate(common), runs)
+    def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
+        compiled = sharding.sharded(function, devices, drawing)
+        return (compiled if linear or drawing else compiled.jitted)(replicate(common), runs)
 
     def work(positions: range, length: int) -> None:
         results, count, done = layout.empty(len(positions)), len(positions), 0
@@ -116,7 +116,7 @@ def execute(
 
 
 def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterator[tuple[Job, int, Outcome]]:
-    starts = [run(start, (task, plan.init), seeds) for task in plan.roots]
+    starts = [run(start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
     keys, anchors = starts[0][0], {i: (jax.device_get(params), None) for i, (_, params) in enumerate(starts)}
 
     def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Any, Any]:
@@ -156,7 +156,7 @@ def _samples(
         if (name := stream(part)) is not None:
             longest[name] = max(longest.get(name, 0), part.capacity)
     made: dict[Any, Array] = {
-        name: run(normals(rows, name[1]), name[0], keys) for name, rows in longest.items()
+        name: run(normals(rows, name[1]), name[0], keys, drawing=True) for name, rows in longest.items()
     }
     for source, jobs in level:
         draws = [made.get(stream(part)) for part in source.parts]

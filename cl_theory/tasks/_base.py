@@ -14,6 +14,7 @@ from cl_theory._core import checks
 from cl_theory._core.losses import Loss, SmoothLoss, get_loss
 from cl_theory._core.numerics import matmul
 from cl_theory._core.parameters import Params, is_array
+from cl_theory._core.programs import DRAWING, program
 from cl_theory._core.pytree import assign, signature
 
 MAX_DIM = 10_000_000
@@ -172,6 +173,7 @@ def is_built_in(part: Any) -> bool:
     return own and (not isinstance(part, Wrapper) or is_built_in(part.task))
 
 
+@functools.partial(program, on_cpu=DRAWING, static_argnums=(1, 2))
 def normal_rows(key: Array, n: int, width: int) -> Array:
     """Standard normal draws. Each row has its own key, so that it does not depend on n."""
     return jax.vmap(lambda row: jax.random.normal(jax.random.fold_in(key, row), (width,)))(jnp.arange(n))

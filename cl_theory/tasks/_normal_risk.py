@@ -1,5 +1,6 @@
 """The expected loss when the margin y·⟨w, x⟩ is normal with mean m and deviation s > 0."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +14,7 @@ def normal_cdf(z: Array) -> Array:
     return erfc(-z / np.sqrt(2).item()) / 2
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def _positive_part(mean: Array, s: Array, power: int = 1) -> Array:
     """E max(Z, 0)^power for Z ~ N(mean, s²)."""
     z = jnp.clip(mean / s, -40, 40)
@@ -22,6 +24,7 @@ def _positive_part(mean: Array, s: Array, power: int = 1) -> Array:
     return (mean * mean + s * s) * mass + mean * s * density
 
 
+@jax.jit
 def _logistic(m: Array, s: Array) -> Array:
     # The loss at z is E max(L − z, 0) for a logistic L. So the risk is an integral over the normal or
     # over L. The trapezoid rule converges geometrically if it runs over the narrower of the two.

@@ -1,14 +1,19 @@
 """The first n entries of a random permutation, at a cost that does not depend on its length."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cl_theory._core.programs import DRAWING, program
+
 _ROUNDS = 64
 
 
+@functools.partial(program, on_cpu=DRAWING, static_argnums=1)
 def shuffled_prefix(key: Array, n: int, size: ArrayLike) -> Array:
     """Distinct indices below `size`, which may be traced. Past `size` entries they repeat.
 

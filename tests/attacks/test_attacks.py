@@ -78,6 +78,7 @@ def linear_case(classes, rows, side=10):
 
 
 @pytest.mark.parametrize(("norm", "budget"), [("linf", 0.03), ("l2", 0.25)])
+@pytest.mark.optimised
 def test_gradient_attacks_reach_a_linear_models_exact_robust_accuracy(norm, budget):
     w, x, y = linear_case(2, 2000)
     exact = exactly_robust(w, x, y, budget, norm).mean()

@@ -102,6 +102,7 @@ def test_a_tables_constants():
     ("loss", "noise"),
     [("absolute", 0.0), pytest.param("squared", 0.0, marks=pytest.mark.slow), ("squared", 0.3)],
 )
+@pytest.mark.optimised
 def test_each_familys_bound_holds_and_needs_its_anchor(loss, noise, solver):
     dim, n, alpha = 30, 200, 0.5
     start, step = np.full(dim, 50 / dim**0.5), np.eye(dim)[0]

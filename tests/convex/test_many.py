@@ -32,7 +32,7 @@ def test_a_result_does_not_depend_on_the_other_data_sets_even_if_they_need_the_f
     whole = jax.device_get(cl.solve_many(X, Y, mus=MUS))
     order = [69, 3, 40]
     hard = X[order]
-    hard[1] *= np.logspace(0, 2.5, 31)
+    hard[1] = 100 * X[3] + 1000  # Large and nearly parallel columns.
     few = jax.device_get(cl.solve_many(hard, Y[order], mus=MUS))
     assert few.converged.all()
     assert few.steps[1].max() > 200

@@ -97,6 +97,7 @@ def test_a_dataset_draws_without_replacement(rows, seed):
 
 
 @pytest.mark.parametrize(("rows", "n"), [(4, 4), (5, 3), (24, 2)])
+@pytest.mark.optimised
 def test_every_ordered_sample_is_equally_likely(rows, n):
     draws = jax.vmap(lambda key: numbered(rows).sample(key, n)[1])(jax.random.split(KEY, 60_000))
     counts = np.unique(draws, axis=0, return_counts=True)[1]

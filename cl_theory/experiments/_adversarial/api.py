@@ -17,6 +17,7 @@ import numpy as np
 
 import cl_theory as cl
 from cl_theory._core.parameters import count
+from cl_theory._core.programs import DRAWING, program
 from cl_theory._runtime.checkpoints import open_checkpoints
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.threads import with_this_threads_settings
@@ -92,7 +93,7 @@ def _experiment(
     return make_report(settings, full, short)
 
 
-@jax.jit
+@functools.partial(program, on_cpu=DRAWING)
 def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> list[jax.Array]:
     """Numbers that tell one model from another, in its weights, its dropout or its batch statistics."""
     key = jax.random.key(0)

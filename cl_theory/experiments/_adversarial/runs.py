@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 
 import cl_theory as cl
 from cl_theory._core.parameters import distance
+from cl_theory._core.programs import DRAWING, program
 from cl_theory._curriculum.resumable import train_stage
 from cl_theory._curriculum.step import first_anchor
 from cl_theory._runtime.checkpoints import Checkpoints
@@ -179,7 +180,7 @@ def _stage_count(mus: int) -> int:
     return 2 * STAGES + (STAGES - 1) * mus
 
 
-_start, _distance = jax.jit(first_anchor), jax.jit(distance)
+_start, _distance = program(first_anchor, DRAWING), program(distance)
 
 
 @jax.jit
