@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+import pkgutil
 import socket
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import jax
 import matplotlib
 import pytest
 from commands import ROOT
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import cl_theory as cl
 from cl_theory._core.programs import QUICK_COMPILING
@@ -40,6 +42,11 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("optimised") is None)
+    # Hypothesis draws on the constants of our modules that are loaded, so loading them on demand would let
+    # the order of the tests choose their examples.
+    if any(is_hypothesis_test(getattr(item, "function", None)) for item in items):
+        for module in pkgutil.walk_packages(cl.__path__, "cl_theory."):
+            importlib.import_module(module.name)
 
 
 @pytest.hookimpl(tryfirst=True)

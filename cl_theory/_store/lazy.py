@@ -22,6 +22,8 @@ class _Stored(BackendArray):
         self.dtype, self.shape = np.dtype(dtype), (*layout.grid, len(places.file), *inner)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        if not isinstance(key, indexing.VectorizedIndexer):
+            return self._read(key.tuple)  # xarray's adapter fails on an empty slice that runs backwards.
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:

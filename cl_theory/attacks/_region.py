@@ -5,14 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from cl_theory._core import checks
-from cl_theory._core.numerics import per_row
+from cl_theory._core.numerics import any_lane, per_row
 from cl_theory._core.pytree import pytree, static
 
 Bounds = tuple[Any, Any] | None
-_NEWTON_STEPS = 6
 
 
 @pytree
@@ -25,23 +24,26 @@ class Region:
     high: Array
     norm: str = static()
 
+    @jax.jit
     def project(self, x: Array) -> Array:
         """The nearest allowed point."""
         if self.norm == "linf":
             x = jnp.clip(x, self.centre - self.budget, self.centre + self.budget)
             return jnp.clip(x, self.low, self.high)
         # The answer is the offset, scaled and then clipped. Its squared length is concave in the squared
-        # scale, so Newton's method from zero stays inside the ball at every step.
+        # scale, so Newton's method from zero stays inside the ball, and ends when a step clips nothing more.
         offset = x - self.centre
         wanted, room = offset**2, jnp.where(offset > 0, self.high - self.centre, self.centre - self.low) ** 2
-        scale = jnp.zeros_like(total(wanted))
-        for _ in range(_NEWTON_STEPS):
+
+        def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            scale = state[0]
             free = scale * wanted < room
-            moving, left = (
-                total(jnp.where(free, wanted, 0)),
-                self.budget**2 - total(jnp.where(free, 0, room)),
-            )
-            scale = jnp.where(moving > 0, jnp.clip(left / jnp.where(moving > 0, moving, 1), 0, 1), scale)
+            moving, left = total(jnp.where(free, wanted, 0)), self.budget**2 - total(jnp.where(free, 0, room))
+            aim = jnp.minimum(left / jnp.where(moving > 0, moving, 1), 1)
+            grows = (moving > 0) & (aim > scale)
+            return jnp.where(grows, aim, scale), any_lane(grows)
+
+        scale, _ = lax.while_loop(lambda state: state[1], newton, (jnp.zeros_like(total(wanted)), True))
         return jnp.clip(self.centre + jnp.sqrt(scale) * offset, self.low, self.high)
 
     def random_point(self, key: Array) -> Array:

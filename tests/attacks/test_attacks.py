@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax.tree_util import Partial
 from scipy.optimize import brentq
@@ -168,12 +168,13 @@ def test_an_l2_step_keeps_its_full_length_however_small_or_saturated_the_gradien
 
 
 @given(seed=st.integers(0, 1000), budget=st.floats(0.01, 5), reach=st.floats(0.01, 100))
+@example(seed=237, budget=3.75, reach=8.0)  # Newton's method needs many steps.
 def test_the_l2_projection_is_the_nearest_point_of_the_ball_and_the_box(seed, budget, reach):
     rng = np.random.default_rng(seed)
     x, offset = rng.normal(0.5, 0.5, (1, 40)).clip(0, 1), reach * rng.normal(size=(1, 40))
     expected = nearest_in_box(offset, np.where(offset > 0, 1 - x, x), budget)
     np.testing.assert_allclose(
-        make_region(x, budget, "l2", (0, 1)).project(x + offset) - x, expected, atol=1e-3
+        make_region(x, budget, "l2", (0, 1)).project(x + offset) - x, expected, atol=1e-4
     )
 
 

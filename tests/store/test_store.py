@@ -15,7 +15,7 @@ import pytest
 import xarray as xr
 from commands import ROOT, invoke
 from flax import linen, nnx
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cl_theory as cl
@@ -96,6 +96,7 @@ def finished(tmp_path_factory):
     seed=st.slices(200) | st.integers(-200, 199) | st.lists(st.integers(0, 199), min_size=1),
     mu=st.slices(2) | st.just(1),
 )
+@example(seed=slice(0, 0, -1), mu=1)
 def test_any_selection_reads_what_is_in_memory(finished, seed, mu):
     folder, whole = finished
     wanted = {"seed": seed, "mu": mu, "stage": -1}
