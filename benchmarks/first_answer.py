@@ -50,7 +50,7 @@ import numpy as np, cl_theory as cl
 with np.load({!r}) as file:
     stages = list(zip(file["x"], file["y"]))
 study = cl.compare(stages, loss="softmax", n=60, n_target=20, seeds=8)
-answer = dict(verdict=study.verdict, arms={{name: arm["mean"] for name, arm in study.arms.items()}})
+answer = dict(verdict=study.verdict, arms={{name: arm.mean for name, arm in study.arms.items()}})
 """
 TIMED = """
 import json, time

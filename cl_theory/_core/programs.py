@@ -14,9 +14,9 @@ QUICK_COMPILING: dict[str, Any] = (
     if jax.__version_info__ < (0, 11)
     else {}
 )
-# For a program that every core runs a copy of: its loops stay on their own core, and fill its widest vectors.
-PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
-# For a program that is mostly random bits: it runs as fast so, and compiles in a quarter of the time.
+# For a program that every core runs a copy of, so that its loops stay on their own core.
+PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# Random bits are drawn as fast so, and compile in a quarter of the time. A solver's loops slow by a tenth.
 DRAWING = {"xla_backend_optimization_level": 1}
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
-from cl_theory._core.programs import is_eager, program
+from cl_theory._core.programs import DRAWING, is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.anchors import curvature_size
 from cl_theory._curriculum.prepare import Sharing, prepare
@@ -96,7 +96,7 @@ def run(
     return (_scan if is_linear(steps[0].task) else _scan.jitted)(*arguments, first_order=False)
 
 
-@functools.partial(program, static_argnames="first_order")
+@functools.partial(program, on_cpu=DRAWING, static_argnames="first_order")
 def _scan(
     kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array, first_order: bool
 ) -> Result:
