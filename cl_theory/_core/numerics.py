@@ -29,10 +29,19 @@ def count_of(*masks: Array) -> Array:
     return totals(jnp.concatenate([mask.ravel() for mask in masks]).astype(jnp.float32))[0]
 
 
+def root(square: Array) -> Array:
+    """The square root, with a derivative of zero at zero."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def flat_at_zero(value: Array) -> Array:
+    """The same, with a derivative of zero where it is zero."""
+    return jnp.where(value == 0, 0, value)
+
+
 def norm(vector: Array) -> Array:
     """The ℓ2 norm, with a derivative of zero at zero, where every curriculum starts."""
-    squared = jnp.sum(vector**2)
-    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+    return root(jnp.sum(vector**2))
 
 
 def per_row(values: Array, like: Array) -> Array:

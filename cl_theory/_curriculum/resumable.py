@@ -45,7 +45,7 @@ def train_stage(
             store.save(name, until, progress)
         advance(until - done)
         done = until
-    return _judge(step, sample, anchor, progress.params)
+    return _judge(step, sample, anchor, descent_steps.solution(progress))
 
 
 _draw = jax.jit(Step.draw)

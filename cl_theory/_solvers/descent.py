@@ -17,7 +17,7 @@ from cl_theory._core import checks
 from cl_theory._core.parameters import Params, trainable, with_trainable
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory._solvers.base import Batch
-from cl_theory._solvers.descent_steps import advance, begin, judge, objective_of
+from cl_theory._solvers.descent_steps import advance, begin, judge, objective_of, solution
 from cl_theory.tasks._base import Task, has_plain_loss
 
 
@@ -26,8 +26,8 @@ class Descent:
     """Train each stage for a fixed number of steps, from its anchor, with a fresh optimiser state.
 
     The optimiser sees the gradient of the whole objective, so give it no anchor of its own. It also gets
-    `value`, `grad` and `value_fn`, which line searches need. μ may be zero. The gap is NaN
-    for a non-linear model, for a robust loss, and for μ = 0 without a radius.
+    what line searches, SAM and Sophia need, and a schedule-free one ends at its averaged iterate. μ may be
+    zero. The gap is NaN for a non-linear model, for a robust loss, and for μ = 0 without a radius.
 
     Args:
         optimizer: An optax optimiser, or a function such as `optax.adam` that makes one from `settings`.
@@ -93,7 +93,7 @@ class Descent:
         objective = objective_of(self, task, batch, anchor, mu)
 
         def descend(start: Params) -> Params:
-            return advance(self, objective, begin(self, start), key, 0, self.steps).params
+            return solution(advance(self, objective, begin(self, start), key, 0, self.steps))
 
         if not self.restarts:
             return judge(self, objective, descend(anchor))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit
 from cl_theory._core.parameters import Params, trainable, with_trainable
+from cl_theory._solvers import optimizers
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.objective import StageObjective
 from cl_theory.optim import project_to_anchor
@@ -33,7 +34,14 @@ def objective_of(solver: Any, task: Task, batch: Batch, anchor: Params, mu: Arra
 
 
 def begin(solver: Any, params: Params) -> Progress:
-    return Progress(params, _made(solver, params).init(trainable(params)))
+    state = _made(solver, params).init(trainable(params))
+    optimizers.check(state, in_ball=solver.radius is not None)
+    return Progress(params, state)
+
+
+def solution(progress: Progress) -> Params:
+    params, state = progress
+    return with_trainable(params, optimizers.answer(state, trainable(params)))
 
 
 def advance(
@@ -54,9 +62,8 @@ def advance(
 
         w = trainable(params)
         (value, params), grad = jax.value_and_grad(forward, has_aux=True)(w)
-        updates, state = optimizer.update(
-            grad, state, w, value=value, grad=grad, value_fn=lambda w: forward(w)[0]
-        )
+        extra = optimizers.extra_arguments(state, value, grad, lambda w: forward(w)[0])
+        updates, state = optimizer.update(*optimizers.differentiable(grad, state), w, **extra)
         return Progress(with_trainable(params, optax.apply_updates(w, updates)), state)
 
     return lax.fori_loop(first, last, update, progress)
@@ -71,7 +78,8 @@ def judge(solver: Any, objective: StageObjective, params: Params) -> Fit:
 def _made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
     made = solver.optimizer
     made = made(**solver.settings, **dict(solver._options)) if callable(made) else made
-    made = made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
+    if isinstance(getattr(made.update, "__self__", None), optax.MultiSteps):
+        made = optax.GradientTransformationExtraArgs(made.init, made.update)  # Its own class drops them.
     if solver.radius is not None:
         made = optax.chain(made, project_to_anchor(solver.radius, trainable(anchor)))
     return optax.with_extra_args_support(made)

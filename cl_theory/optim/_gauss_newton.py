@@ -25,7 +25,8 @@ def curvature_diagonal(
     pass for each row and output, so pass a few hundred rows.
 
     Args:
-        predict: Maps (params, a batch of inputs) to predictions, with no dropout.
+        predict: Maps (params, a batch of inputs) to predictions, in evaluation mode. One whose rows affect
+            each other is refused, or under a trace gives NaN.
         params: Usually the solution of the stage that has just ended.
         x: Inputs of that stage.
         y: Their labels, as for `cl.solve`.
@@ -42,6 +43,15 @@ def curvature_diagonal(
             f"The {chosen.name} loss has no curvature. Use a smooth one, such as logistic or huber."
         )
     inputs, labels = map(jnp.asarray, checks.table(x, y, flat=False))
+
+    # A model that normalises by its batch gives a lone row the same output whatever its weights.
+    alone, beside = (predict(params, inputs[jnp.array([0, other])])[0] for other in (0, -1))
+    mixes_rows = jnp.max(jnp.abs(alone - beside)) > 1e-3 * jnp.max(jnp.abs(beside))
+    if not checks.is_traced(mixes_rows) and mixes_rows:
+        raise ValueError(
+            "A row's prediction depends on the other rows, as with batch normalisation in training mode. "
+            "Pass a predict that runs the model in evaluation mode."
+        )
 
     def one_row(x: Array, y: Array) -> Any:
         p, pull_back = jax.vjp(lambda params: predict(params, x[None]), params)
@@ -60,7 +70,8 @@ def curvature_diagonal(
         return jax.tree.map(jnp.add, total, weighted), None
 
     batches = jnp.arange(len(inputs) + -len(inputs) % _ROWS_AT_A_TIME).reshape(-1, _ROWS_AT_A_TIME)
-    return jax.lax.scan(add, jax.tree.map(lambda w: jnp.zeros_like(w, _wide(w)), params), batches)[0]
+    start = jax.tree.map(lambda w: jnp.full_like(w, jnp.where(mixes_rows, jnp.nan, 0), _wide(w)), params)
+    return jax.lax.scan(add, start, batches)[0]
 
 
 def _wide(array: Array) -> Any:

@@ -1,16 +1,19 @@
 """The state that every anchored transformation carries, and moving its anchor."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from cl_theory._core import checks
 
+MATCHING = "matching"
 Mask = Any | Callable[[optax.Params], Any] | None
 
 
@@ -53,7 +56,7 @@ def reanchor(
         return node._replace(anchor=_laid_out_like(node.anchor, params, "params"), curvature=held)
 
     checks.size("decay", decay)
-    anchors = list(filter(is_anchored, jax.tree.leaves(state, is_leaf=is_anchored)))
+    anchors = states_in(state, AnchorState)
     if not anchors:
         raise ValueError("This state holds no anchor. Build the optimiser with a cl.optim transformation.")
     if curvature is not None and all(node.curvature is None for node in anchors):
@@ -63,6 +66,9 @@ def reanchor(
 
 def _laid_out_like(old: Any, new: Any, name: str) -> Any:
     """A copy of `new`, matched by path: an nnx.Optimizer keeps its state in other classes than a model."""
+    if getattr(old, "ndim", None) == 1:  # Perhaps from optax.flatten, which joins all the leaves.
+        joined = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(new)])
+        new = joined if joined.shape == old.shape else new
     by_path = dict(jax.tree.leaves_with_path(new))
 
     def copied(path: Any, leaf: Array) -> Array:
@@ -83,26 +89,19 @@ def anchored_transformation(
     for name, value in settings.items():
         if not callable(value):
             checks.non_negative(name, checks.scalar(name, value))
+    # NNX variables and NumPy arrays may change in place before `init` is called.
+    anchor = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, anchor)
 
     def init(params: optax.Params) -> AnchorState:
-        def pick(anchored: bool, like: Any, source: Any) -> Any:
-            # An outer optax.masked hands over masked parameters, while the anchor is still whole.
-            def leaf(w: Any, a: Any) -> Any:
-                return _copy(a, w) if anchored and not is_masked(w) else optax.MaskedNode()
-
-            return jax.tree.map(leaf, like, source, is_leaf=is_masked)
-
-        marks = True if mask is None else mask(params) if _is_function(mask) else mask
-        try:
-            centre = jax.tree.map(pick, marks, params, params if anchor is None else anchor)
-        except ValueError as error:
-            raise ValueError(f"The anchor and mask must match the parameters. {error}") from None
+        centre = _centre(params, params if anchor is None else anchor, mask)
         zeros = (jax.tree.map(lambda w: jnp.zeros_like(widened(w)), params) for _ in range(moments))
         return AnchorState(jnp.zeros((), jnp.int32), centre, tuple(zeros))
 
-    def update(updates: Any, state: AnchorState, params: Any = None) -> tuple[Any, AnchorState]:
+    def update(updates: Any, state: AnchorState, params: Any = None, **extra: Any) -> tuple[Any, AnchorState]:
         if params is None:
             raise ValueError("An anchor needs the parameters. Call update(grads, state, params).")
+        if "strength" in settings and {"value_fn", "grad_fn"} & extra.keys():
+            _check_no_neighbour_calls_the_loss()
         now = [widened(value(state.step) if callable(value) else value) for value in settings.values()]
         new, new_moments = rule(jax.tree.map(widened, updates), state, jax.tree.map(widened, params), *now)
         state = state._replace(
@@ -110,7 +109,68 @@ def anchored_transformation(
         )
         return _cast(new, updates), state
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _centre(params: Any, anchor: Any, mask: Mask) -> Any:
+    """A copy of the anchor, laid out like the parameters, with `optax.MaskedNode` where it does not apply."""
+    given, misfits, matching = dict(jax.tree.leaves_with_path(anchor)), [], isinstance(mask, str)
+    if matching and mask != MATCHING:
+        raise ValueError(f"mask is {mask!r}. Pass a tree of booleans, a function, or {MATCHING!r}.")
+
+    def pick(path: Any, anchored: bool, w: Any) -> Any:
+        # An outer optax.masked hands over masked parameters, while the anchor is still whole.
+        if not anchored or is_masked(w):
+            return optax.MaskedNode()
+        if path in given and jnp.shape(given[path]) == jnp.shape(w):
+            return _copy(given[path], w)
+        has = f"shape {jnp.shape(given[path])}" if path in given else "nothing"
+        misfits.append(f"params{jax.tree_util.keystr(path)} has shape {jnp.shape(w)} and the anchor {has}")
+        return optax.MaskedNode()
+
+    marks = True if mask is None or matching else mask(params) if _is_function(mask) else mask
+    try:
+        marks = jax.tree.map(
+            lambda mark, part: jax.tree.map(lambda _: mark, part, is_leaf=is_masked), marks, params
+        )
+    except ValueError as error:
+        raise ValueError(f"The mask must match the parameters. {error}") from None
+    centre = jax.tree.map_with_path(pick, marks, params, is_leaf=is_masked)
+    if misfits and not (matching and jax.tree.leaves(centre)):
+        remedy = (
+            "No leaf does: pass weights of this model"
+            if matching
+            else f"Pass mask={MATCHING!r} to anchor the rest"
+        )
+        raise ValueError(f"The anchor must match the parameters, but {'; '.join(misfits[:5])}. {remedy}.")
+    return centre
+
+
+def states_in(state: optax.OptState, kinds: Any) -> list[Any]:
+    """The parts of an optimiser's state that are of these classes."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kinds))
+    return [part for part in parts if isinstance(part, kinds)]
+
+
+def _check_no_neighbour_calls_the_loss() -> None:
+    """A chain gives all its members the caller's own loss, so one that evaluates it misses the penalty.
+
+    A member cannot ask optax for its neighbours, and a loop may well pass `value_fn` to optimisers that
+    ignore it. So this reads the states that optax's own frames hold, once for each trace.
+    """
+    searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    frame, states = inspect.currentframe(), []
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("optax."):
+            states.append(frame.f_locals.get("state"))
+    opaque = [state for state in states_in(states, optax.contrib.SAMState) if state.cache is None]
+    if opaque or states_in(states, searches):
+        name = "SAM in opaque mode" if opaque else "A line search, as in optax.lbfgs,"
+        raise ValueError(
+            f"{name} evaluates your loss itself, and would undo an anchor that is chained to it. Add "
+            "strength / 2 * optax.tree.norm(optax.tree.sub(params, anchor), squared=True) to the loss "
+            "instead, or use cl.Descent with the optimiser alone."
+        )
 
 
 def offsets_from(params: Any, anchor: Any) -> Any:

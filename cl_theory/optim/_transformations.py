@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from cl_theory._core import checks
+from cl_theory._core.numerics import flat_at_zero, root
 from cl_theory.optim._state import (
     AnchorState,
     Mask,
@@ -28,6 +29,7 @@ def add_anchor_penalty(
 
     Put it first in a chain: any optimiser after it then minimises loss + strength/2 · ‖w − anchor‖².
     Plain SGD is stable only while learning rate · strength < 2; the proximal forms have no such limit.
+    One that evaluates the loss itself, as the line search of `optax.lbfgs` does, is refused.
 
     Example:
         >>> optimizer = optax.chain(cl.optim.add_anchor_penalty(0.5), optax.sgd(1.0))
@@ -72,7 +74,7 @@ def add_curvature_penalty(
         state: AnchorState = plain.init(params)
         return state._replace(curvature=jax.tree.map(lambda w: jnp.zeros_like(widened(w)), params))
 
-    return optax.GradientTransformation(init, plain.update)
+    return optax.GradientTransformationExtraArgs(init, plain.update)
 
 
 def proximal_sgd(
@@ -124,9 +126,10 @@ def proximal_adam(
 
     def update(grads: Any, state: AnchorState, params: Any, rate: Array, mu: Array) -> tuple[Any, Any]:
         first, second = (_corrected_share(widened(decay), state.step + 1) for decay in decays)
+        grads = jax.tree.map(flat_at_zero, grads)  # Its slope of 1/eps there would overflow in a few steps.
         means = jax.tree.map(lambda g, m: m + first * (g - m), grads, state.moments[0])
         squares = jax.tree.map(lambda g, v: v + second * (g * g - v), grads, state.moments[1])
-        reach = jax.tree.map(lambda v: rate / (jnp.sqrt(v) + eps), squares)
+        reach = jax.tree.map(lambda v: rate / (root(v) + eps), squares)
         steps = jax.tree.map(lambda m, r: -r * m, means, reach)
         return _proximal(steps, reach, mu, params, state.anchor), (means, squares)
 
