@@ -34,6 +34,7 @@ class NnxModel:
     streams: tuple[tuple[tuple[Any, ...], tuple[int, ...], Any], ...]  # The path, shape and dtype of each.
     trainable: Any
     make: Callable[..., nnx.Module] | None
+    frozen: tuple[tuple[Any, ...], ...] = ()  # The paths of the state that training leaves alone.
 
     def init(self, key: Array, x: Array) -> Collections:
         assert self.make is not None
@@ -57,7 +58,11 @@ class NnxModel:
         if "rngs" in names:
             options["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, len(self.streams)))
         output = module(x, **options)
-        return output, state if key is None else _variables(module, self.trainable)[1]
+        if key is None:
+            return output, state
+        # A layer may be told to update by its caller, or may write to a frozen weight, as WeightNorm does.
+        before, after = map(nnx.traversals.flatten_mapping, (state, _variables(module, self.trainable)[1]))
+        return output, nnx.traversals.unflatten_mapping(after | {path: before[path] for path in self.frozen})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +73,8 @@ class LinenModel:
 
     def init(self, key: Array, x: Array) -> Collections:
         module, options = self._in_mode(False)
-        state = dict(module.init(key, x, **options))
+        made = module.init(key, x, **options)
+        state = {name: each for name, each in made.items() if name == "params" or not _is_sown(each)}
         return state.pop("params", {}), state
 
     def module(self, trainable: Any, state: Any) -> linen.Module:
@@ -79,8 +85,10 @@ class LinenModel:
         (module, options), variables = self._in_mode(key is not None), {"params": trainable, **state}
         if key is None:
             return module.apply(variables, x, **options), state
-        # A stream of any name, "dropout" included, falls back on this one.
-        return module.apply(variables, x, rngs={"params": key}, mutable=list(state), **options)
+        # Any stream falls back on "params", but a lifted vmap or scan splits only the streams that it names.
+        return module.apply(
+            variables, x, rngs={"params": key, "dropout": key}, mutable=list(state), **options
+        )
 
     def _in_mode(self, training: bool) -> tuple[Any, dict[str, bool]]:
         options = _mode(inspect.signature(type(self.definition).__call__).parameters, training)
@@ -88,7 +96,9 @@ class LinenModel:
         return self.definition.clone(**_mode(fields, training)), options
 
 
-def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Collections | None]:
+def adapt(
+    model: Any, trainable: Any = None, update_frozen: bool = False
+) -> tuple[NnxModel | LinenModel, Collections | None]:
     """A model's pure form, and its variables if it is already built."""
     if isinstance(model, linen.Module):
         if trainable is not None:
@@ -98,22 +108,24 @@ def adapt(model: Any, trainable: Any = None) -> tuple[NnxModel | LinenModel, Col
         return LinenModel(model), None
     trainable = nnx.Param if trainable is None else trainable
     if isinstance(model, nnx.Module):
-        return _describe(nnx.clone(model), trainable, None), _variables(model, trainable)
+        return _describe(nnx.clone(model), trainable, None, update_frozen), _variables(model, trainable)
+    described, cause = [], ""
+
+    def describe() -> None:
+        # Within the trace, since a graph takes the mere shapes of a layer's plain arrays for settings.
+        if isinstance(built := _make(model, jax.random.key(0)), nnx.Module):
+            described.append(_describe(built, trainable, model, update_frozen))
+
     try:
-        built: Any = nnx.eval_shape(lambda: _make(model, jax.random.key(0)))
+        jax.eval_shape(describe)
     except TypeError as error:
-        built = error
-    if not isinstance(built, nnx.Module):
-        cause = (
-            f" Calling it with rngs failed: {built}."
-            if callable(model) and isinstance(built, TypeError)
-            else ""
-        )
+        cause = f" Calling it with rngs failed: {error}." if callable(model) else ""
+    if not described:
         raise ValueError(
             f"{model!r} is not a Flax model.{cause} Pass a linen module, an NNX module, or a function that "
             "builds one, such as lambda rngs: cl.models.MLP([784, 100, 10], rngs=rngs)."
         )
-    return _describe(built, trainable, model), None
+    return described[0], None
 
 
 def evaluation_mode(module: nnx.Module | linen.Module) -> Partial:
@@ -139,14 +151,41 @@ def _make(make: Any, key: Array) -> nnx.Module:
     return make(nnx.Rngs(key)) if renamed else make(rngs=nnx.Rngs(key))
 
 
-def _describe(module: nnx.Module, trainable: Any, make: Any) -> NnxModel:
+def _describe(module: nnx.Module, trainable: Any, make: Any, update_frozen: bool) -> NnxModel:
     nnx.pop(module, nnx.Intermediate)
     module.train()
+    fixed = _paths(module, nnx.All(nnx.Param, nnx.Not(trainable)))
+    statistics = [] if update_frozen or not fixed else _frozen_statistics(module, trainable)
+    owners = {path[:-1] for path in statistics}
+    for path, layer in nnx.iter_graph(module):
+        if path in owners and hasattr(layer, "use_running_average"):
+            layer.use_running_average = True
     training = nnx.graphdef(module)
     module.eval()
     flat = nnx.traversals.flatten_mapping(nnx.to_pure_dict(nnx.state(module, nnx.RngState)))
     streams = tuple((path, leaf.shape, leaf.dtype) for path, leaf in flat.items())
-    return NnxModel(training, nnx.graphdef(module), streams, trainable, make)
+    return NnxModel(training, nnx.graphdef(module), streams, trainable, make, (*fixed, *statistics))
+
+
+def _paths(module: nnx.Module, wanted: Any) -> list[tuple[Any, ...]]:
+    return list(nnx.traversals.flatten_mapping(nnx.to_pure_dict(nnx.state(module, wanted))))
+
+
+def _frozen_statistics(module: nnx.Module, trainable: Any) -> list[tuple[Any, ...]]:
+    """Those of a layer that trains none of its weights. One that has no weights goes by what holds it."""
+    weights, trained = _paths(module, nnx.Param), set(_paths(module, trainable))
+
+    def is_frozen(owner: tuple[Any, ...]) -> bool:
+        own = [path for path in weights if path[: len(owner)] == owner]
+        return trained.isdisjoint(own) if own else is_frozen(owner[:-1])
+
+    return [path for path in _paths(module, nnx.BatchStat) if path not in trained and is_frozen(path[:-1])]
+
+
+def _is_sown(collection: Any) -> bool:
+    """`sow` appends to a tuple at each call, so its collection is a log and cannot be carried as state."""
+    entries = jax.tree.leaves(collection, is_leaf=lambda entry: type(entry) is tuple)
+    return bool(entries) and all(type(entry) is tuple for entry in entries)
 
 
 def _variables(module: nnx.Module, trainable: Any) -> Collections:

@@ -26,6 +26,8 @@ class Network(Wrapper):
         model: A linen module, or a function from `rngs` to an NNX module: each seed then has its own start.
             Or a built NNX module, whose present weights are the start for every seed. It is not changed.
         trainable: An NNX filter for what is trained and anchored. None is `nnx.Param`.
+        update_frozen: Whether a layer whose weights are all frozen still updates its batch statistics. By
+            default it keeps them, and normalises by them in training too.
 
     Example:
         >>> mixture = cl.tasks.GaussianMixture(dim=5, margin=3.0)
@@ -37,8 +39,11 @@ class Network(Wrapper):
     task: Task
     start: Variables | None
     model: Any = static()
+    update_frozen: bool | None = static()
 
-    def __init__(self, task: Task, model: Any, *, trainable: Any = None) -> None:
+    def __init__(
+        self, task: Task, model: Any, *, trainable: Any = None, update_frozen: bool | None = None
+    ) -> None:
         from cl_theory.models._flax import adapt  # Imported here to keep `import cl_theory` light.
 
         check_task(task)
@@ -47,10 +52,16 @@ class Network(Wrapper):
                 f"A {type(task).__name__} already has a model. Give Network the plain task, and put any "
                 "Adversarial outside: Adversarial(Network(task, model), budget)."
             )
-        adapted, variables = adapt(model, trainable)
+        if hasattr(task, "training_loss"):
+            raise ValueError(
+                f"This {type(task).__name__}'s training_loss is written for its own linear model, so a "
+                "network cannot use it. Give the task a predict(params, x) that runs the network, or "
+                "express the loss with cl.losses."
+            )
+        adapted, variables = adapt(model, trainable, bool(update_frozen))
         # A copy, because the user's own training loop may donate the module's buffers.
         start = None if variables is None else jax.tree.map(jnp.array, Variables(*variables))
-        assign(self, task=task, start=start, model=adapted)
+        assign(self, task=task, start=start, model=adapted, update_frozen=True if update_frozen else None)
         self._check_fit()
 
     def __repr__(self) -> str:
