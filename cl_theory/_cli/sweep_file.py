@@ -202,6 +202,9 @@ def _descent(
     restarts: int = 0,
     **settings: Any,
 ) -> cl.Descent:
+    for name, value in settings.items():
+        if not isinstance(value, int | float) and not name.endswith("dtype"):
+            raise ValueError(f"{name} is {value!r}. Give a number, true or false, without quotation marks.")
     options: dict[str, Any] = {"batch_size": batch_size, "tol": tol, "radius": radius, "restarts": restarts}
     return cl.Descent(_optimizer(optimizer), steps, **options, **settings)
 

@@ -50,7 +50,7 @@ class Store:
 
     def scan(self, verify: bool) -> None:
         """Take in the files that are new since the last scan."""
-        self.damaged = []
+        self.damaged, foreign = [], False
         for path in set((self.folder / CHUNKS).glob(chunk_file.PATTERN)) - self._chunks.keys():
             try:
                 contents = chunk_file.read_contents(path, verify)
@@ -61,6 +61,13 @@ class Store:
             else:
                 if contents.experiment == self.manifest["experiment"]:
                     self._chunks[path] = contents
+                else:
+                    foreign = True
+        if foreign and not self._chunks:
+            raise ValueError(
+                f"The results in {self.folder} are of another experiment than its {manifest.NAME} describes. "
+                "Delete that file, and run the sweep that wrote the results, which writes it again."
+            )
 
     def seeds(self) -> np.ndarray:
         return np.unique(self._joined("seeds")).astype(np.int64)
@@ -79,6 +86,10 @@ class Store:
     def add(self, seeds: np.ndarray, failed: np.ndarray, arrays: Arrays) -> None:
         contents = Contents(self.manifest["experiment"], seeds.astype(np.uint32), failed.astype(np.int32))
         name, data = chunk_file.encode(contents, arrays)
+        if not self._chunks and manifest.read(self.folder)["experiment"] != contents.experiment:
+            raise ValueError(
+                f"Another experiment took over {self.folder} while it was empty. Give each its own folder."
+            )
         with writing(self.folder):
             (self.folder / CHUNKS).mkdir(exist_ok=True)
             atomic_write(self.folder / CHUNKS / name, data)
@@ -101,7 +112,7 @@ class Store:
 
 
 def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
-    """The store of this experiment, made if the folder is new or empty. Any other is refused untouched."""
+    """The store of this experiment, made if the folder has no results. Any other is refused untouched."""
     folder = Path(path).expanduser()
     # One listing, because another job may be making the store at this moment.
     names = {entry.name for entry in folder.iterdir() if entry.name[0] != "."} if folder.is_dir() else set()
@@ -122,6 +133,13 @@ def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
             manifest.write(folder, wanted, replace=True)
         store = Store(folder)
 
+    if store.manifest["experiment"] != wanted["experiment"] and not any((folder / CHUNKS).glob("[!.]*")):
+        # A job that ended before its first result has left nothing to protect.
+        with writing(folder):
+            manifest.write(folder, wanted, replace=True)
+            for note in (folder / manifest.JOBS).glob("[!.]*.json"):
+                note.unlink(missing_ok=True)
+        store = Store(folder)
     if store.manifest["experiment"] != wanted["experiment"]:
         old, new = store.manifest["digests"], wanted["digests"]
         changed = [words for name, words in _DIFFERENCES.items() if old.get(name) != new[name]]

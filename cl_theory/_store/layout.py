@@ -39,6 +39,10 @@ class Layout(NamedTuple):
         return tuple(map(len, self.axes.values()))
 
     @property
+    def labels(self) -> list[tuple[str, list[Any]]]:
+        return [(name, labels.tolist()) for name, labels in self.axes.items()]
+
+    @property
     def bytes_a_seed(self) -> int:
         each = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self.variables.values())
         return math.prod(self.grid) * each
@@ -56,9 +60,11 @@ class Layout(NamedTuple):
 
         dims, (stages,) = (*self.axes, *INNER_DIMS), self.variables["error"][1]
         labels = {name: (name, values) for name, values in self.axes.items()}
+        # NetCDF 3 has no integer that holds a seed from 2³¹ on.
+        wide = {"dtype": "float64", "_FillValue": None} if np.any(seeds >= 2**31) else {}
         return xr.Dataset(
             {name: xr.Variable(dims[: array.ndim], array) for name, array in arrays.items()},
-            coords={**labels, "seed": seeds, "stage": np.arange(stages)},
+            coords={**labels, "seed": xr.Variable("seed", seeds, encoding=wide), "stage": np.arange(stages)},
             attrs={"format_version": FORMAT_VERSION},
         )
 

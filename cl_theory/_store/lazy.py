@@ -72,7 +72,12 @@ def open_sweep(store: str | os.PathLike[str]) -> xr.Dataset:
 class Backend(BackendEntrypoint):
     description = "Open the store of a cl-theory sweep"
 
-    def open_dataset(self, filename_or_obj: Any, *, drop_variables: Any = None) -> xr.Dataset:
+    open_dataset_parameters = ("filename_or_obj", "drop_variables")
+
+    def open_dataset(
+        self, filename_or_obj: Any, *, drop_variables: Any = None, **decoders: Any
+    ) -> xr.Dataset:
+        """A store holds no times, masks or scales, so xarray's options for decoding change nothing."""
         return open_sweep(filename_or_obj).drop_vars(drop_variables or [])
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:

@@ -15,7 +15,7 @@ from cl_theory._core.checks import readable_format
 from cl_theory._runtime.files import atomic_write
 from cl_theory._runtime.versions import versions
 from cl_theory._store.chunk_file import FORMAT_VERSION, DamagedError, checksum
-from cl_theory._store.fingerprint import plain_repr
+from cl_theory._store.fingerprint import fingerprint, plain_repr
 from cl_theory._store.layout import Layout
 
 FORMAT, NAME, JOBS = "cl-theory sweep", "sweep.json", "jobs"
@@ -26,7 +26,7 @@ def describe(layout: Layout, digests: dict[str, str], settings: dict[str, Any]) 
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "experiment": checksum(json.dumps(digests, sort_keys=True).encode()),
+        "experiment": _name(digests),
         "digests": digests,
         "axes": [
             {"name": name, "dtype": str(labels.dtype), "labels": list(map(_storable, labels.tolist()))}
@@ -70,7 +70,23 @@ def read(folder: Path) -> Manifest:
     readable_format(f"The store {folder}", version, FORMAT_VERSION)
     if version != FORMAT_VERSION or not {"experiment", "digests"} <= manifest.keys():
         raise damaged
+    if not _agrees_with_its_digests(manifest):
+        raise damaged
     return manifest
+
+
+def _name(digests: Any) -> str:
+    return checksum(json.dumps(digests, sort_keys=True).encode())
+
+
+def _agrees_with_its_digests(manifest: Manifest) -> bool:
+    """Chunks carry the experiment's name, so this ties the grid's labels to the results."""
+    if manifest["experiment"] != _name(manifest["digests"]):
+        return False
+    layout = layout_of(manifest)
+    # Labels other than numbers and strings are stored as descriptions, which give another digest.
+    plain = all(labels.dtype.kind in "biufU" for labels in layout.axes.values())
+    return not plain or fingerprint({"grid": layout.labels})["grid"] == manifest["digests"].get("grid")
 
 
 def write(folder: Path, manifest: Manifest, replace: bool) -> None:

@@ -16,6 +16,7 @@ from cl_theory._store.lazy import lazy_dataset
 from cl_theory._store.writer import writer
 from cl_theory._sweep.execute import execute
 from cl_theory._sweep.experiment import Experiment
+from cl_theory._sweep.reproduce import check_reproduces
 
 _LOADED_BYTES = 4 << 20  # Results up to this size come back in memory, and so outlive their folder.
 _LISTING_SECONDS = 60  # A network file system may show another host's files this late.
@@ -36,6 +37,8 @@ def sweep_into_store(
         store = claim(folder, manifest.describe(layout, digests, experiment.settings()))
         store.scan(verify=True)
         missing = ~store.has(seeds)
+        if missing.any():
+            check_reproduces(experiment, store, chunk_size)
         if jax.process_index() == 0 and missing.any():
             store.tidy()
             with writing(store.folder):

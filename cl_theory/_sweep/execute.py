@@ -117,7 +117,8 @@ def execute(
 
 def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterator[tuple[Job, int, Outcome]]:
     starts = [run(start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
-    keys, anchors = starts[0][0], {i: (jax.device_get(params), None) for i, (_, params) in enumerate(starts)}
+    keys = starts[0][0]
+    anchors = {i: (_nudged(jax.device_get(params), plan.nudge), None) for i, (_, params) in enumerate(starts)}
 
     def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Any, Any]:
         def attempt(first_order: bool) -> tuple[Trained, Any, Any]:
@@ -139,6 +140,17 @@ def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterato
                     solutions[job.first + column] = jax.tree.map(pick, (trained.params, curvature))
                 yield job, position, steps.outcome(trained, np.moveaxis(scores, -1, 0))
         anchors = solutions
+
+
+def _nudged(params: Params, share: float) -> Params:
+    if not share:
+        return params
+    rng = np.random.default_rng(0)
+
+    def move(w: np.ndarray) -> np.ndarray:
+        return (w + share * (np.abs(w) + 0.1) * rng.normal(size=w.shape)).astype(w.dtype)
+
+    return parameters.with_trainable(params, jax.tree.map(move, parameters.trainable(params)))
 
 
 def _samples(

@@ -26,7 +26,7 @@ class Experiment(NamedTuple):
     def digests(self) -> dict[str, str]:
         return fingerprint(
             {
-                "grid": [(name, labels.tolist()) for name, labels in self.layout.axes.items()],
+                "grid": self.layout.labels,
                 "curricula": self.curricula,
                 "solver": self.solver,
                 "init": jax.tree.leaves(self.plan.init),

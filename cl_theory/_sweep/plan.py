@@ -51,12 +51,16 @@ class Draw(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length."""
+    """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length.
+
+    `nudge` moves the first anchors by about this share, to show how far rounding can move a result.
+    """
 
     roots: list[Task]
     levels: list[list[Draw]]
     init: Any
     lengths: np.ndarray
+    nudge: float = 0.0
 
     def jobs(self) -> list[Job]:
         return [job for level in self.levels for draw in level for job in draw.jobs]

@@ -380,6 +380,7 @@ def test_a_files_data_is_found_beside_it_and_may_not_change(tmp_path):
         ("n = 20", "n = 20\nreplay = 1", "'replay' is not a known key in stage 1"),
         ('"LinearRegression"', '"Linear"', "not a known kind"),
         ('"SGD"', '"Descent", learning_rat = 0.1', "Did you mean 'learning_rate'"),
+        ('"SGD"', '"Descent", learning_rate = "0.1"', "learning_rate is '0.1'. Give a number"),
         ('"$mu"', '"$nu"', "axis"),
         ('"$mu"', "1.0", "No setting uses the axis 'mu'"),
         ("[0.5, 2.0]", "[0.5, -2.0]", "negative"),
