@@ -140,7 +140,7 @@ def predict(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     from cl_theory._compare.model import as_table
-    from cl_theory._tables import to_csv
+    from cl_theory._tables import printable_csv, to_csv
 
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
@@ -159,7 +159,7 @@ def predict(
             frame[name] = values
         _remark(rows.notes + notes, [])
         if out is None:
-            sys.stdout.buffer.write(to_csv(frame))
+            sys.stdout.buffer.write(printable_csv(to_csv(frame)))
         else:
             write_file(out, to_csv(frame))
             say(f"Predictions for {len(frame):,} rows are in {out}")

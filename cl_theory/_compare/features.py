@@ -8,6 +8,7 @@ import numpy as np
 
 _BLOCK_ENTRIES = 1 << 20
 _SPREAD_RATIO = 4.0
+_ROUNDINGS = 4 * np.finfo(float).eps
 _FURTHEST = 1e9  # In standard deviations. It keeps a wild value's square finite in float32.
 
 
@@ -95,6 +96,8 @@ def fit_scaling(features: Features, rows: np.ndarray, standardize: bool) -> Scal
     spread = np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
     fill = np.nan_to_num(shift) + mean
 
+    # A spread of a few roundings, as between 0.1 + 0.2 and 0.3, is none.
+    spread = np.where(binary | (spread > _ROUNDINGS * np.abs(fill)), spread, 0)
     scaled = ~binary & (spread > 0)
     scale = np.where(scaled, spread, np.maximum(np.abs(fill), 1))
     if not standardize and scaled.any():

@@ -152,8 +152,9 @@ def _staged(
         chosen = [_level(table, columns, typed) for typed in _listed(order)]
         if len(set(chosen)) < len(chosen):
             raise ValueError("The order names a stage twice. List each once, with the target last.")
-    elif all(table.categories(name).ordered for name in columns):
-        chosen = levels
+    elif all(rankings := [table.ranking(name) for name in columns]):
+        ranks = [{level: rank for rank, level in enumerate(ranking or ())} for ranking in rankings]
+        chosen = sorted(levels, key=lambda level: list(map(dict.get, ranks, level)))
     else:
         # Stages that follow one another in the file are probably meant in that order.
         firsts = codes[np.flatnonzero(np.diff(codes, prepend=-1))]

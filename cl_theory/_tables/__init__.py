@@ -4,7 +4,7 @@ from cl_theory._tables.column import Categories
 from cl_theory._tables.format import MAX_BYTES, MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Format
 from cl_theory._tables.read import read_table
 from cl_theory._tables.table import Table
-from cl_theory._tables.write import to_csv
+from cl_theory._tables.write import printable_csv, to_csv
 
 __all__ = [
     "MAX_BYTES",
@@ -14,6 +14,7 @@ __all__ = [
     "Categories",
     "Format",
     "Table",
+    "printable_csv",
     "read_table",
     "to_csv",
 ]

@@ -51,6 +51,13 @@ def from_arrow(array: pa.ChunkedArray) -> pa.ChunkedArray:
     return from_values(array.to_pylist())
 
 
+def ranks(columns: dict[int, pd.Series]) -> dict[int, np.ndarray]:
+    """The codes of those that are ordered categoricals."""
+    return {
+        i: each.cat.codes.to_numpy() for i, each in columns.items() if getattr(each.dtype, "ordered", False)
+    }
+
+
 def from_series(series: pd.Series) -> pa.ChunkedArray:
     if series.dtype != object:  # Arrow would give a mix of objects one type, and round long integers.
         try:

@@ -53,6 +53,7 @@ class Table:
         self._kept, self._written = list(named), written
         self._arrays = kept = [arrays[i] for i in named]
         self._habits = Habits(format, functools.cache(lambda: _shown(kept).union(marks)), usual_mark)
+        self.ranks: dict[int, np.ndarray] = {}  # For a column whose type gives an order, each row's place.
         self._last: tuple[int, Column] | None = None
         self._places: dict[str, list[int]] = {}
         for i, name in enumerate(self.names):
@@ -69,7 +70,9 @@ class Table:
         header = [" ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame]
         arrays = [frames.from_series(series) for _, series in frame.items()]
         written = functools.partial(frame.reset_index, drop=True)
-        return cls(header, arrays, np.arange(1, len(frame) + 1), written, format or Format())
+        table = cls(header, arrays, np.arange(1, len(frame) + 1), written, format or Format())
+        table.ranks = frames.ranks(dict(enumerate(series for _, series in frame.items())))
+        return table
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -124,6 +127,14 @@ class Table:
         raise ValueError(
             f"Column {column.name!r} has no value {typed!r}. {_suggest(meant, levels, 'values')}"
         )
+
+    def ranking(self, name: str) -> list[str] | None:
+        """A column's levels in their own order, if they have one, as an ordered pandas Categorical's do."""
+        categories = self.categories(name)
+        if (ranks := self.ranks.get(self._kept[self._place(name)])) is None:
+            return categories.levels if categories.ordered else None
+        codes = categories.codes[np.argsort(ranks, kind="stable")]
+        return [categories.levels[code] for code in pd.unique(codes[codes >= 0])]
 
     def as_written(self) -> pd.DataFrame:
         """The cells as the file has them, with the table's rows and names."""

@@ -21,6 +21,11 @@ def to_csv(frame: pd.DataFrame) -> bytes:
     return bytes(text.encode(errors="backslashreplace"))
 
 
+def printable_csv(csv: bytes) -> bytes:
+    """A table's own text must not steer the terminal. Tabs and line ends stay."""
+    return re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)|\xc2[\x80-\x9f]", "\ufffd".encode(), csv)
+
+
 def _as_text(series: pd.Series) -> pd.Series:
     if isinstance(series.dtype, pd.StringDtype) and series.str.fullmatch(_HARMLESS, na=True).all():
         return series

@@ -43,7 +43,8 @@ class Region:
             grows = (moving > 0) & (aim > scale)
             return jnp.where(grows, aim, scale), any_lane(grows)
 
-        scale, _ = lax.while_loop(lambda state: state[1], newton, (jnp.zeros_like(total(wanted)), True))
+        start = jnp.zeros_like(total(wanted)), jnp.bool_(True)
+        scale, _ = lax.while_loop(lambda state: state[1], newton, start)
         return jnp.clip(self.centre + jnp.sqrt(scale) * offset, self.low, self.high)
 
     def random_point(self, key: Array) -> Array:

@@ -103,6 +103,7 @@ def robust_accuracy(
     checks.key(key)
     region = make_region(x, budget, norm, bounds)
     victim, classes = make_victim(logits, region.centre, y)
+    _warn_of_probabilities(victim, region)
     efforts = {"steps": steps, "targets": targets, "queries": queries}
     steps, targets, queries = (checks.whole(name, value, 0) for name, value in efforts.items())
     if batch_size is None:
@@ -143,6 +144,19 @@ def robust_accuracy(
         )
     reached[robust] = clean[robust]
     return Robustness(accuracy, natural, after, robust, reached, masked)
+
+
+def _warn_of_probabilities(victim: Victim, region: Region) -> None:
+    """One output is a score, whose sign is the class. A probability would put every example in class 1."""
+    if jax.eval_shape(lambda logits, x: logits(x), victim.logits, region.centre).size != len(victim.y):
+        return
+    others = np.asarray(region.centre)[np.asarray(victim.y) == 0][:256]
+    if len(others) and np.all(np.abs(np.asarray(victim.logits(jnp.asarray(others))) - 0.5) <= 0.5):
+        warnings.warn(
+            "The model's one output lies between 0 and 1 on class 0, so it may be a probability. It is read "
+            "as a score, whose sign is the class: pass the model without its sigmoid.",
+            stacklevel=3,
+        )
 
 
 def _attack(

@@ -59,7 +59,9 @@ def nonconvex(
     )
 
     def refine(_: int, accuracy: Any) -> Any:
-        return root(_complexity(accuracy, *terms) / n)
+        # An infinite radius gives an infinite ϵ, and their ratio would be NaN.
+        finite = array_module(accuracy).where(accuracy == jnp.inf, 1.0, accuracy)
+        return root(_complexity(finite, *terms) / n)
 
     # Each pass at least halves the error in log ϵ.
     accuracy = refine(0, 1.0)

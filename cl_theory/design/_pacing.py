@@ -1,6 +1,7 @@
 """A curriculum that admits a table's rows from the easiest to the hardest."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +84,12 @@ def paced(
         return with_innermost(task, part)
 
     counts = [max(round(share * table.rows), 1) for share in _shares(pacing, start, stages)]
+    if max(counts) < table.rows:
+        warnings.warn(
+            f"The pacing function reaches only {max(counts):,} of the {table.rows:,} rows, so no stage "
+            "trains on the rest. Make it give 1 at a progress of 1, unless that is what you want.",
+            stacklevel=2,
+        )
     mus = strengths(mu, first_mu, len(counts))
     return Curriculum(Stage(first(count), count, each) for count, each in zip(counts, mus, strict=True))
 

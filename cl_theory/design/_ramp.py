@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
@@ -30,7 +31,8 @@ def ramp(
 
     Args:
         task: The last stage's task. The parameter may also belong to a task that it wraps.
-        parameter: The name of a field that holds numbers, such as "budget", "noise" or "angle".
+        parameter: The name of a field that holds numbers, such as "budget", "noise" or "angle". One that
+            holds integers is rounded at each stage.
         stages: T.
         n: Each stage's examples.
         mu: Each stage's μ.
@@ -55,6 +57,10 @@ def strengths(mu: Any, first_mu: Any, stages: int) -> list[Any]:
     return [mu if first_mu is None else first_mu] + [mu] * (stages - 1)
 
 
+def _whole(value: Any, like: Any) -> Any:
+    return round(float(value)) if isinstance(like, int) else value.round().astype(like.dtype)
+
+
 def _moved(task: Any, parameter: str, start: Any, share: float, seen: list[str]) -> Task:
     fields = dataclasses.fields(task) if dataclasses.is_dataclass(task) else ()
     accepted = inspect.signature(type(task)).parameters
@@ -65,6 +71,8 @@ def _moved(task: Any, parameter: str, start: Any, share: float, seen: list[str])
     ]
     if parameter in numeric:
         value = values[parameter] if share == 1 else start + (values[parameter] - start) * share
+        if np.issubdtype(getattr(values[parameter], "dtype", type(values[parameter])), np.integer):
+            value = _whole(value, values[parameter])
         # Going through the constructor checks the new value.
         return type(task)(**values | {parameter: value})
     if isinstance(task, Wrapper):

@@ -250,3 +250,9 @@ def test_square_gives_up_only_late_and_only_on_a_margin_that_shrinks_too_slowly(
     assert not hopeless("linf", first, latest, 500, 5000).any()
     assert hopeless("linf", first, latest, 1000, 5000).tolist() == [True, False, False, False]
     assert hopeless("linf", first, latest, 4500, 5000).tolist() == [True, False, False, True]
+
+
+def test_a_probability_is_not_silently_taken_for_a_score():
+    x, y = np.array([[0.4], [0.6]]), [0, 1]
+    with pytest.warns(UserWarning, match="without its sigmoid"):
+        attacks.robust_accuracy(lambda x: jax.nn.sigmoid(10 * x - 5), x, y, KEY, 0.3, steps=0, queries=0)

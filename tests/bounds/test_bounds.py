@@ -169,3 +169,10 @@ def test_sgd_is_one_averaged_pass_at_the_theorys_step(float64):
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_an_infinite_radius_gives_an_infinite_bound():
+    def bound(radius):
+        return bounds.nonconvex(**NONCONVEX | {"radius": radius}, n=100, alpha=0.5, previous=0.1)
+
+    assert bound(np.inf) == jax.jit(bound)(np.inf) == np.inf

@@ -323,3 +323,9 @@ A, B, C = tables()
 def test_bad_stages_are_refused(stages, options, message):
     with pytest.raises(ValueError, match=message):
         cl.compare(stages, **options)
+
+
+def test_a_column_that_varies_only_by_rounding_is_constant():
+    x = np.c_[[0.1 + 0.2, 0.3] * 5, 1.7e9 + np.arange(10) / 1000]  # The second holds timestamps.
+    scaling = fit_scaling(Features.of_numbers(x), np.arange(10), standardize=True)
+    np.testing.assert_allclose(scaling.scale, [1, np.std(np.arange(10) / 1000)], rtol=1e-3)

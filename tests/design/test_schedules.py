@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -41,6 +42,7 @@ def test_a_ramp_moves_one_number_at_any_depth_and_ends_at_the_task():
         (lambda t: 0.1 + t / 2, [10, 35, 60]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The pacing function reaches only")
 def test_pacing_functions_set_the_sizes(pacing, sizes):
     assert [stage.n for stage in cl.design.paced(TABLE, ROWS, 3, pacing=pacing)] == sizes
 
@@ -120,3 +122,24 @@ def test_a_networks_estimate_of_r_matches_the_closed_form_of_its_linear_twin():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_ramp_over_a_whole_number_stays_whole():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Counted:
+        count: int
+        loss = "logistic"
+        inner = cl.tasks.GaussianMixture(2)
+        init, sample, evaluate = inner.init, inner.sample, inner.evaluate
+
+    counts = [stage.task.count for stage in cl.design.ramp(Counted(10), "count", 3, n=5)]
+    assert (counts, set(map(type, counts))) == ([3, 7, 10], {int})
+
+
+def test_a_pacing_function_that_leaves_rows_out_is_pointed_out():
+    x = np.arange(100.0)[:, None]
+    with pytest.warns(UserWarning, match="only 60 of the 100 rows"):
+        cl.design.paced(
+            cl.tasks.Dataset(x, x, x, x, loss="squared"), x[:, 0], 3, pacing=lambda t: 0.2 + 0.4 * t
+        )

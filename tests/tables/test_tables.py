@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cl_theory._tables import Format, Table, read_table, to_csv
+from cl_theory._tables import Format, Table, printable_csv, read_table, to_csv
 
 NAMES = ["site", "day", "price", "count", "ok"]
 ROWS = [
@@ -438,3 +438,17 @@ def test_a_saved_table_comes_back(tmp_path_factory, rows, delimiter, mark, encod
     assert labels(table, "word") == words
     assert values(table, "number") == numbers
     assert labels(table, "day") == list(map(str, days))
+
+
+def test_an_ordered_categorical_keeps_its_order_in_a_frame_and_in_parquet(tmp_path):
+    order = ["low", "medium", "unused", "high"]
+    levels = pd.Categorical(["high", None, "low", "medium"], order, ordered=True)
+    frame = pd.DataFrame({"level": levels, "plain": levels.as_unordered()})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for table in (Table.from_frame(frame), read_table(tmp_path / "a.parquet")):
+        assert (table.ranking("level"), table.ranking("plain")) == (["low", "medium", "high"], None)
+
+
+def test_printed_cells_cannot_steer_a_terminal():
+    frame = pd.DataFrame({"a": ["x\x1b[2J", "y\rz\x9b", "é\t"]})
+    assert printable_csv(to_csv(frame)).decode() == 'a\r\nx\ufffd[2J\r\n"y\ufffdz\ufffd"\r\né\t\r\n'
