@@ -21,7 +21,8 @@ from cl_theory._runtime.executor import Executor, capped, fitting
 
 _MAX_CPU_LANES = 32
 # On a CPU one batch is too little work to be worth a call from Python, so a call runs several in turn.
-_MAX_BATCHES, _CACHES_A_CALL = 16, 4
+# More would make its padded copy so large that the memory has to be mapped anew each time.
+_MAX_BATCHES, _CACHES_A_CALL = 16, 2
 _KINKED_WORK = 16  # Times the iterations of a smooth loss.
 
 
