@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
@@ -32,7 +32,7 @@ def ramp(
     Args:
         task: The last stage's task. The parameter may also belong to a task that it wraps.
         parameter: The name of a field that holds numbers, such as "budget", "noise" or "angle". One that
-            holds integers is rounded at each stage.
+            is declared as `int` is rounded at each stage.
         stages: T.
         n: Each stage's examples.
         mu: Each stage's μ.
@@ -57,10 +57,6 @@ def strengths(mu: Any, first_mu: Any, stages: int) -> list[Any]:
     return [mu if first_mu is None else first_mu] + [mu] * (stages - 1)
 
 
-def _whole(value: Any, like: Any) -> Any:
-    return round(float(value)) if isinstance(like, int) else value.round().astype(like.dtype)
-
-
 def _moved(task: Any, parameter: str, start: Any, share: float, seen: list[str]) -> Task:
     fields = dataclasses.fields(task) if dataclasses.is_dataclass(task) else ()
     accepted = inspect.signature(type(task)).parameters
@@ -71,8 +67,9 @@ def _moved(task: Any, parameter: str, start: Any, share: float, seen: list[str])
     ]
     if parameter in numeric:
         value = values[parameter] if share == 1 else start + (values[parameter] - start) * share
-        if np.issubdtype(getattr(values[parameter], "dtype", type(values[parameter])), np.integer):
-            value = _whole(value, values[parameter])
+        # The value cannot tell, since people write noise=1 for a real number.
+        if any(field.name == parameter and field.type in (int, "int") for field in fields):
+            value = jnp.round(value).astype(int) if checks.is_traced(value) else round(float(value))
         # Going through the constructor checks the new value.
         return type(task)(**values | {parameter: value})
     if isinstance(task, Wrapper):

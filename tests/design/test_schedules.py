@@ -129,12 +129,14 @@ def test_a_ramp_over_a_whole_number_stays_whole():
     @dataclasses.dataclass(frozen=True)
     class Counted:
         count: int
+        level: float = 1
         loss = "logistic"
         inner = cl.tasks.GaussianMixture(2)
         init, sample, evaluate = inner.init, inner.sample, inner.evaluate
 
     counts = [stage.task.count for stage in cl.design.ramp(Counted(10), "count", 3, n=5)]
     assert (counts, set(map(type, counts))) == ([3, 7, 10], {int})
+    assert [stage.task.level for stage in cl.design.ramp(Counted(10), "level", 2, n=5)] == [0.5, 1]
 
 
 def test_a_pacing_function_that_leaves_rows_out_is_pointed_out():
