@@ -32,9 +32,10 @@ def pytest_configure():
     flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
     if flags not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
-    os.environ.setdefault("CL_THEORY_COMPILE_CACHE", str(ROOT / "build" / "compiled"))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # A worker has its parent's choice.
+        os.environ.setdefault("CL_THEORY_COMPILE_CACHE", str(ROOT / "build" / "compiled"))
     if (folder := cl.enable_compile_cache()) is not None:
-        del os.environ["CL_THEORY_COMPILE_CACHE"]  # Each command would check the folder anew.
+        os.environ.pop("CL_THEORY_COMPILE_CACHE", None)  # Each command would check the folder anew.
         os.environ.update(
             JAX_COMPILATION_CACHE_DIR=str(folder), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
         )
