@@ -17,13 +17,11 @@ from cl_theory._curriculum.stage import Curriculum
 from cl_theory._runtime import hosts
 from cl_theory._solvers.base import Solver
 from cl_theory._store.layout import Arrays
-from cl_theory._sweep.execute import execute
-from cl_theory._sweep.experiment import Experiment, make_experiment
+from cl_theory._sweep.experiment import Experiment, compute, make_experiment
 
 if TYPE_CHECKING:
     import xarray as xr
 
-MAX_RESULT_BYTES = 16 << 30
 # A sweep repeats each program many times, so it accepts less padding than a single run does.
 SHARING = Sharing(1.5, 1 / 8)
 
@@ -108,28 +106,6 @@ def sweep(
             ConvergenceWarning,
             stacklevel=2,
         )
-    return results
-
-
-def compute(
-    experiment: Experiment, seeds: np.ndarray, chunk_size: int | None, progress: bool | None
-) -> Arrays:
-    """These seeds' results, in memory and from this process alone."""
-    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
-
-    if (size := experiment.layout.bytes_a_seed * len(seeds) * jax.process_count()) > MAX_RESULT_BYTES:
-        raise ValueError(
-            f"The results would take {size / 2**30:,.0f} GiB, and the limit in memory is "
-            f"{MAX_RESULT_BYTES >> 30}. Pass store=, a folder to keep them in."
-        )
-    results = experiment.layout.empty(len(seeds))
-
-    def deliver(positions: range, arrays: Arrays) -> None:
-        for name, array in arrays.items():
-            results[name][:, positions.start : positions.stop] = array
-
-    with progress_bar("Sweeping", len(seeds), progress) as advance:
-        execute(experiment.plan, experiment.layout, seeds, chunk_size, deliver, advance)
     return results
 
 

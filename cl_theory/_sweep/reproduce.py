@@ -8,8 +8,7 @@ from cl_theory._store import manifest
 from cl_theory._store.folder import Store
 from cl_theory._store.layout import VARIABLES, Arrays
 from cl_theory._store.lazy import lazy_dataset
-from cl_theory._sweep.execute import execute
-from cl_theory._sweep.experiment import Experiment
+from cl_theory._sweep.experiment import Experiment, compute
 from cl_theory._sweep.plan import Job
 from cl_theory.tasks._base import is_built_in, is_linear
 
@@ -29,25 +28,12 @@ def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | Non
     devices = {versions()["device"], *(job["versions"].get("device") for job in manifest.jobs(store.folder))}
     rounding = _ON_CPUS if devices == {"cpu"} else _ELSEWHERE
 
-    def compute(nudge: float) -> Arrays:
-        results = experiment.layout.empty(len(seeds))
+    def again(nudge: float) -> Arrays:
+        nudged = experiment._replace(plan=experiment.plan._replace(nudge=nudge))
+        return compute(nudged, seeds, chunk_size, progress=False)
 
-        def deliver(positions: range, arrays: Arrays) -> None:
-            for name, array in arrays.items():
-                results[name][:, positions.start : positions.stop] = array
-
-        execute(
-            experiment.plan._replace(nudge=nudge),
-            experiment.layout,
-            seeds,
-            chunk_size,
-            deliver,
-            lambda _: None,
-        )
-        return results
-
-    now = compute(0)
-    if _moved(stored, now, now, rounding) and (moved := _moved(stored, now, compute(rounding), rounding)):
+    now = again(0)
+    if _moved(stored, now, now, rounding) and (moved := _moved(stored, now, again(rounding), rounding)):
         name, (point, seed, stage) = moved
         places = zip(store.layout.labels, np.unravel_index(point, store.layout.grid), strict=True)
         where = "".join(f" {axis}={labels[index]!r}," for (axis, labels), index in places)

@@ -14,8 +14,8 @@ from cl_theory._core.pytree import assign
 from cl_theory._curriculum.prepare import Sharing
 from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
 from cl_theory._solvers.base import Solver
-from cl_theory._sweep.api import compute, labelled
-from cl_theory._sweep.experiment import make_experiment
+from cl_theory._sweep.api import labelled
+from cl_theory._sweep.experiment import compute, make_experiment
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._base import innermost, with_innermost
 from cl_theory.tasks._dataset import split_rows
