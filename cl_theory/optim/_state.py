@@ -136,6 +136,10 @@ def _centre(params: Any, anchor: Any, mask: Mask) -> Any:
     except ValueError as error:
         raise ValueError(f"The mask must match the parameters. {error}") from None
     centre = jax.tree.map_with_path(pick, marks, params, is_leaf=is_masked)
+    if not matching:
+        own = {path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_masked)}
+        extra = (path for path in given if own.isdisjoint(path[:end] for end in range(len(path) + 1)))
+        misfits += [f"params has nothing at the anchor's {jax.tree_util.keystr(path)}" for path in extra]
     if misfits and not (matching and jax.tree.leaves(centre)):
         remedy = (
             "No leaf does: pass weights of this model"
