@@ -1,3 +1,3 @@
 """The package's version, in a file of its own so that any layer can read it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

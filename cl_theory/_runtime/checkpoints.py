@@ -1,11 +1,12 @@
 """A folder of checkpoints and finished results that belongs to one set of settings."""
 
 import contextlib
-import itertools
+import functools
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from cl_theory._core.programs import DRAWING, program
+from cl_theory._runtime import behaviour
 from cl_theory._runtime.files import atomic_write, writable_folder
+from cl_theory._runtime.versions import versions
 
 FORMAT_VERSION = 1
 _ORBAX = threading.Lock()  # Orbax numbers its operations in state that all threads share.
@@ -74,37 +78,57 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def open_checkpoints(
-    folder: Path, settings: dict[str, Any], probe: Sequence[np.ndarray]
+    folder: Path, settings: dict[str, Any], probe: Callable[..., dict[str, list[Any]]], *arguments: Any
 ) -> Iterator[Checkpoints]:
-    """Hold the folder for this process, if it is new or was made with the same settings.
+    """Hold the folder for this process, if it is new or was made with the same settings and behaviour.
 
-    `probe` holds some outputs of the untrained model. Devices round differently, so they match loosely.
+    `probe(*arguments)` gives named lists of arrays, which tell one model from another.
     """
     store = Checkpoints(writable_folder(folder).resolve())
-    lock = filelock.FileLock(store.folder / ".lock", blocking=False)
+    with _locked(store.folder):
+        if not store.has("settings") and any(not p.name.startswith(".") for p in store.folder.iterdir()):
+            raise ValueError(
+                f"{folder} holds files but no settings.json. Move them, or choose another folder."
+            )
+
+        @functools.cache
+        def probed() -> dict[str, list[list[float]]]:
+            found = jax.device_get(program(lambda *given: probe(*given), DRAWING)(*arguments))
+            return {name: [np.ravel(part).tolist() for part in parts] for name, parts in found.items()}
+
+        record = {
+            "format_version": FORMAT_VERSION,
+            "settings": json.loads(json.dumps(settings)),
+            "programs": behaviour.program_digest(probe, *arguments),
+            "versions": versions(),
+        }
+        _compare(folder, store.remember("settings", lambda: record | probed()), record, probed)
+        yield store
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """By the system's own lock, which ends with its process. A lock file would outlive a killed job."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise ValueError(
             f"Another process is using {folder}. Wait for it, or choose another folder."
         ) from None
+    except (NotImplementedError, OSError):
+        warnings.warn(
+            f"The file system of {folder} has no locks. Run one job at a time in it.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     try:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "settings": settings,
-            "probe": [np.ravel(part).tolist() for part in probe],
-        }
-        if not store.has("settings") and any(not p.name.startswith(".") for p in store.folder.iterdir()):
-            raise ValueError(
-                f"{folder} holds files but no settings.json. Move them, or choose another folder."
-            )
-        _compare(folder, store.remember("settings", lambda: record), json.loads(json.dumps(record)))
-        yield store
+        yield
     finally:
         lock.release()
 
 
-def _compare(folder: Path, stored: Any, wanted: dict[str, Any]) -> None:
+def _compare(folder: Path, stored: Any, wanted: dict[str, Any], probed: Callable[[], dict[str, Any]]) -> None:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if version != FORMAT_VERSION:
         raise ValueError(
@@ -115,10 +139,10 @@ def _compare(folder: Path, stored: Any, wanted: dict[str, Any]) -> None:
     changes = [
         f"{name} was {old.get(name)}, not {value}" for name, value in new.items() if old.get(name) != value
     ]
-    if not changes and not all(
-        itertools.starmap(_alike, itertools.zip_longest(stored["probe"], wanted["probe"], fillvalue=[]))
-    ):
-        changes = ["the model was another one"]
+    if not changes and (wanted["programs"] is None or stored.get("programs") != wanted["programs"]):
+        share = behaviour.rounding_since([stored.get("versions", {})]).share
+        if not all(_alike(stored[name], now, share) for name, now in probed().items() if name in stored):
+            changes = ["the model was another one"]
     if changes:
         raise ValueError(
             f"The checkpoints in {folder} were made with other settings: {'; '.join(changes)}. "
@@ -126,9 +150,10 @@ def _compare(folder: Path, stored: Any, wanted: dict[str, Any]) -> None:
         )
 
 
-def _alike(before: list[float], now: list[float]) -> bool:
-    return len(before) == len(now) and np.allclose(
-        before, now, 0, 0.02 * np.max(np.abs(now), initial=0), equal_nan=True
+def _alike(before: list[list[float]], now: list[list[float]], share: float) -> bool:
+    return list(map(len, before)) == list(map(len, now)) and all(
+        np.allclose(old, new, 0, share * (np.max(np.abs(new), initial=0) + 0.01), equal_nan=True)
+        for old, new in zip(before, now, strict=True)
     )
 
 

@@ -1,7 +1,7 @@
-"""Digests that tell one experiment from another, alike in every process and on every device.
+"""Digests of an experiment's settings and data, alike in every process and on every device.
 
-Stores outlive releases, so a digest holds none of this package's code, module paths or private names.
-A test pins some digests: a change to those stops existing stores from resuming.
+A user's code and models are left out: `_sweep.reproduce` judges those by their behaviour. Stores outlive
+releases, so a digest holds none of this package's module paths or private names, and a test pins some.
 """
 
 import dataclasses
@@ -20,9 +20,8 @@ import jax
 import numpy as np
 
 from cl_theory._core.losses import Loss
-from cl_theory._store import choices
-from cl_theory._store.source import code_text, names_used
-from cl_theory.tasks import Network
+from cl_theory._solvers.descent import Descent
+from cl_theory.tasks import Dataset, Network
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -30,14 +29,19 @@ _LIBRARIES = (
     site.getusersitepackages(),
     "<frozen",
 )
-_FOLLOWED = (int, float, str, tuple, dict, np.generic, np.ndarray, jax.Array)
 
 
 def fingerprint(parts: Mapping[str, Any]) -> dict[str, str]:
     """A digest of each part without its arrays' contents, and one named "data" of all of them with."""
-    models: dict[int, Any] = {}
-    outline, whole = _Walk(models, contents=False), _Walk(models, contents=True)
+    outline, whole = _Walk(contents=False), _Walk(contents=True)
     return {name: _digest(outline.text(part)) for name, part in parts.items()} | {"data": whole.text(parts)}
+
+
+def holds_code(part: Any) -> bool:
+    """Whether its digest leaves out some code or a model."""
+    walk = _Walk(contents=False)
+    walk.text(part)
+    return walk.met_code
 
 
 def plain_repr(value: Any) -> str:
@@ -49,10 +53,10 @@ def _digest(text: str) -> str:
 
 
 class _Walk:
-    """Writes an object as text. An optimiser is a closure, so functions are followed to what they hold."""
+    """Writes an object as text. An optimiser keeps its settings in closures, so a library's are followed."""
 
-    def __init__(self, models: dict[int, Any], contents: bool) -> None:
-        self._models, self._contents = models, contents
+    def __init__(self, contents: bool) -> None:
+        self._contents, self.met_code = contents, False
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def text(self, value: Any) -> str:
@@ -83,25 +87,29 @@ class _Walk:
             return repr(sorted((self.text(key), self.text(each)) for key, each in value.items()))
         if isinstance(value, set | frozenset):
             return repr(sorted(map(self.text, value)))
-        if isinstance(value, types.CodeType):
-            return self.text(code_text(value))
         if isinstance(value, types.ModuleType):
             return value.__name__.partition("._")[0]
+        if _is_users(value):
+            # Its leaves are a program's arguments. All else that it holds is part of the program.
+            self.met_code = True
+            return self.text(
+                [leaf for leaf in jax.tree.leaves(value) if not callable(leaf) and leaf is not value]
+            )
         if isinstance(value, functools.partial):
             return self.text([value.func, value.args, value.keywords])
         if isinstance(value, types.MethodType):
             return self.text([value.__func__, value.__self__])
         if isinstance(value, type):
-            own = [self._members(vars(base)) for base in value.__mro__ if _is_users(base)]
-            return self.text([value.__name__, [members for members in own if members]])
-        if (inner := _unwrapped(value)) is not value:
-            return self._parts(inner)
+            return self.text([value.__name__, []])
+        if callable(value) and hasattr(value, "__wrapped__"):  # Such as by jit or custom_jvp.
+            return self._parts(value.__wrapped__)
         if isinstance(value, types.FunctionType):
-            return self._function(value)
+            return self._closure(value)
         if isinstance(value, Loss):
             return self.text(value.definition)
         if dataclasses.is_dataclass(value):
-            return self.text([type(value), self._fields(value)])
+            self.met_code |= isinstance(value, Network)
+            return self.text([type(value), _arguments(value)])
         children, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         if (node := structure.node_data()) is not None:  # type: ignore[attr-defined]
             return self.text([type(value), node[1], children])
@@ -109,73 +117,54 @@ class _Walk:
             return self.text([type(value), vars(value)])
         return plain_repr(value)
 
-    def _fields(self, value: Any) -> dict[str, Any]:
-        found = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        if not _is_ours(type(value)):
-            return found if _is_users(type(value)) else choices.unusual(type(value), found)
-        found = choices.arguments(value)
-        if isinstance(value, Network):
-            if id(value.model) not in self._models:
-                self._models[id(value.model)] = choices.architecture(value, _is_users)
-            found["model"] = self._models[id(value.model)]
-        return found
-
-    def _function(self, function: types.FunctionType) -> str:
+    def _closure(self, function: types.FunctionType) -> str:
+        """The function that made it, such as `scale_by_adam`, and the values that this was given."""
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         held = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        if not _is_users(function):
-            # The function that made it, such as `scale_by_adam`, and the values that this was given.
-            maker = function.__qualname__.partition(".<locals>")[0]
-            if not _is_ours(function):
-                return self.text([maker, held])
-            public = maker in sys.modules[function.__module__.partition("._")[0]].__all__
-            return self.text([maker if public else "", sorted(map(self.text, held.values()))])
-        used = names_used(function.__code__) & function.__globals__.keys()
-        held |= {name: function.__globals__[name] for name in used}
-        return self.text(
-            [function.__code__, function.__defaults__, function.__kwdefaults__, self._members(held)]
-        )
-
-    def _members(self, members: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that can shape a result. Lists and other objects are more often logs, so they stay out."""
-        found = {
-            name: _unwrapped(getattr(value, "fget", getattr(value, "__func__", value)))
-            for name, value in members.items()
-        }
-        return {name: value for name, value in found.items() if _can_matter(name, value)}
+        maker = function.__qualname__.partition(".<locals>")[0]
+        if not _is_ours(function):
+            return self.text([maker, held])
+        public = maker in sys.modules[function.__module__.partition("._")[0]].__all__
+        return self.text([maker if public else "", sorted(map(self.text, held.values()))])
 
 
-def _can_matter(name: str, value: Any) -> bool:
-    if name.startswith("__"):
-        # Python writes some of a class's methods itself, differently in each version.
-        return inspect.isfunction(value) and _is_users(value) and not _is_generated(name, value)
-    if inspect.isfunction(value):
-        return _is_users(value) or not name.startswith("_")
-    if name.startswith(choices.FLAX_NAMES):
-        return False
-    return isinstance(value, _FOLLOWED) or callable(value) or dataclasses.is_dataclass(value)
+def _arguments(value: Any) -> dict[str, Any]:
+    """What a dataclass was made from. Defaults are left out, so that a later release can add an argument."""
+    named = _parameters(type(value))  # type: ignore[arg-type]
+    found = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name in named}
+    if not _is_ours(type(value)):
+        return {name: each for name, each in found.items() if not _same(each, named[name].default)}
+    if isinstance(value, Descent):
+        found["settings"] = value.settings | dict(value._options)
+    if isinstance(value, Dataset):
+        found["shape"] = value.shape
+    if isinstance(value, Network):
+        found |= {"model": None, "start": tuple(jax.tree.leaves(value.start))}
+    return {name: each for name, each in found.items() if each is not None and not _is_empty(each)}
 
 
-def _is_generated(name: str, function: types.FunctionType) -> bool:
-    code = function.__code__
-    return name.startswith("__annotate") or "__create_fn__" in code.co_qualname or code.co_name == "<lambda>"
+@functools.cache
+def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind.__init__).parameters  # type: ignore[misc]
 
 
-def _unwrapped(value: Any) -> Any:
-    """A function without a library's wrappers, such as jit and custom_jvp."""
-    while callable(value) and hasattr(value, "__wrapped__") and not isinstance(value, type):
-        if _is_users(value if inspect.isfunction(value) else type(value)):
-            break
-        value = value.__wrapped__
-    return value
+def _same(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, int | float | str) and value == default)
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, tuple | dict) and not value
 
 
 def _is_ours(thing: Any) -> bool:
     return (thing.__module__ or "").partition(".")[0] == "cl_theory"
 
 
-def _is_users(thing: Any) -> bool:
+def _is_users(value: Any) -> bool:
     """Whether its code is the user's own, and so may change between runs without a new version."""
+    if isinstance(value, functools.partial | types.MethodType):
+        return _is_users(getattr(value, "func", None) or value.__func__)  # type: ignore[union-attr]
+    thing = value if isinstance(value, type | types.FunctionType) else type(value)
     module = thing.__module__ or ""
     if _is_ours(thing) or module.partition(".")[0] in sys.builtin_module_names:
         return False

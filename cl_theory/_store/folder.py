@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ from cl_theory._runtime.files import atomic_write, writable_folder
 from cl_theory._store import chunk_file, manifest
 from cl_theory._store.chunk_file import Contents, DamagedError
 from cl_theory._store.layout import Arrays
-from cl_theory._store.manifest import Manifest
+from cl_theory._store.manifest import Manifest, code_of
 
 CHUNKS = "chunks"
 _STALE_SECONDS = 3600
 _DIFFERENCES = {
     "grid": "the grid",
-    "curricula": "the stages (a task, n, μ, or code of your own)",
+    "curricula": "the stages (a task, n or μ)",
     "solver": "the solver",
     "init": "init",
     "variables": "the precision or keep_params",
@@ -86,7 +86,7 @@ class Store:
     def add(self, seeds: np.ndarray, failed: np.ndarray, arrays: Arrays) -> None:
         contents = Contents(self.manifest["experiment"], seeds.astype(np.uint32), failed.astype(np.int32))
         name, data = chunk_file.encode(contents, arrays)
-        if not self._chunks and manifest.read(self.folder)["experiment"] != contents.experiment:
+        if not self._chunks and code_of(manifest.read(self.folder)) != code_of(self.manifest):
             raise ValueError(
                 f"Another experiment took over {self.folder} while it was empty. Give each its own folder."
             )
@@ -111,8 +111,11 @@ class Store:
         return np.concatenate(parts) if parts else np.zeros(0, np.uint32)
 
 
-def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
-    """The store of this experiment, made if the folder has no results. Any other is refused untouched."""
+def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[str], bool]) -> Store:
+    """The store with these settings, made if the folder has no results. Any other is refused untouched.
+
+    `holds_code` says whether the part of that name holds a user's code or a model.
+    """
     folder = Path(path).expanduser()
     # One listing, because another job may be making the store at this moment.
     names = {entry.name for entry in folder.iterdir() if entry.name[0] != "."} if folder.is_dir() else set()
@@ -121,19 +124,20 @@ def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
             f"{folder} is not a sweep's store: it holds other files, and no {manifest.NAME}. Choose a new or "
             "empty folder."
         )
+    repaired = wanted | {"programs": None}  # What code wrote the chunks is no longer known.
     if manifest.NAME not in names:
         with writing(folder):
-            manifest.write(writable_folder(folder), wanted, replace=False)
+            manifest.write(writable_folder(folder), repaired if CHUNKS in names else wanted, replace=False)
     try:
         store = Store(folder)
     except DamagedError:
         if not _holds_only(folder, wanted):
             raise
         with writing(folder):
-            manifest.write(folder, wanted, replace=True)
+            manifest.write(folder, repaired, replace=True)
         store = Store(folder)
 
-    if store.manifest["experiment"] != wanted["experiment"] and not any((folder / CHUNKS).glob("[!.]*")):
+    if code_of(store.manifest) != code_of(wanted) and not any((folder / CHUNKS).glob("[!.]*")):
         # A job that ended before its first result has left nothing to protect.
         with writing(folder):
             manifest.write(folder, wanted, replace=True)
@@ -142,15 +146,25 @@ def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
         store = Store(folder)
     if store.manifest["experiment"] != wanted["experiment"]:
         old, new = store.manifest["digests"], wanted["digests"]
-        changed = [words for name, words in _DIFFERENCES.items() if old.get(name) != new[name]]
+        changed = [name for name in _DIFFERENCES if old.get(name) != new[name]]
+        if "programs" not in store.manifest and _same_layout(store.manifest, wanted):
+            # Its digests took in the code's syntax, so where there is code only behaviour can tell.
+            coded = [name for name in changed if name != "data" and holds_code(name)]
+            if coded and not (changed := [name for name in changed if name not in (*coded, "data")]):
+                return store
         # Other settings bring other arrays with them, so the data is named only as the one difference.
-        changed = [words for words in changed if words != _DIFFERENCES["data"]] or changed
+        changed = [_DIFFERENCES[name] for name in changed if name != "data" or changed == ["data"]]
         raise ValueError(
             f"The store {folder} holds another experiment, which differs in "
             f"{' and '.join(changed) or 'its format'}. Go back to the settings in its {manifest.NAME} to "
             "resume, or choose another folder. Only the seeds may change."
         )
     return store
+
+
+def _same_layout(one: Manifest, other: Manifest) -> bool:
+    first, second = map(manifest.layout_of, (one, other))
+    return (first.grid, first.variables) == (second.grid, second.variables)
 
 
 def _holds_only(folder: Path, wanted: Manifest) -> bool:

@@ -22,12 +22,15 @@ FORMAT, NAME, JOBS = "cl-theory sweep", "sweep.json", "jobs"
 Manifest = dict[str, Any]
 
 
-def describe(layout: Layout, digests: dict[str, str], settings: dict[str, Any]) -> Manifest:
+def describe(
+    layout: Layout, digests: dict[str, str], programs: str | None, settings: dict[str, Any]
+) -> Manifest:
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "experiment": _name(digests),
         "digests": digests,
+        "programs": programs,
         "axes": [
             {"name": name, "dtype": str(labels.dtype), "labels": list(map(_storable, labels.tolist()))}
             for name, labels in layout.axes.items()
@@ -75,6 +78,10 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
+def code_of(manifest: Manifest) -> tuple[str, str | None]:
+    return manifest["experiment"], manifest.get("programs", "")
+
+
 def _name(digests: Any) -> str:
     return checksum(json.dumps(digests, sort_keys=True).encode())
 
@@ -107,8 +114,8 @@ def write(folder: Path, manifest: Manifest, replace: bool) -> None:
         draft.unlink(missing_ok=True)
 
 
-def note_job(folder: Path, seeds: np.ndarray) -> None:
-    """Each job has a file of its own, so that none overwrites another's."""
+def note_job(folder: Path, seeds: np.ndarray, programs: str | None = None) -> None:
+    """Each job has its own file, so none overwrites another's. `programs` have reproduced stored results."""
     ordered, now = np.sort(seeds), datetime.datetime.now(datetime.UTC)
     breaks = np.flatnonzero(np.diff(ordered) > 1)
     ranges = np.column_stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]].astype(np.int64) + 1])
@@ -116,6 +123,7 @@ def note_job(folder: Path, seeds: np.ndarray) -> None:
         "format_version": FORMAT_VERSION,
         "started": now.isoformat(timespec="seconds"),
         "seeds": ranges.tolist(),
+        "programs": programs,
     }
     job |= {"processes": jax.process_count(), "devices": jax.device_count(), "versions": versions()}
     (folder / JOBS).mkdir(exist_ok=True)

@@ -82,7 +82,15 @@ def sweep(
             checks.whole("chunk_size", chunk_size, 1)
         if not isinstance(store, str | os.PathLike | None):
             raise ValueError(f"store is {store!r}. Pass the path of a folder.")
-        return read_seeds(seeds), make_experiment(build, grid, solver, init, keep_params, SHARING)
+        chosen, experiment = (
+            read_seeds(seeds),
+            make_experiment(build, grid, solver, init, keep_params, SHARING),
+        )
+        if store is None:
+            return chosen, experiment
+        from cl_theory._sweep.reproduce import programs  # It loads xarray.
+
+        return chosen, experiment._replace(plan=experiment.plan._replace(programs=programs(experiment.plan)))
 
     chosen, experiment = hosts.together(prepare)
     digests = experiment.digests() if store is not None or jax.process_count() > 1 else {}

@@ -10,6 +10,7 @@ import xarray as xr
 from cl_theory._runtime import hosts
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._store import manifest
+from cl_theory._store.fingerprint import holds_code
 from cl_theory._store.folder import Store, claim, writing
 from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
@@ -34,15 +35,15 @@ def sweep_into_store(
     plan, layout = experiment.plan, experiment.layout
 
     def prepare() -> tuple[Store, np.ndarray]:
-        store = claim(folder, manifest.describe(layout, digests, experiment.settings()))
+        wanted = manifest.describe(layout, digests, plan.programs, experiment.settings())
+        store = claim(folder, wanted, lambda name: holds_code(experiment.parts()[name]))
         store.scan(verify=True)
+        check_reproduces(experiment, store, chunk_size)
         missing = ~store.has(seeds)
-        if missing.any():
-            check_reproduces(experiment, store, chunk_size)
         if jax.process_index() == 0 and missing.any():
             store.tidy()
             with writing(store.folder):
-                manifest.note_job(store.folder, seeds)
+                manifest.note_job(store.folder, seeds, plan.programs if len(store.seeds()) else None)
         return store, missing
 
     store, missing = hosts.together(prepare)

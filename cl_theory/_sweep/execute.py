@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -89,9 +89,10 @@ def execute(
         chunk_size = capped(chunk_size, len(seeds), devices)
     executor = Executor(len(seeds), chunk_size, devices, _spare_threads(jobs))
     replicate, linear = sharding.replicator(devices), all(map(is_linear, plan.roots))
+    code = object() if plan.programs is None else plan.programs
 
     def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
-        compiled = sharding.sharded(function, devices, drawing)
+        compiled = sharding.sharded(_of_code(function, code) if code else function, devices, drawing)
         return (compiled if linear or drawing else compiled.jitted)(replicate(common), runs)
 
     def work(positions: range, length: int) -> None:
@@ -113,6 +114,12 @@ def execute(
         deliver(positions, results)
 
     executor.run(work)
+
+
+@functools.lru_cache(maxsize=256)
+def _of_code(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
+    """A twin that JAX traces anew, since it would not notice that a global has changed."""
+    return functools.wraps(function)(lambda *arguments: function(*arguments))
 
 
 def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterator[tuple[Job, int, Outcome]]:

@@ -26,17 +26,19 @@ class Experiment(NamedTuple):
     plan: Plan
     layout: Layout
 
+    def parts(self) -> dict[str, Any]:
+        """What a store takes a digest of."""
+        return {
+            "grid": self.layout.labels,
+            "curricula": self.curricula,
+            "solver": self.solver,
+            "init": jax.tree.leaves(self.plan.init),
+            "variables": (self.layout.variables["error"][0], "params" in self.layout.variables),
+            "random": (jax.default_prng_impl.value, jax.threefry_partitionable.value),
+        }
+
     def digests(self) -> dict[str, str]:
-        return fingerprint(
-            {
-                "grid": self.layout.labels,
-                "curricula": self.curricula,
-                "solver": self.solver,
-                "init": jax.tree.leaves(self.plan.init),
-                "variables": (self.layout.variables["error"][0], "params" in self.layout.variables),
-                "random": (jax.default_prng_impl.value, jax.threefry_partitionable.value),
-            }
-        )
+        return fingerprint(self.parts())
 
     def settings(self) -> dict[str, Any]:
         """For people to read. The digests are what is compared."""

@@ -54,6 +54,7 @@ class Plan(NamedTuple):
     """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length.
 
     `nudge` moves the first anchors by about this share, to show how far rounding can move a result.
+    `programs` is a digest of the code, if one was taken. No other code's compiled programs are then used.
     """
 
     roots: list[Task]
@@ -61,6 +62,7 @@ class Plan(NamedTuple):
     init: Any
     lengths: np.ndarray
     nudge: float = 0.0
+    programs: str | None = ""
 
     def jobs(self) -> list[Job]:
         return [job for level in self.levels for draw in level for job in draw.jobs]

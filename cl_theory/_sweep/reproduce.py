@@ -1,71 +1,118 @@
-"""Judging code by its behaviour: today's must give what a store already holds."""
+"""Judging a sweep's code by its behaviour: today's must give what a store already holds."""
 
+from collections.abc import Hashable
+from typing import Any
+
+import jax
 import numpy as np
+from jax import Array
 
-from cl_theory._runtime.versions import versions
-from cl_theory._solvers.descent import Descent
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import signature
+from cl_theory._curriculum.step import Step, first_anchor, score
+from cl_theory._runtime import behaviour, sharding
+from cl_theory._runtime.behaviour import Rounding
+from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.sgd import SGD
 from cl_theory._store import manifest
 from cl_theory._store.folder import Store
-from cl_theory._store.layout import VARIABLES, Arrays
+from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
+from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.experiment import Experiment, compute
-from cl_theory._sweep.plan import Job
-from cl_theory.tasks._base import is_built_in, is_linear
+from cl_theory._sweep.plan import Plan
+from cl_theory.tasks import Task
+from cl_theory.tasks._base import is_built_in, is_linear, params_like, training_loss
 
 _SEEDS = 2
-_ON_CPUS, _ELSEWHERE = 1e-4, 2e-2  # An accelerator's products keep three digits.
-_AMPLIFIED = 10
-_FLIPPED_ROWS = 0.02  # An error rate moves in steps.
+_COMPARED = ("anchor_distance", "risk", "excess_risk", "error", "params")
 _CERTIFIED = 1e-4  # A solver with a gap this small may have stopped anywhere within it.
 
 
+def programs(plan: Plan) -> str | None:
+    """A digest of what each point runs. It is empty if the settings say it all, and None if it is unknown."""
+    if all(_is_ours(job.step) for job in plan.jobs()):
+        return ""
+    traced: dict[Hashable, str | None] = {}
+
+    def digest(function: Any, *arguments: Any) -> str | None:
+        if (key := signature(arguments)) not in traced:
+            traced[key] = behaviour.program_digest(function, *arguments)
+        return traced[key]
+
+    parts: list[Any] = [digest(_start, task) for task in plan.roots]
+    for source, jobs in (draw for level in plan.levels for draw in level):
+        for job in jobs:
+            parts += [digest(_stage, source, job.step, params_like(job.step.task)), job.points.tolist()]
+    return behaviour.joined(parts)
+
+
+def _is_ours(step: Step) -> bool:
+    task, plain = step.task, type(step.solver) in (type(None), Exact, SGD)
+    return plain and is_built_in(task) and is_linear(task) and isinstance(task.loss, str)
+
+
+def _start(task: Task) -> Params:
+    return first_anchor(task, None, jax.random.key(0))
+
+
+def _stage(source: Step, step: Step, params: Params) -> Any:
+    key = jax.random.key(0)
+    sample, scores = source.draw(key, 0), score(step.task, params, params)
+    if type(step.solver) not in (Exact, SGD):
+        return scores, step.train(sample, params, None, key, 0)
+    (x, y, _), task = step.batch(sample, params), step.task
+
+    def loss(params: Params) -> Array:  # These solvers see no more of a task, and take long to trace.
+        return training_loss(task, params, x, y, key)[0].sum()
+
+    return scores, jax.value_and_grad(loss)(params)
+
+
 def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | None) -> None:
-    seeds = store.seeds()[:_SEEDS]
-    if not len(seeds) or all(map(_is_known_by_its_digest, experiment.plan.jobs())):
+    """Compute some stored seeds again, unless the programs are ones that the store knows."""
+    plan, jobs = experiment.plan, manifest.jobs(store.folder)
+    known = {store.manifest.get("programs", ""), *(job.get("programs") for job in jobs)} - {None}
+    if not len(store.seeds()) or plan.programs in known:
         return
-    held = lazy_dataset(store.layout, seeds, store.locate(seeds))
-    stored = {name: held[name].values.reshape(-1, *held[name].shape[-2:]) for name in VARIABLES}
-    devices = {versions()["device"], *(job["versions"].get("device") for job in manifest.jobs(store.folder))}
-    rounding = _ON_CPUS if devices == {"cpu"} else _ELSEWHERE
+    free = chunk_size or default_chunk_size(plan, store.layout, _SEEDS, sharding.local_devices())
+    seeds = store.seeds()[: max(_SEEDS, free)]
+    held, axes = lazy_dataset(store.layout, seeds, store.locate(seeds)), len(store.layout.grid)
+    stored = {str(name): held[name].values.reshape(-1, *held[name].shape[axes:]) for name in held}
+    rounding = behaviour.rounding_since([job["versions"] for job in jobs])
 
     def again(nudge: float) -> Arrays:
-        nudged = experiment._replace(plan=experiment.plan._replace(nudge=nudge))
-        return compute(nudged, seeds, chunk_size, progress=False)
+        return compute(experiment._replace(plan=plan._replace(nudge=nudge)), seeds, chunk_size, False)
 
     now = again(0)
-    if _moved(stored, now, now, rounding) and (moved := _moved(stored, now, again(rounding), rounding)):
-        name, (point, seed, stage) = moved
-        places = zip(store.layout.labels, np.unravel_index(point, store.layout.grid), strict=True)
+    if _moved(stored, now, now, rounding) and (moved := _moved(stored, now, again(rounding.nudge), rounding)):
+        name, at = moved
+        places = zip(store.layout.labels, np.unravel_index(at[0], store.layout.grid), strict=True)
         where = "".join(f" {axis}={labels[index]!r}," for (axis, labels), index in places)
         raise ValueError(
-            f"The store {store.folder} holds another experiment. At{where} seed {seeds[seed]}, stage "
-            f"{stage}, its {name} is {stored[name][point, seed, stage]:.6g}, and today's code gives "
-            f"{now[name][point, seed, stage]:.6g}. Undo the change to your code or to what it reads, or "
-            "choose another folder."
+            f"The store {store.folder} holds another experiment. At{where} seed {seeds[at[1]]}, stage "
+            f"{at[2]}, its {name} is {stored[name][at]:.6g}, and today's code gives {now[name][at]:.6g}. "
+            "Undo the change to your code or to what it reads, or choose another folder."
         )
 
 
-def _is_known_by_its_digest(job: Job) -> bool:
-    task, solver = job.step.task, job.step.solver
-    ours = solver is None or (is_built_in(solver) and not isinstance(solver, Descent))
-    return ours and is_built_in(task) and is_linear(task) and isinstance(task.loss, str)
-
-
 @np.errstate(all="ignore")
-def _moved(stored: Arrays, now: Arrays, nudged: Arrays, rounding: float) -> tuple[str, np.ndarray] | None:
+def _moved(stored: Arrays, now: Arrays, nudged: Arrays, rounding: Rounding) -> tuple[str, Any] | None:
     """The first result that differs by more than rounding explains, and its point, seed and stage."""
     reaches = (
         np.where(run["gap"] <= _CERTIFIED, np.sqrt(2 * run["gap"] / run["stage_mu"]), 0)
         for run in (stored, now)
     )
-    reach = np.cumsum(np.nan_to_num(sum(reaches), posinf=0), axis=-1)
-    for name in ("anchor_distance", "risk", "error"):
+    reach = np.cumsum(np.nan_to_num(sum(reaches), posinf=0), axis=-1) * (rounding != behaviour.SAME_SETUP)
+    # Where runs diverge, only that they do is the same.
+    lost = ~(stored["converged"] | now["converged"]) & (rounding != behaviour.SAME_SETUP)
+    for name in (name for name in _COMPARED if name in stored):
         old, new = stored[name], now[name]
-        amplified = _AMPLIFIED * np.fmax.reduce(np.abs(nudged[name] - new), axis=1, keepdims=True, initial=0)
-        allowed = rounding * (np.abs(old) + 0.01) + 2 * reach * (1 + np.abs(old)) + amplified
-        alike = np.abs(new - old) <= allowed + _FLIPPED_ROWS * (name == "error")
-        # Where runs diverge, only that they do is the same.
-        lost = ~(np.isfinite(old) | np.isfinite(new)) | ~(stored["converged"] | now["converged"])
-        if (differs := ~(alike | lost)).any():
-            return name, np.argwhere(differs)[0]
+        inner = (..., *[None] * (old.ndim - 3))
+        moved = np.fmax.reduce(
+            np.abs(nudged[name] - new), axis=(1, *range(3, old.ndim)), keepdims=True, initial=0
+        )
+        more = 2 * reach[inner] * (1 + np.abs(old)) + rounding.flips * (name in ("error", "params"))
+        if (differs := ~(rounding.explains(old, new, moved, more) | lost[inner])).any():
+            return name, tuple(np.argwhere(differs)[0])
     return None

@@ -1,65 +1,52 @@
-"""Changes that no digest sees, and manifests that do not belong to their results."""
+"""Stores of networks, and manifests that do not belong to their results."""
 
 import shutil
 import types
 
-import jax
 import numpy as np
 import optax
 import pytest
 import xarray as xr
+from commands import ROOT
 from flax import nnx
 
 import cl_theory as cl
 from cl_theory._sweep import durable
 
-USUAL = {"squash": lambda x: x, "late_rate": 0.1, "scales": [1.0, 1.0]}
-helpers = types.SimpleNamespace(**USUAL)
+options = types.SimpleNamespace(scale=1.0)
 
 
 class Model(nnx.Module):
-    def __init__(self, which, rngs):
-        self.which, self.layer = which, nnx.Linear(2, 1, rngs=rngs)
+    def __init__(self, rngs):
+        self.layer = nnx.Linear(2, 1, rngs=rngs)
 
     def __call__(self, x):
-        return self.layer(helpers.scales[self.which] * helpers.squash(x))
+        return self.layer(options.scale * x)
 
 
-def sweep(store, seeds):
-    def build(which):
-        task = cl.tasks.Network(cl.tasks.GaussianMixture(2), lambda rngs: Model(which, rngs))
-        return cl.Curriculum([cl.Stage(task, 16, 0.1)])
-
-    solver = cl.Descent(optax.sgd(lambda step: jax.lax.select(step < 18, 0.1, helpers.late_rate)), 20)
-    return cl.sweep(build, {"which": [0, 1]}, seeds, store=store, solver=solver)
+def network(store, seeds, n=16):
+    task = cl.tasks.Network(cl.tasks.GaussianMixture(2), Model)
+    solver = cl.Descent(optax.adam, 20, learning_rate=0.1)
+    return cl.sweep(cl.Curriculum([cl.Stage(task, n, 0.1)]), seeds=seeds, store=store, solver=solver)
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("store")
-    sweep(folder, 2)
-    return folder
+def test_a_global_that_changes_within_a_process_is_not_hidden_by_compiled_programs(tmp_path, monkeypatch):
+    network(tmp_path, 2)
+    monkeypatch.setattr(options, "scale", 1.01)
+    with pytest.raises(ValueError, match="today's code gives"):
+        network(tmp_path, 3)
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "refusal"),
-    [
-        ("scales", [1.0, 1.01], "At which=1, seed 0"),
-        ("late_rate", 0.05, "today's code gives"),
-        ("squash", lambda x: x / 3 * 3.0000002, None),
-    ],
-)
-def test_a_change_is_refused_if_it_moves_results_by_more_than_rounding(
-    stored, tmp_path, monkeypatch, name, value, refusal
-):
-    store = shutil.copytree(stored, tmp_path / "copy")
-    monkeypatch.setattr(helpers, name, value)
-    if refusal:
-        with pytest.raises(ValueError, match=refusal):
-            sweep(store, 3)
-    else:
-        sweep(store, 3)
-    assert cl.open_sweep(store).sizes["seed"] == (2 if refusal else 3)
+def test_a_store_whose_digests_took_in_syntax_is_judged_by_behaviour(tmp_path, monkeypatch):
+    """Release 6ae0127 wrote it, by `network(folder, 2)`."""
+    store = shutil.copytree(ROOT / "tests/stored/v1-network", tmp_path / "store")
+    with monkeypatch.context() as patch:
+        patch.setattr(options, "scale", 1.01)
+        with pytest.raises(ValueError, match="today's code gives"):
+            network(store, 3)
+    with pytest.raises(ValueError, match="today's code gives"):
+        network(store, 3, n=17)
+    xr.testing.assert_allclose(network(store, 3), network(tmp_path / "new", 3), rtol=1e-4)
 
 
 def small(store, mus=(0.1, 1.0), seeds=4):

@@ -1,6 +1,5 @@
 """Stored sweeps within one process."""
 
-import dataclasses
 import errno
 import functools
 import json
@@ -14,14 +13,13 @@ import optax
 import pytest
 import xarray as xr
 from commands import ROOT, invoke
-from flax import linen, nnx
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 import cl_theory as cl
 from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import chunk_file, manifest, writer
-from cl_theory._store.fingerprint import fingerprint
+from cl_theory._store.fingerprint import fingerprint, holds_code
 from cl_theory._sweep import durable, execute
 from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.experiment import make_experiment
@@ -195,33 +193,14 @@ def test_another_experiment_is_refused(finished, change, named):
     assert files(finished[0]) == before
 
 
-def test_the_fingerprint_sees_into_optimisers_networks_and_code():
-    def network(width):
-        return cl.tasks.Network(
-            cl.tasks.GaussianMixture(3), lambda rngs: cl.models.MLP([3, width, 1], rngs=rngs)
-        )
-
-    def built(layer):
-        model = nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), layer)
-        return cl.tasks.Network(cl.tasks.GaussianMixture(3), model)
-
-    def own_class(body):
-        names = {"__name__": "__main__", "SCALE": 2}
-        exec(f"class Task:\n    def sample(self): return {body}", names)
-        return dataclasses.dataclass(names["Task"])()
-
+def test_the_fingerprint_sees_into_optimisers():
     makers = [
         (lambda rate: cl.Descent(optax.adam(rate)), 0.1, 0.2),
         (lambda steps: cl.Descent(optax.adam(optax.cosine_decay_schedule(0.1, steps))), 10, 11),
         (lambda every: cl.Descent(optax.MultiSteps(optax.sgd(0.1), every)), 2, 3),
         (cl.Descent, optax.adam(0.1), optax.sgd(0.1)),
-        (network, 4, 5),
-        (built, nnx.relu, nnx.gelu),
-        (lambda rate: built(nnx.Dropout(rate, rngs=nnx.Rngs(0))), 0.1, 0.2),
-        (lambda bias: cl.tasks.Network(cl.tasks.GaussianMixture(3), linen.Dense(1, bias)), True, False),
         (lambda b1: cl.Descent(cl.optim.proximal_adam(0.1, 1.0, b1=b1)), 0.8, 0.9),
         (lambda make: cl.Descent(make(0.1)), cl.optim.add_anchor_penalty, cl.optim.add_curvature_penalty),
-        (own_class, "SCALE + 1", "SCALE - 1"),
     ]
     for make, one, other in makers:
         first, again, second = (fingerprint({"it": make(value)}) for value in (one, one, other))
@@ -242,21 +221,19 @@ def test_this_release_knows_the_stores_of_earlier_ones():
         "robust": cl.Stage(cl.tasks.Adversarial(mixture, 0.1), 5, solver=cl.SGD(), anchor=cl.Rescaled()),
         "sphere": cl.tasks.SphereRegression(np.ones(2)),
         "proximal": cl.Descent(cl.optim.proximal_adam(0.1, 1.0)),
-        "lambda": lambda step, low=0.5: min([low * k for k in range(step) if k % 2 or not low]),
     }
     found = {name: digest(thing) for name, thing in things.items()}
     for path in EXAMPLES.glob("*.toml"):  # This also shows that each is a valid sweep.
         file = ExperimentFile(path)
-        digests = make_experiment(file.build, file.grid, None, None, False, SHARING).digests()
-        found[path.stem] = digest(digests)
+        experiment = make_experiment(file.build, file.grid, None, None, False, SHARING)
+        if not holds_code(experiment.curricula):
+            found[path.stem] = digest(experiment.digests())
     assert found == {
         "table": "f5ad5218",
         "robust": "fac6046b",
         "sphere": "b50e84f2",
         "proximal": "a72b185d",
-        "lambda": "cd494700",
         "drift": "b7d80a80",
-        "network": "e1050a9e",
         "gaussian": "89ffd4ff",
     }
 
@@ -272,19 +249,6 @@ def test_the_fingerprint_does_not_see_where_this_package_keeps_things(monkeypatc
         monkeypatch.setattr(kind, "__module__", "cl_theory._moved")
     monkeypatch.setattr(cl.Exact, "fit", lambda *_: None)
     assert digest(things()) == before
-
-
-def test_a_users_function_counts_as_it_was_loaded_and_without_its_comments(tmp_path):
-    def loaded(source, on_disk=None):
-        path, names = tmp_path / f"{len(list(tmp_path.iterdir()))}.py", {"__name__": "__main__"}
-        path.write_text(on_disk or source)
-        exec(compile(source, path, "exec"), names)
-        return digest(names["f"])
-
-    plain, other = "def f(a, b): return a - b", "def f(a, b): return b - a"
-    assert loaded(plain) == loaded('\ndef f(a: int, b):\n    "Less."\n    return (a - b)  # Why.')
-    assert loaded(plain) != loaded(other) != loaded(plain, on_disk=other)
-    assert len({loaded(f"f = [lambda a: a + 1, lambda a: a + 2][{i}]") for i in (0, 1)}) == 2
 
 
 def test_a_newer_store_and_a_folder_of_other_files_are_left_alone(finished, tmp_path):

@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import cl_theory as cl
-from cl_theory._core.parameters import count
-from cl_theory._core.programs import DRAWING, program
+from cl_theory._core.parameters import count, scaled
 from cl_theory._runtime.checkpoints import open_checkpoints
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.threads import with_this_threads_settings
@@ -77,9 +77,9 @@ def _experiment(
         "data": digest.hexdigest()[:16],
         "parameters": count(params_like(network)),
     }
-    probe = jax.device_get(_probe(network, validation[0][:4], validation[1][:4]))
+    probed = network, validation[0][:4], validation[1][:4]
     with (
-        open_checkpoints(folder, preset.fixed() | identity, probe) as store,
+        open_checkpoints(folder, preset.fixed() | identity, _probe, *probed) as store,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)  # The table flags it.
@@ -93,14 +93,22 @@ def _experiment(
     return make_report(settings, full, short)
 
 
-@functools.partial(program, on_cpu=DRAWING)
-def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> list[jax.Array]:
-    """Numbers that tell one model from another, in its weights, its dropout or its batch statistics."""
+def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> dict[str, list[jax.Array]]:
+    """Numbers that tell one model from another, in its weights, dropout, batch statistics or gradients."""
     key = jax.random.key(0)
     params = network.init(key)
     losses, after = network.training_loss(params, x, y, key)
     changes = jax.tree.map(lambda new, old: jnp.abs(new.astype(float) - old).sum(), after.state, params.state)
-    return [network.predict(params, x), losses - losses.mean(), *jax.tree.leaves(changes)]
+
+    def loss(trainable: Any) -> jax.Array:
+        return network.training_loss(params._replace(trainable=trainable), x, y, key)[0].mean()
+
+    # Trained weights are larger, and reach parts of an activation that the first ones do not.
+    value, gradient = jax.value_and_grad(loss)(scaled(params, jnp.asarray(4.0)).trainable)
+    return {
+        "probe": [network.predict(params, x), losses - losses.mean(), *jax.tree.leaves(changes)],
+        "gradient": [value, optax.tree.norm(gradient)],
+    }
 
 
 @functools.cache

@@ -1,0 +1,60 @@
+"""Judging code by what it does. The same program needs no check, and another must give the same numbers."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from cl_theory._runtime.versions import versions
+
+_AMPLIFIED = 10
+
+
+def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
+    """Of the program that JAX would compile, constants included. None if it calls back into Python."""
+    # A new function, since JAX would give a known one's old trace though a global has changed.
+    text = jax.jit(lambda *given: function(*given)).lower(*arguments).as_text()
+    return None if "_callback" in text else hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def joined(digests: Iterable[Any]) -> str | None:
+    digests = list(digests)
+    return None if None in digests else hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
+
+
+class Rounding(NamedTuple):
+    """How far two runs of one experiment may differ.
+
+    Attributes:
+        share: Of any value.
+        nudge: The share by which to move the first weights, to see how much training amplifies rounding.
+        most: The greatest share of a value that amplified rounding may explain.
+        flips: The change in an error rate, which moves in steps.
+    """
+
+    share: float
+    nudge: float
+    most: float
+    flips: float
+
+    def explains(self, old: np.ndarray, new: np.ndarray, moved: Any = 0, more: Any = 0) -> np.ndarray:
+        """`moved` is what the nudge did to these values, and `more` any further allowance."""
+        with np.errstate(invalid="ignore"):
+            size = np.abs(old) + 0.01
+            allowed = self.share * size + np.minimum(_AMPLIFIED * moved, self.most * size) + more
+            return (np.abs(new - old) <= allowed) | ~(np.isfinite(old) | np.isfinite(new))
+
+
+SAME_SETUP = Rounding(1e-5, 3e-7, 3e-3, 1e-3)
+_ON_CPUS = Rounding(1e-4, 1e-5, np.inf, 0.02)
+_ELSEWHERE = Rounding(2e-2, 2e-2, np.inf, 0.02)  # An accelerator's products keep three digits.
+
+
+def rounding_since(earlier: list[Mapping[str, str]]) -> Rounding:
+    """`earlier` are the versions that stored results were computed with, as far as they are known."""
+    now = versions()
+    if any(each.get("device") != "cpu" for each in (now, *earlier)):
+        return _ELSEWHERE
+    return SAME_SETUP if earlier and all(each == now for each in earlier) else _ON_CPUS
