@@ -73,3 +73,32 @@ def real_problem(loss, rows, seed=0):
     anchor = rng.normal(size=(x.shape[1], 3) if loss == "softmax" else x.shape[1])
     weights = rng.exponential(size=rows) * (np.arange(rows) % 7 != 3)
     return tuple(array.astype(np.float32).astype(np.float64) for array in (x, y[chosen], anchor, weights))
+
+
+def newton_minimum(w, x, y, loss, mu):
+    """The least objective of a smooth loss, by damped Newton steps from w on columns of one size."""
+    scale, sign = np.sqrt(np.mean(x**2, axis=0) + mu), np.where(y > 0, 1, -1)
+    z, least = x / scale, objective(w, x, y, loss, mu)
+    for _ in range(200):
+        p = x @ w
+        if loss == "softmax":
+            chances, eye = special.softmax(p, axis=1), np.eye(p.shape[1])
+            slope, curvature = chances - eye[y.astype(int)], chances[:, :, None] * (eye - chances[:, None])
+        else:
+            slope, curvature = {
+                "logistic": (-sign * special.expit(-sign * p), special.expit(p) * special.expit(-p)),
+                "squared_hinge": (-2 * sign * np.maximum(0, 1 - sign * p), 2.0 * (sign * p < 1)),
+                "squared": (p - y, np.ones(len(p))),
+                "huber": (np.clip(p - y, -1, 1), 1.0 * (np.abs(p - y) < 1)),
+            }[loss]
+            slope, curvature = slope[:, None], curvature[:, None, None]
+        units = np.repeat(scale, slope.shape[1])
+        hessian = np.einsum("ni,nab,nj->iajb", z, curvature, z / len(x), optimize=True).reshape(w.size, -1)
+        gradient = (z.T @ slope).ravel() / len(x) + mu * w.ravel() / units
+        step = (np.linalg.solve(hessian + np.diag(mu / units**2 + 1e-14), gradient) / units).reshape(w.shape)
+        trials = (w - step / 2**halvings for halvings in range(60))
+        w = next((trial for trial in trials if objective(trial, x, y, loss, mu) < least - 1e-14), None)
+        if w is None:
+            break
+        least = objective(w, x, y, loss, mu)
+    return least

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex import certificate
 from cl_theory._convex.problem import Fit, Problem, Solution
 from cl_theory._convex.unconstrained import solve_one
+from cl_theory._core import loops
 from cl_theory._core.bracket import Bracket, End
 from cl_theory._core.numerics import any_lane, select
 
@@ -97,7 +98,7 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
         tol,
         wanted,
     )
-    end, _ = lax.while_loop(
+    end, _ = loops.while_loop(
         lambda carry: any_lane(carry[0].active) & (carry[1] < _MAX_TRIALS),
         lambda carry: (attempt(*carry), carry[1] + 1),
         (start, jnp.int32(0)),

@@ -8,10 +8,11 @@ This is FISTA with the restarts of O'Donoghue and Candès (2015). An iteration r
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex import certificate
 from cl_theory._convex.problem import Fit, Method, Problem, Solution
+from cl_theory._core import loops
 from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane, count_of
 
@@ -61,7 +62,7 @@ def dual_ascent(problem: Problem) -> Method:
 
         hopeful, none = wanted & (4 * problem.row_square < mu * max_steps**2), jnp.int32(0)
         first = _Iterate(state[0], state[0], state[1], jnp.zeros_like(mu), hopeful, none, none)
-        end = lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, first)
+        end = loops.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, first)
         w = problem.anchor - problem.pull(end.now.slopes) / mu
         found = certificate.kinked_gap(problem, w, end.now.slopes, mu)
         fit = Fit(w, found.gap, found.gap <= problem.tolerance(found.objective), end.steps)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.problem import Problem
-from cl_theory._core import linalg
+from cl_theory._core import linalg, loops
 from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import any_lane, matmul
 from cl_theory._core.pytree import pytree, static
@@ -24,7 +24,7 @@ def size(loss: Loss, params_shape: tuple[int, ...]) -> int:
 
 def dense(loss: Loss, x: Array, y: Array, weights: Array, w: Array) -> Array:
     """The Hessian at w of a smooth loss, summed with these weights. `y` is encoded."""
-    return _summed(loss, x, weights, row_curvature(loss, x, y, w))
+    return summed(loss, x, weights, row_curvature(loss, x, y, w))
 
 
 def row_curvature(loss: Loss, x: Array, y: Array, w: Array) -> Array:
@@ -32,7 +32,7 @@ def row_curvature(loss: Loss, x: Array, y: Array, w: Array) -> Array:
     return loss.curvature(p, loss.slope(p, y), y)
 
 
-def _summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
+def summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
     if loss.labels != "classes":
         return matmul(x.T * (weights * curvature.reshape(len(x), -1)[:, 0]), x)
 
@@ -51,7 +51,7 @@ def _summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
     count = -(-len(x) * side // _BLOCK_ENTRIES)
     padded = (jnp.pad(a, [(0, -len(x) % count)] + [(0, 0)] * (a.ndim - 1)) for a in (x, weights, curvature))
     blocks = [array.reshape(count, -1, *array.shape[1:]) for array in padded]
-    return lax.scan(add, jnp.zeros((side, side), x.dtype), blocks)[0]
+    return loops.scan(add, jnp.zeros((side, side), x.dtype), blocks)[0]
 
 
 @pytree
@@ -69,7 +69,7 @@ class RowBowl:
 
     @property
     def matrix(self) -> Array:
-        return _summed(self.loss, self.x, self.weights, self.curvature)
+        return summed(self.loss, self.x, self.weights, self.curvature)
 
     def times(self, v: Array) -> Array:
         q, curvature = matmul(v.T, self.x.T), self.curvature.T
@@ -94,6 +94,15 @@ def row_space(x: Array) -> RowSpace:
     return RowSpace(triangle.T, basis[jnp.argsort(order)])
 
 
+def _counted_space(x: Array, counted: Array) -> RowSpace:
+    """Without the directions that padding adds, along which only μ would hold the gradient's rounding back."""
+    if x.shape[0] >= x.shape[1]:
+        return RowSpace(x, None)
+    order = jnp.argsort(~counted)
+    rows, basis = row_space((x * counted[:, None])[order])
+    return RowSpace(rows[jnp.argsort(order)], basis * counted[order])
+
+
 def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array:
     scaled = space.rows * jnp.sqrt(curvature)[:, None]
     return cholesky(matmul(scaled.T, scaled), mu, wanted)
@@ -116,7 +125,7 @@ def cholesky(gram: Array, mu: Array, wanted: Array) -> Array:
         return jnp.where(failed(state), again, lower), tries + 1
 
     start = jnp.full_like(matrix, jnp.nan), jnp.zeros((), gram.dtype)
-    return lax.while_loop(lambda s: any_lane(failed(s)) & (s[1] < _MAX_RETRIES), retry, start)[0]
+    return loops.while_loop(lambda s: any_lane(failed(s)) & (s[1] < _MAX_RETRIES), retry, start)[0]
 
 
 def apply_inverse(basis: Array | None, lower: Array, vector: Array) -> Array:
@@ -159,7 +168,7 @@ def preconditioner(problem: Problem, w: Array, slopes: Array, mu: Array, wanted:
         own = dense(problem.loss, problem.x, problem.y, problem.weights, w)
         return Preconditioner(cholesky(own + problem.bowl.matrix, mu, wanted), None)
 
-    space = row_space(problem.x)
+    space = _counted_space(problem.x, problem.weights > 0)
     curvature = cast(SmoothLoss, problem.loss).curvature(problem.predict(w), slopes, problem.y)
     if problem.loss.labels == "classes":
         lower = lax.map(lambda c: factor(space, problem.weights * c * (1 - c), mu, wanted), curvature.T)

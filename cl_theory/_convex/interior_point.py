@@ -10,10 +10,11 @@ from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex import certificate, hessian
 from cl_theory._convex.problem import Fit, Method, Problem, Solution
+from cl_theory._core import loops
 from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane, select
 
@@ -128,7 +129,7 @@ def interior_point(problem: Problem) -> Method:
         first = record(
             _State(origin, residual, origin.w, jnp.zeros_like(mu), nothing, wanted, none, none), origin
         )
-        end = lax.while_loop(lambda s: any_lane(s.active) & (s.passes <= _MAX_STEPS), iterate, first)
+        end = loops.while_loop(lambda s: any_lane(s.active) & (s.passes <= _MAX_STEPS), iterate, first)
         return None, end.best
 
     return Method(None, solve)

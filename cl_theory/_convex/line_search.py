@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex.rows_last import RowsLast
+from cl_theory._core import loops
 from cl_theory._core.numerics import any_lane
 
 _MAX_STEPS = 30
@@ -45,7 +46,8 @@ def line_search(rows: RowsLast, line: Line, slopes: Array, active: Array) -> Fou
     p, q, linear, quadratic, descent = line
 
     def refine(search: _Search) -> _Search:
-        t = jnp.where(search.active, search.trial, search.found.t)
+        # Beside huge columns the curvature along a line can underflow, and leave no finite trial.
+        t = jnp.where(search.active & (search.trial < jnp.inf), search.trial, search.found.t)
         moved = p + t * q
         slopes = rows.slopes(moved)
         second, first, slope_square = rows.along(moved, slopes, q, slopes * q, slopes**2)
@@ -66,6 +68,6 @@ def line_search(rows: RowsLast, line: Line, slopes: Array, active: Array) -> Fou
     search = _Search(Found(zero, q, slopes, zero), newton, zero, -descent / quadratic, active, jnp.int32(0))
     if rows.loss.name == "squared":  # Newton's step is its closed form.
         return refine(search).found
-    return lax.while_loop(
+    return loops.while_loop(
         lambda s: (s.passes == 0) | (any_lane(s.active) & (s.passes < _MAX_STEPS)), refine, search
     ).found

@@ -68,6 +68,7 @@ def solve_many(
     loss, mus, tol = get_loss(loss), api.check_path(mus), api.check_tol(tol)
     if chunk_size is not None:
         checks.whole("chunk_size", chunk_size, 1)
+    x, y, weights, anchor = map(_gathered, (x, y, weights, anchor))
     arrays, classes = _stacked(loss, x, y, weights, anchor, classes)
 
     def alone(x: Any, y: Any, weights: Any, anchor: Any) -> Fit:
@@ -81,8 +82,6 @@ def solve_many(
     padding, on_cpu = Padding.of(rows, columns, 1 / 8), sharding.on_cpu(devices)
     path = padded_path(np.asarray(mus), math.prod(shape), dtype)
     common = path, None if tol is None else np.asarray(tol, dtype)
-    if on_cpu:
-        arrays = jax.tree.map(np.asarray, arrays)
     outputs = math.prod(shape[1:])
     size = dtype.itemsize * (
         padding.rows * padding.columns + (8 * padding.rows + len(path) * columns) * outputs
@@ -128,6 +127,13 @@ def _program(loss: Loss, lanes: int, first_order: bool) -> Callable[[Any, Arrays
         return jax.lax.map(one, chunk, batch_size=lanes if lanes > 1 else None)
 
     return solve_chunk
+
+
+def _gathered(array: Any) -> Any:
+    """Chunks are cut on the host, unless the array lies whole on one accelerator."""
+    if not isinstance(array, jax.Array) or not is_eager():
+        return array
+    return np.asarray(array) if len(array.devices()) > 1 or sharding.on_cpu(tuple(array.devices())) else array
 
 
 def _stacked(

@@ -2,6 +2,7 @@
 
 The predictions Xw travel with w, so an iteration reads X twice and a new μ costs nothing to start.
 A problem that these iterations do not finish goes on in rounds, each preconditioned by the Hessian.
+Where rounding swamps the usual gap, each round also begins with Newton's step and the gap of its decrement.
 """
 
 from collections.abc import Callable
@@ -11,15 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._convex import certificate, hessian
+from cl_theory._convex import certificate, decrement, hessian
 from cl_theory._convex.extrapolation import History
 from cl_theory._convex.line_search import Line, line_search
 from cl_theory._convex.problem import DEFAULT_TOL, Fit, Method, Problem, Solution
 from cl_theory._convex.rows_last import RowsLast
+from cl_theory._core import loops
 from cl_theory._core.losses import SmoothLoss
 from cl_theory._core.numerics import any_lane, count_of, select, totals
 
 _MAX_ROUNDS = 100
+_PATIENCE = 4  # Rounds that may pass without lowering the objective.
 SMALL = 1 << 17  # Entries of X.
 
 
@@ -47,6 +50,14 @@ class _Iterate(NamedTuple):
     active: Array
     steps: Array
     passes: Array
+
+
+class _Round(NamedTuple):
+    state: _Iterate
+    done: Array
+    least: Array  # The least objective so far.
+    stalls: Array  # The rounds since. A problem that needs no Newton's steps starts out of patience.
+    number: Array
 
 
 def _point_at(rows: RowsLast, w: Array) -> _Point:
@@ -107,7 +118,7 @@ def _descend(
         gap, steps = jnp.where(state.active, gap, state.gap), state.steps + state.active
         return _Iterate(point, scaled, turn - scaled, gap, active, steps, state.passes + 1)
 
-    return lax.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
+    return loops.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
 
 
 def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) -> Method:
@@ -124,15 +135,16 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
     # as in a check of gradients, so go on for as many digits again while that is cheap.
     aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
 
-    def converged(state: _Iterate, mu: Array, wanted: Array) -> Array:
-        def allowed() -> Array:
-            loss = jnp.sum(problem.weights * rows.loss.terms(state.point.p, rows.y))
-            return problem.tolerance(loss + problem.penalty(state.point.w.T, mu))
+    def objective(point: _Point, mu: Array) -> Array:
+        return jnp.sum(problem.weights * rows.loss.terms(point.p, rows.y)) + problem.penalty(point.w.T, mu)
 
+    def converged(state: _Iterate, mu: Array, wanted: Array) -> Array:
         if problem.tol is not None:
             return state.gap <= tol
-        short = any_lane(wanted & (state.gap > tol))
-        return state.gap <= lax.cond(short, allowed, lambda: jnp.asarray(tol, state.gap.dtype))
+        short, usual = any_lane(wanted & (state.gap > tol)), jnp.asarray(tol, state.gap.dtype)
+        return state.gap <= loops.cond(
+            short, lambda: problem.tolerance(objective(state.point, mu)), lambda: usual
+        )
 
     def drifted(point: _Point) -> Array:
         """Whether computing p anew would shrink the gap by enough to matter."""
@@ -142,32 +154,60 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
     def in_rounds(first: _Iterate, mu: Array, diagonal: Array) -> tuple[_Iterate, Array]:
         """The first round is the plain one. One loop serves them all, so it is compiled once."""
 
-        def restart(state: _Iterate) -> tuple[_Iterate, hessian.Preconditioner]:
+        def restart(last: _Round) -> tuple[_Round, hessian.Preconditioner]:
             # New predictions bring new rounding, which would undo the last digits of progress.
-            point = select(state.active & drifted(state.point), _point_at(rows, state.point.w), state.point)
+            state, anew = last.state, drifted(last.state.point) | (last.stalls < _PATIENCE)
+            point = select(state.active & anew, _point_at(rows, state.point.w), state.point)
             inverse = hessian.preconditioner(problem, point.w.T, point.slopes.T, mu, state.active)
             scaled = inverse.apply(_gradient(rows, point, mu).T).T
-            return state._replace(point=point, scaled_gradient=scaled, direction=-scaled), inverse
+            last = last._replace(state=state._replace(point=point, scaled_gradient=scaled, direction=-scaled))
+            return by_newton(last) if decrement.applies(problem) else last, inverse
 
-        def next_round(carry: tuple[_Iterate, Array, Array]) -> tuple[_Iterate, Array, Array]:
-            state, done, rounds = carry
-            plain, wanted = rounds == 0, state.active
-            state, inverse = lax.cond(plain, lambda state: (state, unused), restart, state)
+        def by_newton(last: _Round) -> _Round:
+            state, point, value = last.state, last.state.point, objective(last.state.point, mu)
+            stalls = jnp.where(value < last.least * (1 - 4 * problem.eps), 0, last.stalls + 1)
+            wanted, w = state.active & (last.stalls < _PATIENCE), point.w.T
+            gap, step, has_step = loops.cond(
+                any_lane(wanted),
+                lambda: decrement.newton(problem, w, point.p.T, point.p_error, mu, wanted),
+                lambda: decrement.no_newton(w),
+            )
+            # No loss is negative, so the objective is a gap too.
+            slack = certificate.smooth_slack(problem, point.p_error)
+            gap = jnp.fmin(gap, (jnp.sqrt(value + 4 * problem.eps) + jnp.sqrt(slack)) ** 2)
+            state = state._replace(
+                direction=jnp.where(wanted & has_step, step.T, state.direction),
+                gap=jnp.where(wanted, jnp.fmin(gap, state.gap), state.gap),
+                active=state.active & ~(wanted & (gap <= problem.tolerance(value))),
+            )
+            return last._replace(
+                state=state, least=jnp.fmin(value, last.least), stalls=jnp.where(wanted, stalls, _PATIENCE)
+            )
+
+        def next_round(last: _Round) -> _Round:
+            plain, wanted = last.number == 0, last.state.active
+            last, inverse = loops.cond(plain, lambda last: (last, unused), restart, last)
 
             def precondition(gradient: Array) -> Array:
-                return lax.cond(plain, lambda: gradient / diagonal, lambda: inverse.apply(gradient.T).T)
+                return loops.cond(plain, lambda: gradient / diagonal, lambda: inverse.apply(gradient.T).T)
 
             limit = jnp.where(plain, plain_steps, round_steps)
-            state = _descend(rows, state._replace(passes=jnp.int32(0)), mu, aim, limit, precondition)
-            done |= wanted & converged(state, mu, wanted)
-            active = wanted & ~done & (plain | state.active | drifted(state.point))
-            return state._replace(active=active), done, rounds + 1
+            state = _descend(rows, last.state._replace(passes=jnp.int32(0)), mu, aim, limit, precondition)
+            done = last.done | (wanted & converged(state, mu, wanted))
+            going = plain | state.active | drifted(state.point) | (last.stalls < _PATIENCE)
+            return last._replace(
+                state=state._replace(active=wanted & ~done & going), done=done, number=last.number + 1
+            )
 
+        swamped = certificate.pull_error(problem, jnp.ones_like(mu)) ** 2 / (2 * mu) > tol / 1000
+        stalls = jnp.where(swamped & decrement.applies(problem), 0, jnp.int32(_PATIENCE))
         point = first.point
         like = hessian.preconditioner.eval_shape(problem, point.w.T, point.slopes.T, mu, first.active)
         unused = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
-        start = first, first.active & False, jnp.int32(0)
-        return lax.while_loop(lambda s: any_lane(s[0].active) & (s[2] < _MAX_ROUNDS), next_round, start)[:2]
+        start = _Round(first, first.active & False, first.gap, stalls, jnp.int32(0))
+        return loops.while_loop(
+            lambda r: any_lane(r.state.active) & (r.number < _MAX_ROUNDS), next_round, start
+        )[:2]
 
     def solve(state: tuple[_Point, History | None], mu: Array, wanted: Array) -> tuple[tuple, Solution]:
         (point, history), diagonal, none = state, hessian_diagonal + mu, jnp.int32(0)

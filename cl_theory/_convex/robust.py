@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from cl_theory._convex.problem import Fit, Problem, make_problem
 from cl_theory._convex.robust_loss import dual_norm, into_ball, next_slopes, robust_gap
-from cl_theory._core import linalg
+from cl_theory._core import linalg, loops
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import any_lane, change_in, matmul, norm, select
 from cl_theory._core.programs import program
@@ -100,7 +100,7 @@ class _Lagrangian:
             middle = jnp.mean(ends)
             return ends.at[(slope(jnp.exp(middle)) > 0).astype(int)].set(middle)
 
-        return jnp.exp(jnp.mean(lax.fori_loop(0, _HALVINGS, halve, jnp.array([-24, 1], z.dtype))))
+        return jnp.exp(jnp.mean(loops.fori_loop(0, _HALVINGS, halve, jnp.array([-24, 1], z.dtype))))
 
 
 def _mirrored(z: Array) -> Array:
@@ -159,7 +159,7 @@ def _solve(lagrangian: _Lagrangian, wanted: Array) -> tuple[Fit, _Point]:
     start = _Point(z, _Multipliers(jnp.zeros((2, len(problem.x)), z.dtype), 0 * z), lagrangian.stiffness)
     unsolved = Fit(problem.anchor, jnp.full((), jnp.inf, z.dtype), jnp.bool_(False), none)
     first = _State(start, unsolved, start, wanted, none, none)
-    end = lax.while_loop(lambda s: any_lane(s.active) & (s.steps < _MAX_STEPS), iterate, first)
+    end = loops.while_loop(lambda s: any_lane(s.active) & (s.steps < _MAX_STEPS), iterate, first)
     return end.best, end.best_point
 
 
@@ -190,7 +190,7 @@ def _further_rounds(lagrangian: _Lagrangian, point: _Point) -> Array:
         z = pinned(point.z, z - matmul(inverse, now.gradient(z, now.updated(z, old))))
         return z, jax.tree.map(pinned, point.multipliers, now.updated(z, old))
 
-    return lax.fori_loop(0, _DERIVATIVE_ROUNDS, one_round, fixed)[0][:-1]
+    return loops.fori_loop(0, _DERIVATIVE_ROUNDS, one_round, fixed)[0][:-1]
 
 
 @functools.partial(program, static_argnums=(0, 1))

@@ -10,6 +10,7 @@ from cl_theory._convex.dual_ascent import dual_ascent
 from cl_theory._convex.interior_point import interior_point
 from cl_theory._convex.problem import Fit, Method, Problem, Solution
 from cl_theory._convex.quasi_newton import quasi_newton
+from cl_theory._core import loops
 from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane
 
@@ -57,4 +58,4 @@ def solve_each(problem: Problem, mus: Array, wanted: Array, first_order: bool = 
     unsolved = Fit(problem.anchor, jnp.full_like(mus[0], jnp.inf), jnp.bool_(False), jnp.int32(0))
     fits = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(mus), *leaf.shape)), unsolved)
     start = jnp.where(usable, mus, 0), wanted, state, fits
-    return lax.while_loop(lambda carry: any_lane(carry[0] > 0), solve_next, start)[-1]
+    return loops.while_loop(lambda carry: any_lane(carry[0] > 0), solve_next, start)[-1]

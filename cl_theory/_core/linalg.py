@@ -22,6 +22,19 @@ def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     return safe
 
 
+def _inverse(triangle: Array, lower: bool) -> Array:
+    return jax.scipy.linalg.solve_triangular(
+        triangle, jnp.eye(len(triangle), dtype=triangle.dtype), lower=lower
+    )
+
+
+# L⁻¹ of a matrix LLᵀ, and R⁻¹ of a tall matrix QR.
+inverse_root = _one_at_a_time(
+    lambda matrix: _inverse(lax.linalg.cholesky(matrix, symmetrize_input=False), True)
+)
+whitening = _one_at_a_time(
+    lambda tall: _inverse(jnp.linalg.qr(tall, mode="raw")[0].T[: tall.shape[1]], False)
+)
 cholesky = _one_at_a_time(lambda matrix: lax.linalg.cholesky(matrix, symmetrize_input=False))
 cho_solve = _one_at_a_time(lambda lower, vector: jax.scipy.linalg.cho_solve((lower, True), vector))
 eigh = _one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
+
+from cl_theory._core.loops import varying_alike
 
 # XLA's older emitters compile many small kernels in half the time. Later versions of XLA lack them.
 # One module for each core costs less than the usual 32.
@@ -30,7 +33,8 @@ def is_eager() -> bool:
 class program:
     """`jax.jit`, with our options for a CPU's compiler unless it is part of a caller's own program.
 
-    `jitted` is without them. Use it for networks, whose large kernels compile no faster so and run slower.
+    Networks pass `tuned=False`: their large kernels compile no faster with those options, and run slower.
+    It may be called inside `shard_map`, and under a mesh of explicit axes.
     """
 
     def __init__(
@@ -40,6 +44,47 @@ class program:
         self._tuned = jax.jit(function, compiler_options=QUICK_COMPILING | (on_cpu or {}), **options)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        tuned = is_eager() and jax.default_backend() == "cpu"
+    def __call__(self, *arguments: Any, tuned: bool = True, **keywords: Any) -> Any:
+        if (mesh := _explicit_mesh(arguments)) is not None:
+            return self._on_mesh(mesh, arguments, keywords)
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            arrays, rebuild = _split(arguments)
+            arguments = rebuild(varying_alike(arrays))
+        tuned = tuned and is_eager() and jax.default_backend() == "cpu"
         return (self._tuned if tuned else self.jitted)(*arguments, **keywords)
+
+    def _on_mesh(self, mesh: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Leave it to XLA to place all that lies between the arguments and the results, which are replicated."""
+        arrays, rebuild = _split(arguments)
+        automatic = jax.sharding.auto_axes(
+            lambda *arrays: self.jitted(*rebuild(arrays), **keywords),
+            out_sharding=jax.P(),
+            axes=mesh.explicit_axes,
+        )
+        with jax.sharding.use_abstract_mesh(mesh):
+            return automatic(*arrays)
+
+
+def _explicit_mesh(arguments: Any) -> Any:
+    """The mesh whose axes are part of the arrays' types, if there is one."""
+    if (mesh := jax.sharding.get_abstract_mesh()).empty and jax.device_count() > 1:
+        typed = (
+            jax.typeof(leaf).sharding.mesh
+            for leaf in jax.tree.leaves(arguments)
+            if isinstance(leaf, jax.Array)
+        )
+        mesh = next((each for each in typed if each.explicit_axes), mesh)
+    return mesh if mesh.explicit_axes else None
+
+
+def _split(arguments: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The arrays among some arguments, of which others may be static, and a way to put new ones back."""
+    leaves, structure = jax.tree.flatten(arguments)
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
+
+    def rebuild(arrays: Any) -> Any:
+        return structure.unflatten(
+            (dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))).values()
+        )
+
+    return [leaves[index] for index in places], rebuild

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import DRAWING, is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.anchors import curvature_size
 from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._curriculum.step import Outcome, Step, first_anchor, outcome, score
+from cl_theory._curriculum.step import Outcome, Step, first_anchor, outcome, score, threefry
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks._base import is_linear
 from cl_theory.tasks._shapes import check_params
@@ -77,7 +77,7 @@ def run(
         0.5 True
     """
     check_curriculum(curriculum)
-    checks.key(key)
+    key = threefry(checks.key(key))
     if init is not None:
         init = check_params("init", init, [curriculum.stages[0].task])
 
@@ -93,7 +93,7 @@ def run(
         result = _scan(*arguments, first_order=True)
         if (np.asarray(result.converged) | np.isnan(np.asarray(result.gap)))[tried].all():
             return result
-    return (_scan if is_linear(steps[0].task) else _scan.jitted)(*arguments, first_order=False)
+    return _scan(*arguments, first_order=False, tuned=is_linear(steps[0].task))
 
 
 @functools.partial(program, on_cpu=DRAWING, static_argnames="first_order")
@@ -111,12 +111,12 @@ def _scan(
     def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:
         (kind, slot), position = where
         branches = [functools.partial(train, each) for each in kinds]
-        done, curvature = lax.switch(kind, branches, slot, position, carry)
+        done, curvature = loops.switch(kind, branches, slot, position, carry)
         return (done.params, curvature), done
 
     task = kinds[0].at(0).task
     anchor, curvature = first_anchor(task, init, key), None
     if any(kind.at(0).remembers for kind in kinds):
         curvature = jnp.zeros((curvature_size(task),) * 2, anchor.dtype)
-    (params, _), outcomes = lax.scan(next_stage, (anchor, curvature), (places, jnp.arange(len(places))))
+    (params, _), outcomes = loops.scan(next_stage, (anchor, curvature), (places, jnp.arange(len(places))))
     return Result(**outcomes._asdict() | {"params": params}, stage_params=outcomes.params, init=anchor)

@@ -221,6 +221,12 @@ def each(task: Task, function: Callable[[Any], Any], stacked: Any) -> Any:
     return lax.map(function, stacked) if several and is_looped(task) else vectorised(function, stacked)
 
 
+def threefry(key: Array) -> Array:
+    """Under vmap the rbg generators draw from the first lane's key alone, which would tie runs together."""
+    data = jax.random.key_data(key)
+    return key if data.shape[-1] == 2 else jax.random.wrap_key_data(data[..., :2], impl="threefry2x32")
+
+
 def part_key(key: Array, position: ArrayLike) -> Array:
     return jax.random.fold_in(key, position)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
+import jax
+
 from cl_theory._core.padding import round_up
 from cl_theory._runtime import sharding
 from cl_theory._runtime.sharding import Devices
@@ -77,7 +79,8 @@ class Executor:
                     self._halve(*taken)
 
         if self._threads <= 1:
-            serve()
+            with jax.set_mesh(None):  # The chunks go to our own devices, whatever mesh the caller has.
+                serve()
             return
         with ThreadPoolExecutor(self._threads) as pool:
             try:

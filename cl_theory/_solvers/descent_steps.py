@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit
+from cl_theory._core import loops
 from cl_theory._core.parameters import Params, trainable, with_trainable
 from cl_theory._solvers import optimizers
 from cl_theory._solvers.base import Batch
@@ -66,7 +67,7 @@ def advance(
         updates, state = optimizer.update(*optimizers.differentiable(grad, state), w, **extra)
         return Progress(with_trainable(params, optax.apply_updates(w, updates)), state)
 
-    return lax.fori_loop(first, last, update, progress)
+    return loops.fori_loop(first, last, update, progress)
 
 
 def judge(solver: Any, objective: StageObjective, params: Params) -> Fit:

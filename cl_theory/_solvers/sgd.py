@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex import Fit
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
 from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.parameters import is_array
 from cl_theory._core.pytree import as_leaf, assign, pytree
@@ -62,7 +62,7 @@ class SGD:
             ), None
 
         zero = jnp.zeros_like(anchor)
-        w = anchor + lax.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
+        w = anchor + loops.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
         # A Lipschitz loss has bounded steps, so it cannot diverge.
         limit = jnp.inf if objective.loss.steepness < jnp.inf else 10 * mean_loss(anchor) + 1e-5
         return objective.finish(w, jnp.full_like(mu, jnp.nan), mean_loss(w) < limit, n.astype(jnp.int32))

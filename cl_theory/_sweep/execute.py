@@ -14,7 +14,17 @@ from cl_theory._convex.staging import finished, with_fallback
 from cl_theory._core import parameters
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum import step as steps
-from cl_theory._curriculum.step import Outcome, Part, Step, Trained, each, first_anchor, is_looped, part_key
+from cl_theory._curriculum.step import (
+    Outcome,
+    Part,
+    Step,
+    Trained,
+    each,
+    first_anchor,
+    is_looped,
+    part_key,
+    threefry,
+)
 from cl_theory._runtime import sharding
 from cl_theory._runtime.executor import Executor, capped
 from cl_theory._store.layout import Arrays, Layout
@@ -28,7 +38,7 @@ from cl_theory.tasks._base import FromNormals, is_built_in, is_linear, normal_ro
 
 
 def start(common: tuple[Task, Params | None], seeds: Array) -> tuple[Array, Params]:
-    keys = jax.vmap(jax.random.key)(seeds)
+    keys = jax.vmap(lambda seed: threefry(jax.random.key(seed)))(seeds)
     return keys, jax.vmap(first_anchor, (None, None, 0))(*common, keys)
 
 
@@ -93,7 +103,7 @@ def execute(
 
     def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
         compiled = sharding.sharded(_of_code(function, code) if code else function, devices, drawing)
-        return (compiled if linear or drawing else compiled.jitted)(replicate(common), runs)
+        return compiled(replicate(common), runs, tuned=linear or drawing)
 
     def work(positions: range, length: int) -> None:
         results, count, done = layout.empty(len(positions)), len(positions), 0

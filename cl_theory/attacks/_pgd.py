@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
 from cl_theory.attacks._region import Bounds, Region, make_region
 from cl_theory.attacks._victim import Attempt, Logits, Objective, Victim, log_odds, make_victim
 
@@ -73,7 +73,7 @@ def _pgd(victim: Victim, region: Region, key: Array, length: Array | None, steps
     def restart(index: Array, best: Attempt) -> Attempt:
         return best.or_better(ascend(victim, log_odds, region, jax.random.fold_in(key, index), steps, length))
 
-    return lax.fori_loop(0, starts, restart, victim.attempt(log_odds, region.centre)).x
+    return loops.fori_loop(0, starts, restart, victim.attempt(log_odds, region.centre)).x
 
 
 def ascend(
@@ -90,7 +90,7 @@ def ascend(
     start = region.random_point(key)
     nothing = Attempt(start, jnp.full(len(start), -jnp.inf, start.dtype), jnp.zeros(len(start), bool))
     # The last pass only scores the last point. It costs less than compiling the model once more.
-    return lax.fori_loop(0, steps + 1, step, (start, nothing))[1]
+    return loops.fori_loop(0, steps + 1, step, (start, nothing))[1]
 
 
 def climb(
@@ -98,7 +98,9 @@ def climb(
 ) -> Array:
     """The last point on one path, for any function with one value an example. This is what training uses."""
     gradient, length = jax.grad(lambda x: jnp.sum(values(x))), _length(region, steps, length)
-    return lax.fori_loop(0, steps, lambda _, x: region.step(x, gradient(x), length), region.random_point(key))
+    return loops.fori_loop(
+        0, steps, lambda _, x: region.step(x, gradient(x), length), region.random_point(key)
+    )
 
 
 def _length(region: Region, steps: int, length: Array | None) -> Array:

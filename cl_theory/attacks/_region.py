@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
 from cl_theory._core.numerics import any_lane, per_row
 from cl_theory._core.pytree import pytree, static
 
@@ -44,7 +44,7 @@ class Region:
             return jnp.where(grows, aim, scale), any_lane(grows)
 
         start = jnp.zeros_like(total(wanted)), jnp.bool_(True)
-        scale, _ = lax.while_loop(lambda state: state[1], newton, start)
+        scale, _ = loops.while_loop(lambda state: state[1], newton, start)
         return jnp.clip(self.centre + jnp.sqrt(scale) * offset, self.low, self.high)
 
     def random_point(self, key: Array) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import norm
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
@@ -112,4 +112,4 @@ class GaussianMixture(Constants, FromNormals):
             return ends.at[rising.astype(int)].set(middle)
 
         # The risk is convex along u, and these losses all bend at a margin of 1 or 2.
-        return jnp.mean(lax.fori_loop(0, 56, halve, jnp.array([0, 8]) / jnp.sqrt(power)))
+        return jnp.mean(loops.fori_loop(0, 56, halve, jnp.array([0, 8]) / jnp.sqrt(power)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.robust_loss import dual_norm
+from cl_theory._core import loops
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import norm
 from cl_theory.tasks._base import Score
@@ -89,4 +90,4 @@ def _least(function: Callable[[Array], Array], high: Array) -> Array:
         middle = jnp.mean(ends)
         return ends.at[(jax.grad(function)(middle) > 0).astype(int)].set(middle)
 
-    return jnp.mean(lax.fori_loop(0, _HALVINGS, halve, jnp.array([0, 1]) * high))
+    return jnp.mean(loops.fori_loop(0, _HALVINGS, halve, jnp.array([0, 1]) * high))

@@ -5,9 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from cl_theory._core import loops
 from cl_theory._core.programs import DRAWING, program
 
 _ROUNDS = 64
@@ -28,7 +29,7 @@ def shuffled_prefix(key: Array, n: int, size: ArrayLike) -> Array:
         partner = jnp.where(index <= pivot, pivot - index, pivot + size - index)
         return jnp.where(_coin(jnp.maximum(index, partner) ^ salt), partner, index), None
 
-    return lax.scan(swap, jnp.arange(n, dtype=jnp.uint32) % size, (pivots % size, salts))[0]
+    return loops.scan(swap, jnp.arange(n, dtype=jnp.uint32) % size, (pivots % size, salts))[0]
 
 
 def _coin(word: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Edits to a user's files between two jobs. What an edit does to the results decides whether it is refused."""
+"""Edits to a user's files between two jobs. What one does to the results decides whether it is refused."""
 
 import shutil
 import sys
