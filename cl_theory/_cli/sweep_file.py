@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import cl_theory as cl
-from cl_theory._core.checks import readable_format
+from cl_theory._core import checks
 from cl_theory._core.text import did_you_mean
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ class ExperimentFile:
         self._made: dict[str, Any] = {}
         _known(self.settings, _KEYS, "the file")
         # A file that names no version is of the first, whatever the latest is.
-        readable_format(path, self._typed("format_version", int, 1), FORMAT_VERSION)
+        checks.readable_format(path, self._typed("format_version", int, 1), FORMAT_VERSION)
         stages = self._typed("stages", list, [])
         if not stages or not all(isinstance(stage, dict) for stage in stages):
             raise ValueError(f"{path} has no stages. Give each a [[stages]] table with its task, n and mu.")
@@ -99,15 +99,21 @@ class ExperimentFile:
         named = [
             name for name, each in parameters.items() if each.kind != each.VAR_KEYWORD and name != "replay"
         ]
-        if make is _descent:
-            named += inspect.signature(_optimizer(table.get("optimizer", "adam"))).parameters
-        _known(table, named, where)
+        more = (
+            inspect.signature(_optimizer(table.get("optimizer", "adam"))).parameters
+            if make is _descent
+            else {}
+        )
+        _known(table, [*named, *more], where)
+        for name, each in {**more, **parameters}.items():
+            if "bool" in str(each.annotation) and not isinstance(table.get(name, False), bool):
+                raise ValueError(
+                    f"In {where}: {name} is {table[name]!r}. Write true or false, without quotation marks."
+                )
         if missing := [
             name
             for name in named
-            if name in parameters
-            and parameters[name].default is inspect.Parameter.empty
-            and name not in table
+            if parameters[name].default is inspect.Parameter.empty and name not in table
         ]:
             raise ValueError(f"{where} has no {missing[0]!r}. Add it.")
 
@@ -205,6 +211,8 @@ def _descent(
     for name, value in settings.items():
         if not isinstance(value, int | float) and not name.endswith("dtype"):
             raise ValueError(f"{name} is {value!r}. Give a number, true or false, without quotation marks.")
+        if isinstance(value, int):
+            checks.whole(name, value, -(2**31))
     options: dict[str, Any] = {"batch_size": batch_size, "tol": tol, "radius": radius, "restarts": restarts}
     return cl.Descent(_optimizer(optimizer), steps, **options, **settings)
 

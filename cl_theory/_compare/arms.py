@@ -62,6 +62,16 @@ def keeps_rows(labels: Labels, side: int, rows: int) -> bool:
     return labels.loss != "squared" and rows <= 4 * side
 
 
+def rows_trained(arm: str, sizes: Sequence[int]) -> int:
+    """About how many rows an arm trains on for one draw, counted once for each job."""
+    *sources, target = sizes
+    whole, reordered = sum(sizes), sum(sizes) * bool(sources[1:])
+    some = {"rescaled": len(SCALES) * target, "target_only": target, "recency_pooled": len(DECAYS) * whole}
+    return (some | {"reversed": reordered, "shuffled": reordered, "sources_only": 0, "constant": 0}).get(
+        arm, whole
+    )
+
+
 def mu_grid(rows: Rows) -> np.ndarray:
     """From 100 down to 0.001, and further for a large stage, where even that would bias the fit."""
     least = np.clip(0.1 / rows.weights.sum(), LEAST_MU, 1e-3)
@@ -75,9 +85,15 @@ class Trainer:
     A start at zero would let any source help, merely by knowing the labels' offset or their base rate.
     """
 
-    def __init__(self, draws: Sequence[Draw], start: Tuned | None = None, alone: bool = False) -> None:
+    def __init__(
+        self,
+        draws: Sequence[Draw],
+        start: Tuned | None = None,
+        alone: bool = False,
+        advance: Callable[[float], None] = lambda rows: None,
+    ) -> None:
         self.draws, self.start, self.alone, labels = draws, start, alone, draws[0].labels
-        self.train = functools.partial(train_all, get_loss(labels.loss), alone=alone)
+        self.train = functools.partial(train_all, get_loss(labels.loss), alone=alone, advance=advance)
         self.zero = np.zeros_like(draws[0].constant)
         self.labels, self.sources = labels, len(draws[0].stages) - 1
         self._chains: dict[tuple[int, tuple[int, ...]], tuple[Tuned, ...]] = {}

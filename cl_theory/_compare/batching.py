@@ -29,10 +29,16 @@ def program(loss: Loss, first_order: bool = False) -> Callable[[None, Plain | Cu
     return train_lanes
 
 
-def train_all(loss: Loss, jobs: Sequence[Plain | Curved], alone: bool = False) -> list[Tuned]:
+def train_all(
+    loss: Loss,
+    jobs: Sequence[Plain | Curved],
+    alone: bool = False,
+    advance: Callable[[float], None] = lambda rows: None,
+) -> list[Tuned]:
     """The lanes on each device follow a job's size, not the count of jobs, so each shape compiles once.
 
-    `alone` takes one job a call, for a single model that would leave the other lanes empty.
+    `alone` takes one job a call, for a single model that would leave the other lanes empty. `advance` hears
+    of the rows that have been trained on.
     """
     shapes: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
@@ -54,6 +60,7 @@ def train_all(loss: Loss, jobs: Sequence[Plain | Curved], alone: bool = False) -
             done = jax.device_get(attempt(False))
         for lane, index in enumerate(chosen):
             results[index] = jax.tree.map(lambda leaf, lane=lane: leaf[lane], done)
+            advance(int(np.count_nonzero(jobs[index].rows.weights)))
 
     most = (
         1 if alone else _MAX_CPU_LANES if sharding.on_cpu(devices) else _MAX_ACCELERATOR_LANES // len(devices)

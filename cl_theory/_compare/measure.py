@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_theory._compare.arms import ARMS, DECAYS, RIDGES, Trained, Trainer, curvature_size, keeps_rows
+from cl_theory._compare.arms import (
+    ARMS,
+    DECAYS,
+    RIDGES,
+    Trained,
+    Trainer,
+    curvature_size,
+    keeps_rows,
+    rows_trained,
+)
 from cl_theory._compare.draws import Data, Draw, Sizes, padded_rows, split
 from cl_theory._compare.evidence import Evidence
 
@@ -33,14 +42,23 @@ def measure(
     evidence = Evidence(data.labels.metric, len(data.target), level)
     results: dict[str, list[Trained]] = {name: [] for name in arms_of(data, sizes)}
 
+    a_seed, told, goal = sum(rows_trained(name, sizes.stages) for name in results), 0.0, 0.0
+
+    def tell(seeds: float) -> None:
+        nonlocal told
+        amount, told = seeds - told, seeds
+        advance(amount)
+
     def run(seeds: Sequence[int]) -> None:
+        nonlocal goal
         draws, tests = zip(*(split(data, sizes, seed) for seed in seeds), strict=True)
-        trainer = Trainer(draws)
+        trainer = Trainer(draws, advance=lambda rows: tell(min(told + rows / a_seed, goal)))
         for name, done in results.items():
+            goal += len(seeds) * rows_trained(name, sizes.stages) / a_seed
             done += [
                 each._replace(fit=each.fit._replace(curvature=None)) for each in getattr(trainer, name)()
             ]
-            advance(len(seeds) / len(results))
+            tell(goal)
         for back, (draw, test) in enumerate(zip(draws, tests, strict=True), start=-len(draws)):
             errors = _errors(data, draw, test, [done[back] for done in results.values()])
             if not all(np.isfinite(done[back].fit.params).all() for done in results.values()):

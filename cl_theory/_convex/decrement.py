@@ -1,8 +1,8 @@
 """A gap from Newton's decrement, for columns so large that rounding swamps ‖gradient‖²/2μ.
 
-Let H be the Hessian and λ² = gᵀH⁻¹g. If every row keeps half of its curvature as far as the step −2H⁻¹g could
-move it, a convex function with the Hessian H/2 lies below the objective, and the gap is at most λ². A row that
-does not is left out of H, which is always allowed. None of this depends on the columns' units.
+Let H be the Hessian and λ² = gᵀH⁻¹g. If every row keeps half of its curvature as far as the step −2H⁻¹g
+could move it, a convex function with the Hessian H/2 lies below the objective, and the gap is at most λ². A
+row that does not is left out of H, which is always allowed. None of this depends on the columns' units.
 """
 
 from typing import NamedTuple, cast

@@ -95,12 +95,12 @@ def row_space(x: Array) -> RowSpace:
 
 
 def _counted_space(x: Array, counted: Array) -> RowSpace:
-    """Without the directions that padding adds, along which only μ would hold the gradient's rounding back."""
+    """Without the directions that padding adds, where only μ would hold the gradient's rounding back."""
     if x.shape[0] >= x.shape[1]:
         return RowSpace(x, None)
     order = jnp.argsort(~counted)
     rows, basis = row_space((x * counted[:, None])[order])
-    return RowSpace(rows[jnp.argsort(order)], basis * counted[order])
+    return RowSpace(rows[jnp.argsort(order)], cast(Array, basis) * counted[order])
 
 
 def factor(space: RowSpace, curvature: Array, mu: Array, wanted: Array) -> Array:

@@ -54,7 +54,7 @@ class program:
         return (self._tuned if tuned else self.jitted)(*arguments, **keywords)
 
     def _on_mesh(self, mesh: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Leave it to XLA to place all that lies between the arguments and the results, which are replicated."""
+        """XLA places all that lies between the arguments and the results, which are replicated."""
         arrays, rebuild = _split(arguments)
         automatic = jax.sharding.auto_axes(
             lambda *arrays: self.jitted(*rebuild(arrays), **keywords),
@@ -83,8 +83,8 @@ def _split(arguments: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)]
 
     def rebuild(arrays: Any) -> Any:
-        return structure.unflatten(
-            (dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))).values()
+        return jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | dict(zip(places, arrays, strict=True))).values()
         )
 
     return [leaves[index] for index in places], rebuild

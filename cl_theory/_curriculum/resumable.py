@@ -70,4 +70,5 @@ def _advance(
 
 @jax.jit
 def _judge(step: Any, sample: Any, anchor: Params, params: Params) -> Fit:
-    return descent_steps.judge(step.solver, _objective(step, sample, anchor), params)
+    objective = _objective(step, sample, anchor)  # The caller tells a collapse apart by itself.
+    return objective.finish(params, jnp.nan, objective.stable(params), step.solver.steps)

@@ -35,7 +35,7 @@ class Result(NamedTuple):
         risk: The expected loss.
         excess_risk: The risk above the best possible, or NaN if the task does not know that.
         gap: The solver's bound on its error, or NaN if it has none. Zero for a skipped stage.
-        converged: Whether the solver succeeded.
+        converged: Whether the solver succeeded. A network that has collapsed to one class has not.
         stage_mu: The μ used: the one chosen if there was a choice, and infinity for a skipped stage.
         anchor_distance: How far the stage moved its trainable parameters, in the ℓ2 norm.
         anchor_scale: The c of a `Rescaled` anchor, the decay of a `Curvature`, and otherwise 1.

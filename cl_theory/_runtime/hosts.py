@@ -1,5 +1,6 @@
 """Several processes on `jax.distributed`. They work apart, and meet only in JAX's own collectives."""
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,11 +8,12 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from cl_theory._core import checks
 
 T = TypeVar("T")
-_NEVER = 10**6
+_NEVER = 2 * 10**6  # Seconds. As milliseconds it still fits 32 bits.
 
 
 def connect(
@@ -79,15 +81,30 @@ def gather(value: np.ndarray) -> np.ndarray:
     """Every process's value, stacked. All must call this, with one shape."""
     if jax.process_count() == 1:
         return value[None]
-    from jax.experimental import multihost_utils
-
     try:
-        return np.asarray(multihost_utils.process_allgather(value))
+        spread, collect = _collective()
+        return np.asarray(collect(jax.make_array_from_process_local_data(spread, value[None])))
     except (RuntimeError, ValueError) as error:
         raise ConnectionError(
             "Another process of this sweep has died, or cannot be reached. Start them all again: with a "
             "store, only what is missing is computed."
         ) from error
+
+
+@functools.cache
+def _collective() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
+    """Over one device of each process, so that hosts may have unequal numbers of them."""
+    from orbax.checkpoint import multihost
+
+    # The first collective waits only 30 s for the others to arrive, and later ones 30 minutes by default.
+    multihost.get_barrier_sync_fn()(key="cl-theory", timeout_ms=1000 * _NEVER)
+    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh = Mesh(np.array(firsts), ("hosts",), axis_types=(AxisType.Auto,))
+    patience = {"xla_cpu_collective_timeout_seconds": _NEVER} if firsts[0].platform == "cpu" else None
+    collect = jax.jit(
+        lambda rows: rows, out_shardings=NamedSharding(mesh, jax.P()), compiler_options=patience
+    )
+    return NamedSharding(mesh, jax.P("hosts")), collect
 
 
 def together(work: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 _QUIET_SECONDS = 2.0
-_LINE_SECONDS = 30.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS, _LONG_SECONDS = 10.0, 30.0, 120.0
 
 
 @contextlib.contextmanager
@@ -18,50 +18,52 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
     """Give a function to call with each amount of work done. It may be called from any thread.
 
     The bar goes to standard error. `show=None` draws it after two seconds, in a terminal or a notebook.
-    Elsewhere, as in a cluster's log, `show=True` prints a line now and then.
+    Elsewhere, as in a cluster's log, `show=True` prints a line now and then, and so does `show=None` once
+    more than two minutes seem to be left.
     """
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
     if show is False or not live:
-        yield _log_lines(console, label, total) if show else lambda amount: None
+        yield (lambda amount: None) if show is False else _log_lines(console, label, total, bool(show))
         return
 
     columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bar = Progress(
         *columns, console=console, transient=show is None, redirect_stdout=False, speed_estimate_period=3600
     )
-    task, appears = bar.add_task(label, total=total), time.monotonic() + (0 if show else _QUIET_SECONDS)
-
-    def advance(amount: float) -> None:
-        bar.advance(task, amount)
-        if not bar.live.is_started and time.monotonic() >= appears:
-            bar.start()
-
+    task, appearing = (
+        bar.add_task(label, total=total),
+        threading.Timer(0 if show else _QUIET_SECONDS, bar.start),
+    )
+    bar.advance(task, 0)  # The pace is then known from the first piece of work on.
+    appearing.start()
     try:
-        yield advance
+        yield lambda amount: bar.advance(task, amount)
     finally:
-        if bar.live.is_started:
+        appearing.cancel()
+        appearing.join()
+        if show or bar.live.is_started:
+            bar.start()
             bar.stop()
 
 
-def _log_lines(console: Console, label: str, total: int) -> Callable[[float], None]:
-    lock, done, printed = threading.Lock(), 0.0, time.monotonic()
-    first: tuple[float, float] | None = None  # The pace is taken from here on, once compiling is over.
+def _log_lines(console: Console, label: str, total: int, always: bool) -> Callable[[float], None]:
+    lock, done, start = threading.Lock(), 0.0, time.monotonic()
+    due = start + _FIRST_LINE_SECONDS
 
     def advance(amount: float) -> None:
-        nonlocal done, printed, first
+        nonlocal done, due, always
         with lock:
             done, now = done + amount, time.monotonic()
-            if not amount:
+            if not amount or not done or not ((ended := abs(done - total) < 1e-3) or now >= due):
                 return
-            if first is None:
-                first, printed = (now, done), now
-            if (ended := abs(done - total) < 1e-3) or now - printed >= _LINE_SECONDS:
-                seconds = 0 if ended else (now - first[0]) * max(total - done, 0) / (done - first[1])
+            seconds = 0 if ended else (now - start) * max(total - done, 0) / done
+            # Compiling makes a first estimate too long, so a line that nobody asked for waits a little.
+            if always := always or (seconds > _LONG_SECONDS and now - start > 2 * _FIRST_LINE_SECONDS):
                 left = datetime.timedelta(seconds=round(seconds))
                 console.print(
-                    f"{label} {done / max(total, done):.0%}, {left} left", markup=False, highlight=False
+                    f"{label} {done / max(total, done):.0%}, about {left} left", markup=False, highlight=False
                 )
-                printed = now
+                due = now + _LINE_SECONDS
 
     return advance

@@ -19,7 +19,13 @@ def cores() -> int:
 
 def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:
     """Some of JAX's settings can be set for one thread alone, and other threads would not inherit them."""
-    known = (jax.enable_x64, jax.default_device, jax.default_prng_impl, jax.default_matmul_precision)
+    known = (
+        jax.enable_x64,
+        jax.default_device,
+        jax.default_prng_impl,
+        jax.default_matmul_precision,
+        jax.threefry_partitionable,
+    )
     settings = [(option, option.value) for option in known]
 
     def call(*arguments: Any, **options: Any) -> T:

@@ -72,7 +72,8 @@ def advance(
 
 def judge(solver: Any, objective: StageObjective, params: Params) -> Fit:
     gap = objective.gap(params, solver.radius)
-    converged = objective.stable(params) if solver.tol is None else gap <= solver.tol
+    sound = objective.stable(params) & ~objective.collapsed(params)
+    converged = sound if solver.tol is None else gap <= solver.tol
     return objective.finish(params, gap, converged, jnp.int32(solver.steps))
 
 

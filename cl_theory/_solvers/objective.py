@@ -16,6 +16,8 @@ from cl_theory._core.parameters import Params, is_finite, squared_distance
 from cl_theory._solvers.base import Batch
 from cl_theory.tasks._base import Task, has_plain_loss, is_linear, predict, training_loss
 
+_COLLAPSE_ROWS = 256
+
 
 class StageObjective:
     """The mean loss plus the anchor's penalty. An infinite μ is set aside until `finish`.
@@ -61,6 +63,16 @@ class StageObjective:
                 usual, jnp.average(self.loss.value(zero, self.loss.encode(y, zero)), weights=weights)
             )
         return is_finite(params) & (self.value(params) <= 2 * usual + DEFAULT_TOL)
+
+    def collapsed(self, params: Params) -> Array:
+        """Whether a network gives every row one class, though a tenth have another or it is blind to x."""
+        if is_linear(self.task) or self.loss.labels == "real":
+            return jnp.bool_(False)
+        rows = (jnp.arange(_COLLAPSE_ROWS) / _COLLAPSE_ROWS * self.examples).astype(int)
+        p, y = predict(self.task, params, self.batch.x[rows]), self.batch.y[rows]
+        said, y = (jnp.argmax(p, axis=1), y) if self.loss.labels == "classes" else (p > 0, y > 0)
+        blind = jnp.max(jnp.abs(p - p[0])) <= 1e-4 * jnp.max(jnp.abs(p))
+        return jnp.all(said == said[0]) & (jnp.mean(said != y) > jnp.where(blind, 0, 0.1))
 
     def gap(self, w: Any, radius: Array | None) -> Array:
         if not has_plain_loss(self.task):

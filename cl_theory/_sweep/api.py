@@ -110,7 +110,8 @@ def sweep(
     if failed:
         warnings.warn(
             f"{failed:,} of {results['converged'].size:,} stages did not converge; `converged` marks them. "
-            "With Exact, standardise the features, raise mu or enable float64. Otherwise tune the step size.",
+            "With Exact, standardise the features, raise mu or enable float64. Otherwise training diverged, "
+            "or a network collapsed to one class: tune the step size.",
             ConvergenceWarning,
             stacklevel=2,
         )

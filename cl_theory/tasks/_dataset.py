@@ -154,5 +154,5 @@ def split_rows(rows: int, held_out: float, seed: int) -> tuple[np.ndarray, np.nd
             f"held_out={held_out} of {rows} rows leaves one part empty. "
             "Pass more rows, a share between 0 and 1, or x_test and y_test."
         )
-    order = np.random.default_rng(seed).permutation(rows)
+    order = np.random.default_rng(checks.whole("seed", seed, 0, 2**128)).permutation(rows)
     return order[count:], order[:count]

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 
@@ -110,3 +111,16 @@ def test_a_new_head_is_named_or_left_free_on_request():
     }
     with pytest.raises(ValueError, match="No leaf does"):
         optimizer.init({"other": np.zeros(2)})
+
+
+def test_a_network_that_has_collapsed_to_one_class_is_flagged():
+    task = cl.tasks.Network(
+        cl.tasks.GaussianMixture(3, margin=3.0), lambda rngs: cl.models.MLP([3, 4, 1], rngs=rngs)
+    )
+    curriculum, solver = cl.Curriculum([cl.Stage(task, 40, 0.0)]), cl.Descent(optax.sgd(0.1), 30)
+    alive = task.init(jax.random.key(0))
+    dead = jax.tree.map(lambda leaf: leaf - 100 * (leaf.shape == (4,)), alive)  # No hidden unit ever fires.
+    assert cl.run(curriculum, jax.random.key(0), solver, init=alive).converged
+    assert not cl.run(curriculum, jax.random.key(0), solver, init=dead).converged
+    with pytest.warns(cl.ConvergenceWarning, match="collapsed to one class"):
+        cl.sweep(curriculum, seeds=1, solver=solver, init=dead)

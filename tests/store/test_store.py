@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -323,6 +324,26 @@ def test_a_file_gives_what_the_same_call_does(finished, tmp_path):
     xr.testing.assert_allclose(cl.open_sweep(tmp_path / "out"), expected)
 
 
+@pytest.mark.parametrize(
+    "wrong", ['"text"', "true", "1.5", "-1", "[]", '[1, "a"]', "{ a = 1 }", "2020-01-01", "nan"]
+)
+def test_no_value_of_a_wrong_type_gives_a_traceback(tmp_path, wrong):
+    np.savez(tmp_path / "d.npz", x=np.ones((9, 2)), y=np.arange(9) % 3)
+    text = """seeds = 2\nchunk_size = 2\ncontrol = "pooled"\n[[stages]]\nn = 5\nmu = 1.0
+solver = { kind = "Descent", optimizer = "adam", steps = 2, batch_size = 2, learning_rate = 0.1 }
+anchor = { kind = "Rescaled", scales = 0.5 }
+task = { kind = "Dataset", file = "d.npz", loss = "softmax", classes = 3, held_out = 0.3, seed = 0 }"""
+    values, refused = list(re.finditer(r'(?<== )("[^"]*"|[\d.]+)', text)), 0
+    for value in values:
+        (path := tmp_path / "a.toml").write_text(text[: value.start()] + wrong + text[value.end() :])
+        try:
+            file = ExperimentFile(path)
+            make_experiment(file.build, file.grid, None, None, False, SHARING)
+        except ValueError:
+            refused += 1
+    assert refused >= (len(values) if wrong[0] in '"[{2' else 8)
+
+
 def test_a_files_data_is_found_beside_it_and_may_not_change(tmp_path):
     table = '{ kind = "Dataset", file = "data.npz", loss = "squared" }'
     (path := tmp_path / "a.toml").write_text(
@@ -345,6 +366,8 @@ def test_a_files_data_is_found_beside_it_and_may_not_change(tmp_path):
         ('"LinearRegression"', '"Linear"', "not a known kind"),
         ('"SGD"', '"Descent", learning_rat = 0.1', "Did you mean 'learning_rate'"),
         ('"SGD"', '"Descent", learning_rate = "0.1"', "learning_rate is '0.1'. Give a number"),
+        ('"SGD"', '"Descent", learning_rate = 0.1, nesterov = 1.5', "Write true or false"),
+        ('"SGD"', '"Descent", learning_rate = 4611686018427387904', "Choose a value from"),
         ('"$mu"', '"$nu"', "axis"),
         ('"$mu"', "1.0", "No setting uses the axis 'mu'"),
         ("[0.5, 2.0]", "[0.5, -2.0]", "negative"),

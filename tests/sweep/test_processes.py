@@ -169,7 +169,7 @@ print(json.dumps([sorted(used), study.arms, fits.params.tolist()]))
 
 @pytest.mark.parametrize("lab", ["Exact"], indirect=True)
 def test_two_processes_give_what_one_does_fail_together_and_outlive_a_dead_worker(lab, tmp_path):
-    """One pair of processes does all three, because starting them is most of the cost."""
+    """One pair does all three, because starting processes is most of the cost. One has two devices."""
     code = """
 import os, pathlib, signal, sys, cl_theory as cl
 from cl_theory._cli import app
@@ -196,7 +196,7 @@ if index == "1":  # It dies once it has stored its first chunk.
 app(["sweep", path, "--store", f"{folder}/broken", "--seeds", "64"])
 """
     address = free_address()
-    survivor, victim = (lab.python(code, lab.file, tmp_path, address, i) for i in (0, 1))
+    survivor, victim = (lab.python(code, lab.file, tmp_path, address, i, devices=1 + i) for i in (0, 1))
     (second, _), (first, complaint) = finish(victim, -signal.SIGKILL), finish(survivor, 1)
     assert "8 of 8 seeds, finished" in first
     assert "another sweep" in first
@@ -216,6 +216,23 @@ app(["sweep", path, "--store", f"{folder}/broken", "--seeds", "64"])
     assert 32 < cl.open_sweep(broken).sizes["seed"] < 64
     lab.check(cl.sweep(file.build, file.grid, 64, store=broken, keep_params=True))
     assert_each_seed_was_computed_once(broken, kept)
+
+
+@pytest.mark.slow
+def test_a_process_that_is_late_or_slow_times_no_other_out(lab, monkeypatch):
+    code = """
+import sys, time, jax, cl_theory as cl
+index = int(sys.argv[2])
+jax.distributed.initialize(sys.argv[1], 2, index, coordinator_bind_address=sys.argv[1])
+jax.devices()
+for seconds in (35, 6):
+    time.sleep(seconds * index)
+    print(cl.sweep(cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(5), 20)]), seeds=3).sizes["seed"])
+"""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_collective_timeout_seconds=2")  # In place of 30 minutes.
+    address = free_address()
+    for process in [lab.python(code, address, index) for index in (0, 1)]:
+        assert finish(process)[0].endswith("3\n3\n")
 
 
 def test_a_coordinator_that_does_not_answer_is_named(lab, tmp_path):

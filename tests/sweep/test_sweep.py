@@ -146,3 +146,12 @@ def test_bad_input_is_refused_before_any_work(change, message, compilations):
     with pytest.raises(ValueError, match=message):
         cl.sweep(**{"build": build} | change)
     assert compilations == []
+
+
+@pytest.mark.parametrize("setting", [jax.default_prng_impl("rbg"), jax.threefry_partitionable(False)])
+def test_a_seed_is_independent_of_its_neighbours_however_jax_draws(setting):
+    curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(5), 20)])
+    with setting:  # It holds for this thread alone, and the chunks run on others.
+        many = cl.sweep(curriculum, seeds=8, solver=cl.SGD(), chunk_size=2)
+        alone = cl.run(curriculum, jax.random.key(5), cl.SGD())
+    np.testing.assert_allclose(many["risk"].sel(seed=5), alone.risk, rtol=1e-5)
