@@ -106,7 +106,7 @@ class ExperimentFile:
         )
         _known(table, [*named, *more], where)
         for name, each in {**more, **parameters}.items():
-            if "bool" in str(each.annotation) and not isinstance(table.get(name, False), bool):
+            if each.annotation in (bool, bool | None) and not isinstance(table.get(name, False), bool):
                 raise ValueError(
                     f"In {where}: {name} is {table[name]!r}. Write true or false, without quotation marks."
                 )

@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = False) -> program:
+def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = False) -> Callable[..., Any]:
     """Compile `function(common, runs)`, with the first axis of `runs` and of the results cut across devices.
 
     Each device runs the whole function on its share, so loops end when its own runs do, and no device
@@ -49,7 +49,9 @@ def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = Fals
         return program(function, options)
     specs, mesh = (PartitionSpec(), PartitionSpec(_RUNS)), _mesh(devices)
     each = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return program(each, options, in_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
+    compiled, split = program(each, options), NamedSharding(mesh, specs[1])
+    # Among several processes, jit would not cut a NumPy array across devices itself.
+    return lambda common, runs, **more: compiled(common, jax.device_put(runs, split), **more)
 
 
 def replicator(devices: Devices) -> Callable[[Any], Any]:

@@ -65,14 +65,17 @@ class StageObjective:
         return is_finite(params) & (self.value(params) <= 2 * usual + DEFAULT_TOL)
 
     def collapsed(self, params: Params) -> Array:
-        """Whether a network gives every row one class, though a tenth have another or it is blind to x."""
+        """Whether a network gives every row one class, and not merely because it has yet to learn."""
         if is_linear(self.task) or self.loss.labels == "real":
             return jnp.bool_(False)
         rows = (jnp.arange(_COLLAPSE_ROWS) / _COLLAPSE_ROWS * self.examples).astype(int)
         p, y = predict(self.task, params, self.batch.x[rows]), self.batch.y[rows]
-        said, y = (jnp.argmax(p, axis=1), y) if self.loss.labels == "classes" else (p > 0, y > 0)
-        blind = jnp.max(jnp.abs(p - p[0])) <= 1e-4 * jnp.max(jnp.abs(p))
-        return jnp.all(said == said[0]) & (jnp.mean(said != y) > jnp.where(blind, 0, 0.1))
+        p, y = (p, y) if self.loss.labels == "classes" else (jnp.stack([0 * p, p], axis=1), y > 0)
+        said = jnp.argmax(p[0])
+        lead = p[:, said] - jnp.max(jnp.where(jnp.arange(p.shape[1]) == said, -jnp.inf, p), axis=1)
+        least, spread = jnp.min(lead), jnp.ptp(lead)
+        # A useful network may rank a rare class well, and still never name it.
+        return (least >= jnp.minimum(2 * spread, 2)) & (jnp.mean(y != said) > 0.1 * (spread > 1e-4 * least))
 
     def gap(self, w: Any, radius: Array | None) -> Array:
         if not has_plain_loss(self.task):
