@@ -58,6 +58,44 @@ def overhead() -> list[Record]:
     return [plain, kept | {"accuracy": ("change in the mean errors", difference)}]
 
 
+def resumed() -> Record:
+    """The share of a resumed sweep of networks that goes to checking its code against the store."""
+    import functools
+
+    import optax
+
+    import cl_theory as cl
+    from cl_theory._sweep import durable, reproduce
+
+    spent = []
+
+    def clocked(function: Callable[..., Any], *arguments: Any) -> Any:
+        seconds, value = timed(function, *arguments)
+        spent.append(seconds)
+        return value
+
+    def build(mu: float, width: int) -> cl.Curriculum:
+        tasks = (cl.tasks.GaussianMixture(100, margin) for margin in (3.0, 1.0))
+        return cl.Curriculum(cl.Stage(cl.tasks.Network(task, models[width]), 500, mu) for task in tasks)
+
+    models = {width: functools.partial(cl.models.MLP, [100, width, 1]) for width in (64, 128)}
+    solver = cl.Descent(optax.adam, 200 if QUICK else 2000, batch_size=64, learning_rate=1e-3)
+    with tempfile.TemporaryDirectory() as folder:
+        sweep = functools.partial(
+            cl.sweep, build, {"mu": [0.0, 0.01], "width": list(models)}, store=folder, solver=solver
+        )
+        sweep(2)
+        reproduce.programs = functools.partial(clocked, reproduce.programs)
+        durable.check_reproduces = functools.partial(clocked, durable.check_reproduces)
+        seconds = timed(sweep, 48)[0]
+    return {
+        "case": "46 more seeds × 4 networks",
+        "name": "resumed",
+        "seconds": seconds,
+        "checking_percent": 100 * sum(spent) / seconds,
+    }
+
+
 def scale(factor: int) -> Record:
     from gaussian_sweep import LARGE
 
@@ -94,6 +132,7 @@ if __name__ == "__main__":
     begin(__doc__)
     for entry in fresh(overhead):
         record(**entry)
+    record(**fresh(resumed))
     record(**(small := fresh(scale, 1)))
     large = fresh(scale, 10)
     memory = [entry["memory"]["process_peak_host_bytes"] for entry in (small, large)]

@@ -1,9 +1,10 @@
 """Several processes on `jax.distributed`. They work apart, and meet only in JAX's own collectives."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +15,8 @@ from cl_theory._core import checks
 
 T = TypeVar("T")
 _NEVER = 2 * 10**6  # Seconds. As milliseconds it still fits 32 bits.
+_WORKING, _DONE, _FAILED = range(3)
+_MEETINGS = itertools.count()
 
 
 def connect(
@@ -94,27 +97,46 @@ def gather(value: np.ndarray) -> np.ndarray:
 @functools.cache
 def _collective() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     """Over one device of each process, so that hosts may have unequal numbers of them."""
-    from orbax.checkpoint import multihost
-
-    # The first collective waits only 30 s for the others to arrive, and later ones 30 minutes by default.
-    multihost.get_barrier_sync_fn()(key="cl-theory", timeout_ms=1000 * _NEVER)
     firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
     mesh = Mesh(np.array(firsts), ("hosts",), axis_types=(AxisType.Auto,))
-    patience = {"xla_cpu_collective_timeout_seconds": _NEVER} if firsts[0].platform == "cpu" else None
-    collect = jax.jit(
-        lambda rows: rows, out_shardings=NamedSharding(mesh, jax.P()), compiler_options=patience
-    )
+    collect = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, jax.P()))
     return NamedSharding(mesh, jax.P("hosts")), collect
+
+
+def meet() -> None:
+    """Wait for every process, however late. A first collective would wait only 30 s."""
+    if jax.process_count() > 1:
+        from orbax.checkpoint import multihost
+
+        multihost.get_barrier_sync_fn()(key=f"cl-theory-{next(_MEETINGS)}", timeout_ms=1000 * _NEVER)
 
 
 def together(work: Callable[[], T]) -> T:
     """Do `work` on every process. If it fails on one it fails on all, so that none is left waiting."""
+    if jax.process_count() == 1:
+        return work()
+    own, states = Future[int](), Future[np.ndarray]()
+
+    def keep_in_touch() -> None:
+        # A CPU's collective gives up after 30 minutes. An accelerator's does not, and would hold its work up.
+        pause = 1 if jax.default_backend() == "cpu" else None
+        try:
+            while not states.done():
+                now = gather(np.array(own.result() if wait([own], pause).done else _WORKING, np.int32))
+                if _WORKING not in now:
+                    states.set_result(now)
+        except Exception as error:
+            states.set_exception(error)
+
+    threading.Thread(target=keep_in_touch, daemon=True).start()
     try:
         result = work()
     except Exception:
-        gather(np.array(True))
+        own.set_result(_FAILED)
+        states.result()
         raise
-    if (failed := gather(np.array(False))).any():
+    own.set_result(_DONE)
+    if (failed := states.result() == _FAILED).any():
         raise ChildProcessError(
             f"Process {failed.argmax()} of this sweep failed. Its own output has the cause."
         )

@@ -92,6 +92,7 @@ def sweep(
 
         return chosen, experiment._replace(plan=experiment.plan._replace(programs=programs(experiment.plan)))
 
+    hosts.meet()
     chosen, experiment = hosts.together(prepare)
     digests = experiment.digests() if store is not None or jax.process_count() > 1 else {}
     if jax.process_count() > 1:

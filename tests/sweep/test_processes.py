@@ -225,11 +225,14 @@ import sys, time, jax, cl_theory as cl
 index = int(sys.argv[2])
 jax.distributed.initialize(sys.argv[1], 2, index, coordinator_bind_address=sys.argv[1])
 jax.devices()
+def build():
+    time.sleep(6 * index)
+    return cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(5), 20)])
 for seconds in (35, 6):
     time.sleep(seconds * index)
-    print(cl.sweep(cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(5), 20)]), seeds=3).sizes["seed"])
+    print(cl.sweep(build, seeds=3).sizes["seed"])
 """
-    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_collective_timeout_seconds=2")  # In place of 30 minutes.
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_collective_timeout_seconds=4")  # In place of 30 minutes.
     address = free_address()
     for process in [lab.python(code, address, index) for index in (0, 1)]:
         assert finish(process)[0].endswith("3\n3\n")
