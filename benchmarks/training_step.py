@@ -11,8 +11,6 @@ from _report import QUICK, begin, needs, record, skip, timed
 from flax import nnx
 
 import cl_theory as cl
-from cl_theory._solvers.descent_steps import advance, objective_of
-from cl_theory._solvers.descent_steps import begin as begin_descent
 
 BATCH, BUDGET, ATTACK_STEPS, MU, ROWS = 128, 0.3, 10, 1e-3, 60_000
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the device.
@@ -26,18 +24,14 @@ def ours(data: cl.tasks.Dataset, channels: tuple[int, int]) -> Timed:
     network = cl.tasks.Network(data, functools.partial(cl.models.CNN, channels))
     task = cl.tasks.Adversarial(network, BUDGET, bounds=(0, 1), steps=ATTACK_STEPS)
     solver, key = cl.Descent(optax.adam, batch_size=BATCH, learning_rate=1e-3), jax.random.key(0)
-    anchor, (x, y) = (
-        jax.jit(type(task).init)(task, key),
-        jax.jit(type(task).sample, static_argnums=2)(task, key, ROWS),
-    )
+    training = cl.Training(cl.Curriculum([cl.Stage(task, ROWS, MU)]), 0, key, solver)
+    first = jax.jit(cl.Training.init)(training)
 
     @jax.jit
-    def train(task: cl.tasks.Task, batch: cl.Batch, anchor: cl.tasks.Variables) -> object:
-        objective = objective_of(solver, task, batch, anchor, jax.numpy.float32(MU))
-        return advance(solver, objective, begin_descent(solver, anchor), key, 0, STEPS)
+    def train(training: cl.Training, state: object) -> object:
+        return jax.lax.fori_loop(0, STEPS, lambda _, state: training.step(state), state)
 
-    batch = cl.Batch(x, y, jax.numpy.ones(ROWS))
-    return lambda: jax.block_until_ready(train(task, batch, anchor))
+    return lambda: jax.block_until_ready(train(training, first))
 
 
 def input_gradient(x: np.ndarray, convolution: str) -> Timed:

@@ -21,41 +21,49 @@ if TYPE_CHECKING:
     )
     from cl_theory import estimators as estimators
     from cl_theory._analysis.diagnosis import diagnose
-    from cl_theory._analysis.statistics import paired_difference, summarize
+    from cl_theory._analysis.statistics import paired_difference, summarize, updates_to_reach
     from cl_theory._compare.api import compare
     from cl_theory._compare.from_table import compare_table
     from cl_theory._compare.model import Model
     from cl_theory._compare.study import Study
     from cl_theory._convex import Fit, solve, solve_many, solve_path
     from cl_theory._curriculum.anchors import Curvature, Rescaled
-    from cl_theory._curriculum.run import Result, run
-    from cl_theory._curriculum.stage import Curriculum, Stage
+    from cl_theory._curriculum.curriculum import Curriculum
+    from cl_theory._curriculum.result import Result
+    from cl_theory._curriculum.run import run
+    from cl_theory._curriculum.stage import Stage
+    from cl_theory._curriculum.training import Training
     from cl_theory._runtime.compile_cache import enable_compile_cache
     from cl_theory._runtime.hosts import connect
     from cl_theory._solvers.base import Batch, Solver
+    from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
     from cl_theory._solvers.descent import Descent
     from cl_theory._solvers.exact import Exact
-    from cl_theory._solvers.leave_one_out import LeaveOneOut
     from cl_theory._solvers.sgd import SGD
     from cl_theory._store.lazy import open_sweep
     from cl_theory._sweep.api import ConvergenceWarning, sweep
+    from cl_theory._train.api import History, Progress, train
 
 __all__ = [
     "SGD",
     "Batch",
     "ConvergenceWarning",
+    "CrossValidated",
     "Curriculum",
     "Curvature",
     "Descent",
     "Exact",
     "Fit",
+    "History",
     "LeaveOneOut",
     "Model",
+    "Progress",
     "Rescaled",
     "Result",
     "Solver",
     "Stage",
     "Study",
+    "Training",
     "attacks",
     "bounds",
     "compare",
@@ -79,31 +87,37 @@ __all__ = [
     "summarize",
     "sweep",
     "tasks",
+    "train",
     "transfer",
+    "updates_to_reach",
 ]
 
 # Everything is loaded when it is first used, so that `cl-theory --help` does not wait for JAX.
 # `estimators` is not in __all__, because it needs an extra.
 _HOMES = {
     "_analysis.diagnosis": ["diagnose"],
-    "_analysis.statistics": ["paired_difference", "summarize"],
+    "_analysis.statistics": ["paired_difference", "summarize", "updates_to_reach"],
     "_compare.api": ["compare"],
     "_compare.from_table": ["compare_table"],
     "_compare.model": ["Model"],
     "_compare.study": ["Study"],
     "_convex": ["Fit", "solve", "solve_many", "solve_path"],
     "_curriculum.anchors": ["Curvature", "Rescaled"],
-    "_curriculum.run": ["Result", "run"],
-    "_curriculum.stage": ["Curriculum", "Stage"],
+    "_curriculum.curriculum": ["Curriculum"],
+    "_curriculum.result": ["Result"],
+    "_curriculum.run": ["run"],
+    "_curriculum.stage": ["Stage"],
+    "_curriculum.training": ["Training"],
     "_runtime.compile_cache": ["enable_compile_cache"],
     "_runtime.hosts": ["connect"],
     "_solvers.base": ["Batch", "Solver"],
     "_solvers.descent": ["Descent"],
     "_solvers.exact": ["Exact"],
-    "_solvers.leave_one_out": ["LeaveOneOut"],
+    "_solvers.choices": ["CrossValidated", "LeaveOneOut"],
     "_solvers.sgd": ["SGD"],
     "_store.lazy": ["open_sweep"],
     "_sweep.api": ["ConvergenceWarning", "sweep"],
+    "_train.api": ["History", "Progress", "train"],
 }
 
 

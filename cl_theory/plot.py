@@ -17,6 +17,12 @@ __all__ = ["curves", "diagnosis", "heatmap"]
 # Okabe and Ito's colours, which stay distinct under colour blindness, and markers for print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^DvP"
+_BESIDE: dict[str, Any] = {
+    "loc": "upper left",
+    "bbox_to_anchor": (1.01, 1),
+    "borderaxespad": 0,
+    "frameon": False,
+}
 
 
 def curves(
@@ -30,9 +36,11 @@ def curves(
 ) -> Axes:
     """Draw the mean over seeds against the axis `x`, with its interval, and one line for each `hue`.
 
-    Positive values of `x` that span a factor of 50 or more get a logarithmic scale.
+    Positive values of `x` that span a factor of 50 or more get a logarithmic scale. Learning curves, with
+    `x="step"`, do not, and have their stages' boundaries marked. Unless `task` is drawn, its last is meant.
     """
     summary = _summary(data, [x] if hue is None else [x, hue], level)
+    learning = x == "step" and "stage_start" in summary.coords
     numeric = summary[x].dtype.kind in "iuf" and bool(np.isfinite(summary[x]).all())
     summary = summary.sortby(x) if numeric else summary
     positions = summary[x].values if numeric else np.arange(summary.sizes[x])
@@ -43,20 +51,26 @@ def curves(
     for i, line in enumerate(lines):
         colour, marker = _COLOURS[i % len(_COLOURS)], _MARKERS[i % len(_MARKERS)]
         label = None if hue is None else _text(line[hue].item())
-        handles += ax.plot(positions, line["mean"], color=colour, marker=marker, markersize=4, label=label)
+        spacing = max(len(positions) // 12, 1) if learning else None
+        handles += ax.plot(
+            positions, line["mean"], color=colour, marker=marker, markersize=4, markevery=spacing, label=label
+        )
         ax.fill_between(positions, line["low"], line["high"], color=colour, alpha=0.2, linewidth=0)
 
-    if not numeric:
+    if learning:
+        for start in np.setdiff1d(summary["stage_start"], 0):
+            ax.axvline(start, color="0.4", linestyle=":", linewidth=1, zorder=0)
+    elif not numeric:
         ax.set_xticks(positions, [_text(label) for label in summary[x].values])
     elif positions[0] > 0 and positions[-1] >= 50 * positions[0]:
         ax.set_xscale("log")
     elif positions.dtype.kind != "f":
         ax.locator_params(axis="x", integer=True)
     if hue is not None and legend:
-        ax.legend(handles, [str(handle.get_label()) for handle in handles], title=_text(hue), frameon=False)
+        ax.legend(handles, [str(handle.get_label()) for handle in handles], title=_text(hue), **_BESIDE)
     ax.set(xlabel=_text(x), ylabel=_text(summary.attrs.get("of", "")))
     ax.spines[["top", "right"]].set_visible(False)
-    ax.grid(alpha=0.25)
+    ax.grid(alpha=0.25, axis="y" if learning else "both")
     return ax
 
 
@@ -99,7 +113,8 @@ def heatmap(
 def diagnosis(table: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Draw a result of `cl.diagnose`: each stage's risk, its guarantees, and the risk of not training.
 
-    A guarantee that says nothing has a hollow marker, and each stage's r stands under it.
+    A guarantee that says nothing has a hollow marker, and under each stage stand its r and the n from
+    which its bound says something.
     """
     if not isinstance(table, xr.Dataset) or "envelope" not in table:
         raise ValueError("Expected a diagnosis. Pass the result of cl.diagnose(curriculum).")
@@ -109,24 +124,43 @@ def diagnosis(table: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.plot(stages, table[name], color=colour, marker=marker, label=label)
         ax.plot(stages, table[name].where(table[flag]), marker, color=colour, markerfacecolor="white")
     ax.plot(stages, table["untrained"], "k_--", linewidth=1, markersize=10, label="not training")
+    if "target_only" in table:
+        ax.plot(
+            stages,
+            table["target_only"],
+            color=_COLOURS[3],
+            marker="D",
+            linestyle="",
+            label="this stage alone",
+        )
     ax.plot(stages, table["measured"], color=_COLOURS[0], marker="o", label="measured")
     ax.vlines(stages, table["low"], table["high"], color=_COLOURS[0], linewidth=3)
     shown = stages[:: 1 + (len(stages) - 1) // 8]
-    ax.set_xticks(shown, [f"{stage}\nr = {table['radius'].values[stage]:.2g}" for stage in shown])
+    ax.set_xticks(shown, [_stage_label(table.isel(stage=stage)) for stage in shown])
     ax.set(xlabel="stage", ylabel="excess risk", yscale="log")
     ax.margins(x=0.08)
-    ax.legend(title="hollow: says nothing" if table["vacuous"].any() else None, frameon=False)
+    ax.legend(title="hollow: says nothing" if table["vacuous"].any() else None, **_BESIDE)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
+def _stage_label(row: xr.Dataset) -> str:
+    needed = float(row.get("n_needed", np.nan))
+    more = "" if np.isnan(needed) else f"\nn ≥ {needed:,.0f}" if np.isfinite(needed) else "\nno n will do"
+    return f"{int(row['stage'])}\nr = {float(row['radius']):.2g}{more}"
+
+
 def _summary(data: xr.DataArray | xr.Dataset, dims: list[str], level: float) -> xr.Dataset:
     """The summary over just `dims`. Unless stages are drawn, the last one is meant."""
+    if isinstance(data, xr.DataArray) and "step" in data.dims and "seed" not in data.dims:
+        data = data.expand_dims("seed")  # The one run of `cl.train`.
     summary = (
         data if isinstance(data, xr.Dataset) and "sem" in data else summarize(cast(Any, data), level=level)
     )
     if "stage" in summary.dims and "stage" not in dims:
         summary = summary.isel(stage=-1)
+    if "task" in summary.dims and "task" not in dims and "stage_start" in summary.coords:
+        summary = summary.isel(task=-1)
     summary = summary.squeeze([dim for dim, size in summary.sizes.items() if size == 1 and dim not in dims])
     if sorted(map(str, summary.dims)) != sorted(dims):
         raise ValueError(

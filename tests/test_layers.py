@@ -19,7 +19,7 @@ ROWS = [
     "bounds _solvers",
     "_curriculum",
     "_store",
-    "_sweep",
+    "_sweep _train",
     "transfer",
     "design _analysis",
     "plot _compare",

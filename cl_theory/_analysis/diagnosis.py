@@ -1,5 +1,7 @@
 """What the theory promises at each stage of a curriculum, beside what happens."""
 
+import contextlib
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ from cl_theory import bounds
 from cl_theory._analysis.statistics import summarize
 from cl_theory._core import checks
 from cl_theory._core.programs import program
-from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
+from cl_theory._curriculum.stage import Stage
 from cl_theory._store.layout import FORMAT_VERSION
 from cl_theory._sweep.api import sweep
 from cl_theory.bounds._assumptions import constant
@@ -37,6 +40,9 @@ def diagnose(
         - `radius`: the root mean square of r at the anchors, rounded up.
         - `measured`, `low`, `high`: the risk after the stage, with its interval.
         - `untrained`: the risk of the anchor, that is, of skipping the stage.
+        - `target_only`: the risk had the earlier stages been skipped, on the same examples and at the same μ.
+        - `n_needed`: the least n at which the paper's bound, at its own μ, is below `untrained`. Infinity if
+          what the stage inherits, α times the risk before it, is already too much.
         - `bound`: the guarantee from (r, α) at the stage's own μ.
         - `envelope`: the same guarantee at the best point of comparison. It needs no r and is tighter.
         - `theorem`, `theorem_mu`: the paper's bound, and the μ that it needs.
@@ -52,7 +58,9 @@ def diagnose(
     solutions = results["params"].values.swapaxes(0, 1)
 
     rows, anchors, source = [], np.zeros_like(solutions[0]), landscape(curriculum.stages[0].task)
-    for stage, params, mus in zip(curriculum, solutions, results["stage_mu"].values.T, strict=True):
+    for stage, params, alone, mus in zip(
+        curriculum, solutions, _alone(curriculum, seeds), results["stage_mu"].values.T, strict=True
+    ):
         target, mu = landscape(stage.task), float(np.median(mus))
         previous, untrained, after = (
             np.asarray(excess_risks(*pair))
@@ -70,6 +78,8 @@ def diagnose(
                 "low": float(summary["low"]),
                 "high": float(summary["high"]),
                 "untrained": float(untrained.mean()),
+                "target_only": float(np.mean(excess_risks(target, alone))),
+                "n_needed": _n_needed(stage, alpha, radius, carried, float(untrained.mean())),
             }
             | promises
         )
@@ -88,6 +98,26 @@ def _check(curriculum: Curriculum) -> None:
     check_convex(*(stage.task for stage in curriculum))
     if any(stage.solver is not None or stage.anchor is not None or stage.replay for stage in curriculum):
         raise ValueError("The diagnosis covers plain anchored stages. Remove solver=, anchor= and pooling.")
+
+
+def _alone(curriculum: Curriculum, seeds: int) -> np.ndarray:
+    """Each stage's solutions without the stages before it."""
+
+    def build(index: int) -> Curriculum:
+        return Curriculum([dataclasses.replace(curriculum.stages[index], position=index)])
+
+    return sweep(build, {"index": range(len(curriculum))}, seeds, keep_params=True)["params"].values[:, :, 0]
+
+
+def _n_needed(stage: Stage, alpha: float, radius: float, previous: float, untrained: float) -> float:
+    given: dict[str, Any] = {"task": stage.task, "radius": radius, "alpha": alpha, "previous": previous}
+    found = []
+    for samples, inherited in ((bounds.lipschitz_samples, alpha), (bounds.smooth_samples, (1 + alpha) / 2)):
+        with contextlib.suppress(ValueError):  # The task is outside this bound's assumptions.
+            reachable = untrained > inherited * previous
+            n = samples(**given, accuracy=untrained if reachable else 1 + 2 * previous)
+            found.append(float(n) if reachable else np.inf)
+    return min(found, default=np.nan)
 
 
 @program

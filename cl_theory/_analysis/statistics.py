@@ -1,5 +1,6 @@
 """Means over seeds, with intervals."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from cl_theory._core import checks
@@ -34,7 +35,8 @@ def summarize(data: "xr.DataArray", *, level: float = 0.95) -> "xr.Dataset":
 def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: float = 0.95) -> "xr.Dataset":
     """`summarize` of each arm less a baseline arm, seed by seed.
 
-    Arms share their draws, so this interval is usually narrower than either arm's own.
+    Arms share their draws, so this interval is usually narrower than either arm's own. It warns if
+    they made unequal numbers of updates.
 
     Args:
         data: One variable of a sweep.
@@ -47,7 +49,53 @@ def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: 
     except KeyError:
         axes = {dim: data[dim].values.tolist() for dim in data.dims if dim != "seed"}
         raise ValueError(f"No arm has the labels {baseline}. Choose from {axes}.") from None
-    return summarize(data.astype(float) - reference, level=level)
+    if "updates" in data.coords and "updates" not in data.dims:
+        _warn_if_unequal(data["updates"], baseline)
+    return summarize(data.astype(float) - reference.reset_coords(drop=True), level=level)
+
+
+def updates_to_reach(
+    curve: "xr.DataArray", error: float, baseline: dict[str, Any] | None = None, *, level: float = 0.95
+) -> "xr.Dataset":
+    """How soon each run's error first falls to a given one, since a curriculum may help by being sooner.
+
+    A run that never gets there counts with all its updates, so where `reached` is below 1 the mean is too
+    low.
+
+    Args:
+        curve: The `curve` of a sweep with `every=`. Unless a `task` has been selected, the last is meant.
+        error: The error to reach.
+        baseline: Labels that select an arm, as in `cl.paired_difference`.
+        level: The interval's coverage.
+
+    Returns:
+        `summarize` of the updates, or with a baseline of their paired differences; `reached`, the share of
+        the seeds that got there; and `first`, each seed's updates, or NaN.
+    """
+    _check_variable(curve)
+    if "step" not in curve.dims:
+        raise ValueError("Expected learning curves. Pass ds['curve'] of a sweep that was given every=.")
+    curve = (curve.isel(task=-1) if "task" in curve.dims else curve).reset_coords(drop=True)
+    steps, error = curve["step"], checks.finite("error", checks.scalar("error", error))
+    first = steps.where(curve <= error).min("step").rename("updates")
+    counted = first.fillna(steps.where(curve.notnull()).max("step"))
+    summary = (
+        summarize(counted, level=level)
+        if baseline is None
+        else paired_difference(counted, baseline, level=level)
+    )
+    return summary.assign(reached=first.notnull().mean("seed"), first=first)
+
+
+def _warn_if_unequal(updates: "xr.DataArray", baseline: dict[str, Any]) -> None:
+    theirs = updates.sel({name: label for name, label in baseline.items() if name in updates.dims}, drop=True)
+    if (updates.variable != theirs.variable).any():
+        warnings.warn(
+            f"These arms made unequal numbers of updates, from {int(updates.min()):,} to "
+            f"{int(updates.max()):,}, which may be all that sets them apart. Give the controls "
+            "equal_steps=True.",
+            stacklevel=3,
+        )
 
 
 def _check_variable(data: Any) -> None:

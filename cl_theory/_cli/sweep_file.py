@@ -24,12 +24,24 @@ _KEYS = (
     "grid",
     "stages",
     "control",
+    "equal_steps",
+    "every",
     "solver",
     "keep_params",
     "chunk_size",
     "precision",
 )
-_CONTROLS = ("curriculum", "target_only", "sources_only", "pooled")
+_CONTROLS = (
+    "curriculum",
+    "target_only",
+    "sources_only",
+    "pooled",
+    "mixed",
+    "reversed",
+    "shuffled",
+    "unanchored",
+)
+_BY_CONTROLS = ("replay", "mixed", "updates_of", "position", "strengths")
 _ARRAYS = ("x", "y", "x_test", "y_test")
 
 
@@ -49,6 +61,10 @@ class ExperimentFile:
         _choose(self.precision, ("float32", "float64"), "precision")
         self.seeds, self.keep_params = self._typed("seeds", int, 256), self._typed("keep_params", bool, False)
         self.chunk_size = self._typed("chunk_size", int, None)
+        self.every, self._equal_steps = (
+            self._typed("every", int, None),
+            self._typed("equal_steps", bool, False),
+        )
         store = self._typed("store", str, None)
         self.store = Path("results", path.stem) if store is None else path.parent / Path(store).expanduser()
 
@@ -72,7 +88,13 @@ class ExperimentFile:
             cl.Curriculum(stages),
             _choose(filled.get("control", "curriculum"), _CONTROLS, "control"),
         )
-        return curriculum if control == "curriculum" else getattr(curriculum, control)()
+        return (
+            curriculum
+            if control == "curriculum"
+            else getattr(curriculum, control)(
+                **({"equal_steps": self._equal_steps} if control in ("target_only", "pooled") else {})
+            )
+        )
 
     def _typed(self, key: str, kind: type, default: Any) -> Any:
         value = self.settings.get(key, default)
@@ -97,7 +119,9 @@ class ExperimentFile:
     def _call(self, make: Callable[..., Any], table: dict[str, Any], where: str) -> Any:
         parameters = inspect.signature(make).parameters
         named = [
-            name for name, each in parameters.items() if each.kind != each.VAR_KEYWORD and name != "replay"
+            name
+            for name, each in parameters.items()
+            if each.kind != each.VAR_KEYWORD and name not in _BY_CONTROLS
         ]
         more = (
             inspect.signature(_optimizer(table.get("optimizer", "adam"))).parameters
@@ -128,7 +152,7 @@ class ExperimentFile:
             "anchor": {"Rescaled": cl.Rescaled, "Curvature": cl.Curvature},
         }
         if isinstance(table.get("mu"), dict):
-            nested["mu"] = {"LeaveOneOut": cl.LeaveOneOut}
+            nested["mu"] = {"LeaveOneOut": cl.LeaveOneOut, "CrossValidated": cl.CrossValidated}
         arguments = {
             name: self._object(value, nested[name], f"the {name} of {where}") if name in nested else value
             for name, value in table.items()
@@ -206,6 +230,9 @@ def _descent(
     tol: float | None = None,
     radius: float | None = None,
     restarts: int = 0,
+    validation: float | None = None,
+    carry_state: bool = False,
+    replace: bool = True,
     **settings: Any,
 ) -> cl.Descent:
     for name, value in settings.items():
@@ -214,6 +241,7 @@ def _descent(
         if isinstance(value, int):
             checks.whole(name, value, -(2**31))
     options: dict[str, Any] = {"batch_size": batch_size, "tol": tol, "radius": radius, "restarts": restarts}
+    options |= {"validation": validation, "carry_state": carry_state, "replace": replace}
     return cl.Descent(_optimizer(optimizer), steps, **options, **settings)
 
 

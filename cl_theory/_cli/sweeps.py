@@ -70,6 +70,7 @@ def sweep(
                     store=folder,
                     keep_params=experiment.keep_params,
                     chunk_size=experiment.chunk_size,
+                    every=experiment.every,
                     progress=jax.process_index() == 0,
                 )
         except KeyboardInterrupt:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from cl_theory._compare.batching import train_all
 from cl_theory._compare.draws import LEAST_WIDTH, Alone, Draw, padded_width
 from cl_theory._compare.features import Scaling, float_type
-from cl_theory._compare.kernels import LEAST_MU, RIDGES, Curved, Past, Plain, Rows, Tuned
 from cl_theory._compare.labels import Labels
 from cl_theory._convex import hessian
+from cl_theory._convex.folds import negative_log_likelihood
 from cl_theory._core.losses import SmoothLoss, get_loss
-from cl_theory._curriculum.anchors import SCALES
+from cl_theory._curriculum.anchors import SCALES, Curvature, Rescaled, recency
+from cl_theory._curriculum.curriculum import source_order
+from cl_theory._solvers.tuning import LEAST_MU, RIDGES, Curved, Past, Plain, Rows, Tuned
 
 ARMS = {
     "curriculum": "each stage in turn, anchored to the one before",
@@ -31,6 +32,7 @@ ARMS = {
 }
 DECAYS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.85, 1.0)
 MAX_CURVATURE_SIZE = 1024
+_RESCALED, _CURVATURE = Rescaled(SCALES, penalty=1.0), Curvature(DECAYS)
 _MUS = 11
 
 
@@ -105,28 +107,23 @@ class Trainer:
         return self._in_order(lambda draw: range(self.sources))
 
     def reversed(self) -> list[Trained]:
-        return self._in_order(lambda draw: [*range(self.sources)[::-1], self.sources])
+        return self._in_order(lambda draw: source_order(self.sources))
 
     def shuffled(self) -> list[Trained]:
-        return self._in_order(lambda draw: [*draw.shuffled.tolist(), self.sources])
+        return self._in_order(lambda draw: draw.shuffled)
 
     def target_only(self) -> list[Trained]:
         return self._alone([draw.target for draw in self.draws])
 
     def rescaled(self) -> list[Trained]:
-        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself.
-
-        A scale above zero is one more parameter, and pays Akaike's price of one unit of log likelihood.
-        """
+        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself."""
         fits = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
         anchors = [
             fit and fit._replace(params=draw.scaling.translate(fit.params, draw.target.scaling))
             for draw, fit in zip(self.draws, fits, strict=True)
         ]
         rivals = self._each(SCALES, lambda i, c: self._job(self.draws[i].target.rows, anchors[i], c))
-        picks = [
-            _least(self._surprise(*pair) + np.sign(SCALES)) for pair in zip(self.draws, rivals, strict=True)
-        ]
+        picks = [_RESCALED._best(self._surprise(*pair)) for pair in zip(self.draws, rivals, strict=True)]
         return [
             _with_mu(fits[pick], scale=SCALES[pick])._replace(scaling=draw.target.scaling)
             for draw, fits, pick in zip(self.draws, rivals, picks, strict=True)
@@ -187,12 +184,8 @@ class Trainer:
         return [self._blend(draw, best_ridges(fit)) for draw, fit in zip(self.draws, fits, strict=True)]
 
     def _blend(self, draw: Draw, fits: Sequence[Tuned]) -> Trained:
-        """Average the fits for each of `DECAYS`, by the root of their likelihood on the target's rows.
-
-        A few rows often rank the decays wrongly, and an average loses less by that than a choice does.
-        With many rows all the weight goes to the best.
-        """
-        shares = special.softmax(-self._surprise(draw, fits) / 2)
+        """Average the fits for each of `DECAYS`, as `Curvature` does."""
+        shares = _CURVATURE._shares(self._surprise(draw, fits))
         used = [(share, fit) for share, fit in zip(shares, fits, strict=True) if share > 1e-6]
 
         def mean(name: str) -> np.ndarray:
@@ -205,10 +198,8 @@ class Trainer:
 
     def _surprise(self, draw: Draw, fits: Sequence[Tuned]) -> np.ndarray:
         """Each fit's negative log likelihood on the target's rows when held out, up to a constant."""
-        scores = np.nan_to_num([float(fit.score) for fit in fits], nan=np.inf)
-        if self.labels.loss not in ("logistic", "softmax"):  # Take the errors to be normal.
-            scores = self.labels.outputs * np.log(np.maximum(scores, 1e-30)) / 2
-        return draw.stages[-1].weights.sum() * np.minimum(scores, 1e30)
+        scores, rows = np.array([float(fit.score) for fit in fits]), draw.stages[-1].weights.sum()
+        return negative_log_likelihood(get_loss(self.labels.loss), scores, rows, self.labels.outputs)
 
     def _alone(self, parts: Sequence[Alone]) -> list[Trained]:
         fits = self.train([self._job(part.rows) for part in parts])
@@ -259,7 +250,7 @@ def _remembered(job: Curved, fit: Tuned, draw: Draw, position: int) -> Any:
 
 def aged(draw: Draw, decay: float) -> Rows:
     """All the rows, weighted by decay^age, and scored on the target's alone."""
-    weights = (draw.pooled.weights * decay**draw.ages).astype(float_type())
+    weights = (draw.pooled.weights * recency(decay, draw.ages)).astype(float_type())
     return draw.pooled._replace(weights=weights, fold=np.where(draw.ages == 0, draw.pooled.fold, -1))
 
 

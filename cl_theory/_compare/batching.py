@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from cl_theory._compare.kernels import Curved, Plain, Tuned, has_fallback, train
 from cl_theory._convex.staging import with_fallback
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import vectorised
 from cl_theory._runtime import sharding
 from cl_theory._runtime.executor import Executor, fitting
 from cl_theory._runtime.threads import cores
+from cl_theory._solvers.tuning import Curved, Plain, Tuned, has_fallback, train
 
 _MAX_CPU_LANES, _MAX_ACCELERATOR_LANES = 4, 32
 _FITS_AT_ONCE = 4  # A job is solved for several folds and values of μ, whose arrays outweigh its own.

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cl_theory._compare.features import Features, Scaling, fit_scaling, float_type
-from cl_theory._compare.kernels import Rows
 from cl_theory._compare.labels import Labels
-from cl_theory._convex.folds import FOLDS
+from cl_theory._convex.folds import deal
 from cl_theory._core import checks
 from cl_theory._core.padding import padded_sizes, round_up
+from cl_theory._curriculum.curriculum import source_order
+from cl_theory._solvers.tuning import Rows
 
 MAX_STAGES, MAX_WIDTH, MAX_ENTRIES = 1000, 5000, 10**9
 MIN_ROWS, MIN_TARGET_ROWS, MIN_HELD_OUT = 5, 10, 3
@@ -60,7 +61,7 @@ class Draw(NamedTuple):
     ages: np.ndarray
     target: Alone
     whole_budget: Alone | None
-    shuffled: np.ndarray
+    shuffled: list[int]
     constant: np.ndarray
     scaling: Scaling
     labels: Labels
@@ -137,11 +138,9 @@ def draw(
         labels = labels.fitted(data.y[stages[-1]])
 
     def encoded(rows: np.ndarray, scaling: Scaling) -> Rows:
-        # Dealing rows out in order of class gives every fold its share of each.
-        order = rng.permutation(len(rows))
-        if labels.classes is not None:
-            order = order[np.argsort(data.y[rows[order]], kind="stable")]
-        fold = (np.argsort(order) % FOLDS).astype(np.int32)
+        fold = deal(rng.permutation(len(rows)), None if labels.classes is None else data.y[rows]).astype(
+            np.int32
+        )
         x, y = scaling.encode(data.features, rows), labels.encode(data.y[rows])
         return Rows(x, y, np.ones(len(rows), float_type()), fold)
 
@@ -156,7 +155,7 @@ def draw(
     ages = np.pad(np.repeat(np.arange(len(sizes))[::-1], sizes), (0, total - sum(sizes)))
     constant = np.zeros((width, labels.outputs), float_type())
     constant[0] = labels.constant(data.y[stages[-1]])
-    shuffled = rng.permutation(len(stages) - 1)
+    shuffled = source_order(len(stages) - 1, rng)
 
     def alone(rows: np.ndarray, capacity: int) -> Alone:
         own = given or fit_scaling(data.features, rows, data.standardize)

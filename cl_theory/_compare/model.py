@@ -14,10 +14,10 @@ from cl_theory._compare.arrays import by_name, check_features, check_labels
 from cl_theory._compare.columns import Columns, read_label
 from cl_theory._compare.draws import MIN_ROWS, Data, Draw, check_size, draw, padded_width
 from cl_theory._compare.features import Features, Scaling, float_type
-from cl_theory._compare.kernels import Tuned, summed_hessian
 from cl_theory._compare.labels import Labels
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._core.text import count
+from cl_theory._solvers.tuning import Tuned, summed_hessian
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table

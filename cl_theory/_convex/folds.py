@@ -1,5 +1,7 @@
 """Cross-validation of an anchored stage."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,6 +10,20 @@ from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import matmul
 
 FOLDS = 5
+
+
+def deal(order: Any, classes: Any = None, folds: int = FOLDS) -> Any:
+    """Each row's fold, if dealt out in this order. Sorting by class gives each fold its share of each."""
+    return (order if classes is None else order[classes[order].argsort(stable=True)]).argsort() % folds
+
+
+def negative_log_likelihood(loss: Loss | None, scores: Any, rows: Any, outputs: int) -> Any:
+    """Of so many held-out rows, up to a constant, from their mean loss. In NumPy or JAX."""
+    xp = scores.__array_namespace__()
+    scores = xp.nan_to_num(scores, nan=xp.inf)
+    if loss is not None and loss.name not in ("logistic", "softmax"):  # Take the errors to be normal.
+        scores = outputs * xp.log(xp.maximum(scores, 1e-30)) / 2
+    return rows * xp.minimum(scores, 1e30)
 
 
 def fold_weights(weights: Array, fold: Array, folds: int = FOLDS) -> tuple[Array, Array]:

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import operator
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -114,6 +116,12 @@ def key(value: Any) -> Any:
     if not isinstance(value, jax.Array | np.ndarray):
         raise ValueError(f"{value!r} is not a random key. Make one with jax.random.key(seed).")
     return value
+
+
+def folder(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{name} is {value!r}. Pass the path of a folder.")
+    return Path(value).expanduser()
 
 
 def coverage(level: float) -> None:

@@ -158,6 +158,11 @@ def get_loss(name: str | Loss) -> Loss:
         return name
     if isinstance(name, str) and name in LOSSES:
         return LOSSES[name]
+    if callable(name):
+        raise ValueError(
+            "This needs a loss of predictions and labels, not a function. Name one, or make one with "
+            "cl.losses. A cl.tasks.FromLoss has none, and serves only cl.Descent."
+        )
     hint = did_you_mean(str(name).lower(), LOSSES)
     raise ValueError(
         f"Unknown loss {name!r}.{hint} Choose one of: {', '.join(LOSSES)}. Or make one with cl.losses."

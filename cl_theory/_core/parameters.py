@@ -25,11 +25,21 @@ class Variables(NamedTuple):
 
 
 def trainable(params: Params) -> Any:
-    return params.trainable if isinstance(params, Variables) else params
+    """In a plain pytree, None takes the place of each array that is not floating-point."""
+    if isinstance(params, Variables):
+        return params.trainable
+    return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, params)
 
 
 def with_trainable(params: Params, new: Any) -> Params:
-    return params._replace(trainable=new) if isinstance(params, Variables) else new
+    if isinstance(params, Variables):
+        return params._replace(trainable=new)
+    news = iter(jax.tree.leaves(new))
+    return jax.tree.map(lambda leaf: next(news) if _is_float(leaf) else leaf, params)
+
+
+def _is_float(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
 
 
 def scaled(params: Params, factor: Array) -> Params:
@@ -49,12 +59,14 @@ def count(params: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-def squared_distance(a: Params, b: Params) -> Array:
-    """Over the trainable parameters."""
-    squares = jax.tree.map(
-        lambda u, v: jnp.sum((u - v) ** 2, dtype=float_type(u)), trainable(a), trainable(b)
+def squared_distance(a: Params, b: Params, strengths: Any = None) -> Array:
+    """Over the trainable parameters, each leaf's squares times its strength."""
+    a, b = trainable(a), trainable(b)
+    squares = jax.tree.map(lambda u, v: (u - v) ** 2, a, b)
+    squares = squares if strengths is None else jax.tree.map(jnp.multiply, squares, strengths)
+    return functools.reduce(
+        jnp.add, (jnp.sum(leaf, dtype=float_type(leaf)) for leaf in jax.tree.leaves(squares))
     )
-    return functools.reduce(jnp.add, jax.tree.leaves(squares))
 
 
 def distance(a: Params, b: Params) -> Array:
@@ -63,4 +75,6 @@ def distance(a: Params, b: Params) -> Array:
 
 
 def is_finite(params: Params) -> Array:
-    return jnp.all(jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params)]))
+    return jnp.all(
+        jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params) if _is_float(leaf)])
+    )

@@ -1,22 +1,17 @@
 """Two other ways to tie a stage to the one before. They are ours: the paper's theorems do not cover them."""
 
+import dataclasses
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from cl_theory._convex import hessian
-from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
-from cl_theory._convex.path import fit_path
 from cl_theory._core import checks
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._core.pytree import as_leaf, assign, pytree
-from cl_theory._solvers.base import Batch
-from cl_theory._solvers.leave_one_out import left_out_errors
-from cl_theory.tasks._base import Task, has_plain_loss, params_like
+from cl_theory.tasks._base import Task, params_like
+from cl_theory.tasks._objective import has_plain_loss
 
 MAX_CURVATURE_SIZE = 4096
 SCALES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -31,17 +26,23 @@ class Rescaled:
 
     Attributes:
         scales: The candidates for c. A single number needs no choice, so it suits any model and solver.
+        penalty: The log likelihood that a c above zero must gain on the held-out rows. 1 is Akaike's price
+            for one more parameter, which `cl.compare` asks. None takes the least loss.
     """
 
     scales: Any = SCALES
+    penalty: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        scales = checks.non_negative("scales", checks.finite("scales", self.scales))
-        if scales.ndim > 1 or scales.size == 0:
-            raise ValueError(f"scales has shape {scales.shape}. Pass one number or a flat list of them.")
-        # One number stays a number, so that a sweep knows equal stages by their value.
-        scales = as_leaf(scales.reshape(())) if scales.size == 1 else scales.astype(float)
-        assign(self, scales=scales)
+        assign(
+            self,
+            scales=_candidates("scales", checks.non_negative("scales", checks.finite("scales", self.scales))),
+        )
+        assign(self, penalty=None if self.penalty is None else as_leaf(checks.size("penalty", self.penalty)))
+
+    def _best(self, surprises: Any) -> Any:
+        """The scale's index, from each one's negative log likelihood along the last axis."""
+        return (surprises + self.penalty * (self.scales > 0)).argmin(axis=-1)
 
 
 @pytree
@@ -57,32 +58,40 @@ class Curvature:
     keeps no old example. It needs `Exact`, a linear model and one smooth loss throughout.
 
     Attributes:
-        decay: From 0, which is training on this task alone, to 1, which forgets nothing.
+        decay: From 0, which is training on this task alone, to 1, which forgets nothing. The fits for a
+            list of decays are averaged, by the root of their likelihood on the stage's rows when held out.
+            A few rows often rank decays wrongly, and an average loses less by that than a choice does.
     """
 
     decay: Any = 0.7
 
     def __post_init__(self) -> None:
-        decay = checks.size("decay", self.decay)
-        if not checks.is_traced(decay) and np.asarray(decay) > 1:
-            raise ValueError(f"decay is {decay}, which would favour the oldest stages. Use at most 1.")
-        assign(self, decay=as_leaf(decay))
+        assign(self, decay=_candidates("decay", check_decay(self.decay)))
+
+    def _shares(self, surprises: Any) -> Any:
+        """Of each decay, along the last axis, from its negative log likelihood."""
+        xp = surprises.__array_namespace__()
+        roots = xp.exp((surprises.min(axis=-1, keepdims=True) - surprises) / 2)
+        return roots / roots.sum(axis=-1, keepdims=True)
 
 
-def validation_errors(scales: Array, task: Task, batch: Batch, anchor: Array, mus: Array) -> Array:
-    """The validation error of each scale (rows) and μ (columns)."""
-    batch, anchor, mus = jax.lax.stop_gradient((batch, anchor, mus))
-    anchors = jax.vmap(lambda c: c * anchor)(scales)
-    if task.loss == "squared":
-        return jax.vmap(left_out_errors, (None, 0, None))(batch, anchors, mus)
-    loss, (x, y, weights) = get_loss(task.loss), batch
-    kept, held = fold_weights(weights, jnp.arange(len(x)) % FOLDS)
+def check_decay(decay: Any) -> Any:
+    decay = checks.non_negative("decay", checks.finite("decay", decay))
+    if not checks.is_traced(decay) and (np.asarray(decay) > 1).any():
+        raise ValueError(f"decay is {decay}, which would favour the oldest stages. Use at most 1.")
+    return decay
 
-    def validate(anchor: Array) -> Array:
-        fits = jax.vmap(lambda weights: fit_path(loss, x, y, weights, anchor, mus, None, None))(kept)
-        return held_out_loss(loss, x, y, held, fits.params)
 
-    return jax.lax.map(validate, jax.lax.stop_gradient(anchors))
+def recency(decay: Any, age: Any) -> Any:
+    """The weight of an example from so many stages ago."""
+    return decay**age
+
+
+def _candidates(name: str, values: Any) -> Any:
+    if values.ndim > 1 or values.size == 0:
+        raise ValueError(f"{name} has shape {values.shape}. Pass one number or a flat list of them.")
+    # One number stays a number, so that a sweep knows equal stages by their value.
+    return as_leaf(values.reshape(())) if values.size == 1 else values.astype(float)
 
 
 def curvature_size(task: Task) -> int | None:

@@ -1,5 +1,7 @@
 """From stages to steps: check them against their solvers, and pad them so that few programs are compiled."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,22 +10,19 @@ import jax.numpy as jnp
 from cl_theory._core import checks
 from cl_theory._core.padding import padded_sizes, round_up
 from cl_theory._core.pytree import identity, signature
-from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size
+from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size, recency
+from cl_theory._curriculum.draws import Draws, Part
 from cl_theory._curriculum.stage import Stage
-from cl_theory._curriculum.step import Part, Step
+from cl_theory._curriculum.step import Step, Turn
 from cl_theory._solvers.base import Solver
-from cl_theory._solvers.descent import any_length
+from cl_theory._solvers.choices import CrossValidated
+from cl_theory._solvers.descent import Descent, any_length, is_stepwise, with_steps
 from cl_theory._solvers.exact import Exact
-from cl_theory.tasks import Adversarial, Dataset, Task
-from cl_theory.tasks._base import (
-    has_plain_loss,
-    innermost,
-    input_size,
-    is_built_in,
-    is_linear,
-    with_innermost,
-)
+from cl_theory._solvers.optimizers import share_state
+from cl_theory.tasks import Adversarial, Dataset, FromLoss, Network, Task
+from cl_theory.tasks._base import innermost, input_size, is_built_in, params_like, with_innermost
 from cl_theory.tasks._dataset import pad_rows
+from cl_theory.tasks._objective import has_plain_loss, is_linear
 
 _FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
 # In entries. Small examples are padded freely. Copying large ones on every call costs more than it saves.
@@ -49,11 +48,14 @@ class Sharing(NamedTuple):
         return round_up(count, waste, int(max(_FREE_ROWS * waste, 8)))
 
 
-def prepare(stages: Sequence[Stage], solver: Solver | None, sharing: Sharing) -> list[Step]:
-    solver = Exact() if solver is None else solver
-    checks.member("solver", solver, Solver, "cl.Exact()")
+def prepare(
+    curricula: Sequence[Sequence[Stage]], solver: Solver | None, sharing: Sharing
+) -> list[list[Step]]:
+    usual = Exact() if solver is None else solver
+    checks.member("solver", usual, Solver, "cl.Exact()")
+    stages = [stage for curriculum in curricula for stage in curriculum]
     padded = _pad_tables([each.task for stage in stages for each in (stage, *stage.replay)], sharing)
-    solvers = [solver if stage.solver is None else stage.solver for stage in stages]
+    solvers = [_solver_of(stage, usual) for stage in stages]
 
     kinds, sizes = [], []
     for stage, chosen in zip(stages, solvers, strict=True):
@@ -65,30 +67,108 @@ def prepare(stages: Sequence[Stage], solver: Solver | None, sharing: Sharing) ->
     capacities = padded_sizes(sizes, kinds, sharing.within, _FREE_ROWS)
     curved = {(s.task.loss, curvature_size(s.task)) for s in stages if isinstance(s.anchor, Curvature)}
 
-    def part(stage: Stage, position: int | None) -> Part:
-        rows = sharing.rows(stage.n, input_size(stage.task)) if is_built_in(stage.task) else stage.n
-        return Part(padded(stage.task), stage.n, rows, position)
+    def part(stage: Stage, position: int | None, exact: bool) -> Part:
+        rows = (
+            stage.n if exact or not is_built_in(stage.task) else sharing.rows(stage.n, input_size(stage.task))
+        )
+        return Part(padded(stage.task), stage.n, rows, position if stage.position is None else stage.position)
 
-    prepared: list[Step] = []
-    for stage, chosen, capacity in zip(stages, solvers, capacities, strict=True):
+    def step_of(stage: Stage, chosen: Any, capacity: int) -> Step:
         task = padded(stage.task)
         if stage.examples == 0:
-            prepared.append(Step(task))
-            continue
-        check: Callable[[Stage], None] = getattr(chosen, "check", lambda stage: None)
-        check(stage)
-        _check_anchor(stage, chosen)
-        parts = [part(each, i) for i, each in enumerate(stage.replay) if each.n]
-        parts += ([part(stage, None)] if stage.n else []) if parts else [Part(task, stage.n, capacity)]
+            return Step(task)
+        check_stage(stage, chosen)
+        members = [(each, i) for i, each in [*enumerate(stage.replay), (None, stage)] if each.n]
+        apart, shares = bool(members[1:]) and _takes_turns(stage, chosen), _shares(stage, usual)
+        if members == [(stage, None)]:
+            draws = Draws((Part(task, stage.n, capacity, stage.position),), capacity)
+        else:
+            draws = Draws(tuple(part(*member, apart) for member in members), None if apart else capacity)
+        more: dict[str, Any] = {"examples": stage.examples}
+        if apart:
+            others = [each for each, _ in members[:-1]]
+            turns = (
+                Turn(padded(s.task), s.n, getattr(s.solver, "batch_size", chosen.batch_size)) for s in others
+            )
+            more = {"examples": stage.n, "turns": tuple(turns), "shares": tuple(s.n * w for s, w in shares)}
+        elif members[1:] and (stage.mixed or stage.decay is not None):
+            ends = itertools.accumulate(each.n for each, _ in shares)
+            more |= {"ends": tuple(ends), "shares": tuple(weight for _, weight in shares)}
+        if isinstance(stage.mu, CrossValidated) or (is_stepwise(chosen) and chosen.validation):
+            more |= {"own": stage.n, "most_own": draws.parts[-1].capacity}
+        more["remembers"] = bool(curved) and (task.loss, curvature_size(task)) in curved
         chosen = chosen if sharing.across is None else any_length(chosen)
-        remembers = bool(curved) and (task.loss, curvature_size(task)) in curved
-        prepared.append(
-            Step(task, capacity, tuple(parts), stage.examples, stage.mu, chosen, stage.anchor, remembers)
+        return Step(
+            task, draws, mu=stage.mu, solver=chosen, anchor=stage.anchor, strengths=stage.strengths, **more
         )
-    return prepared
+
+    steps = map(step_of, stages, solvers, capacities)
+    return [_carrying(list(itertools.islice(steps, len(curriculum)))) for curriculum in curricula]
 
 
-def _check_anchor(stage: Stage, solver: Solver) -> None:
+def _solver_of(stage: Stage, usual: Solver) -> Solver:
+    solver = usual if stage.solver is None else stage.solver
+    others = [usual if each is None else each for each in stage.updates_of]
+    if not others or not isinstance(solver, Descent):
+        return solver
+    return with_steps(solver, solver.steps + sum(each.steps for each in others if isinstance(each, Descent)))
+
+
+def _shares(stage: Stage, usual: Solver) -> list[tuple[Stage, Any]]:
+    """The replayed stages that have examples and then this one, with the weight of one example of each."""
+
+    def weight(each: Stage, age: int) -> Any:
+        solver = usual if each.solver is None else each.solver
+        by_updates = (solver.steps if isinstance(solver, Descent) else 1) / each.n if stage.mixed else 1.0
+        return by_updates * recency(1.0 if stage.decay is None else stage.decay, age)
+
+    found = [
+        (each, weight(each, len(stage.replay) - i)) for i, each in enumerate((*stage.replay, stage)) if each.n
+    ]
+    return [(each, weight / found[-1][1]) for each, weight in found] if stage.mixed else found
+
+
+def _takes_turns(stage: Stage, solver: Solver) -> bool:
+    """Pooled rows all get the last task's loss, which suits neither any rows nor a mixture of attacks."""
+    own_loss = not has_plain_loss(stage.task) and type(stage.task) is not Network
+    return is_stepwise(solver) and (isinstance(stage.task, FromLoss) or (bool(stage.mixed) and own_loss))
+
+
+def _carrying(steps: list[Step]) -> list[Step]:
+    """Mark the stages that pass an optimiser's state on. They must all have one optimiser."""
+    trained = [(index, step.solver) for index, step in enumerate(steps) if step.solver is not None]
+    carried = {
+        b for (_, _), (b, solver) in itertools.pairwise(trained) if getattr(solver, "carry_state", None)
+    }
+    giving = {a for (a, _), (b, _) in itertools.pairwise(trained) if b in carried}
+    chain = [(index, solver) for index, solver in trained if index in carried | giving]
+    for (a, before), (b, after) in itertools.pairwise(chain):
+        if not (
+            is_stepwise(before)
+            and is_stepwise(after)
+            and share_state(before, after, params_like(steps[a].task))
+        ):
+            raise ValueError(
+                f"carry_state needs one optimiser, but stages {a} and {b} have different ones. Give them the "
+                "same, whose numbers may differ, or leave carry_state out."
+            )
+    return [
+        dataclasses.replace(step, fresh=index not in carried) if index in carried | giving else step
+        for index, step in enumerate(steps)
+    ]
+
+
+def check_stage(stage: Stage, solver: Solver) -> None:
+    check: Callable[[Stage], None] = getattr(solver, "check", lambda stage: None)
+    check(stage)
+    if isinstance(stage.task, FromLoss) and not isinstance(solver, Descent):
+        raise ValueError("A FromLoss task needs cl.Descent. Pass one, such as cl.Descent(optax.adam(1e-3)).")
+    weighted = stage.mixed or stage.decay is not None or isinstance(stage.task, FromLoss)
+    special = stage.strengths is not None or (weighted and stage.replay and isinstance(solver, Descent))
+    if special and not is_stepwise(solver):
+        raise ValueError("Strengths, and weights on minibatches, need cl.Descent without restarts.")
+    if isinstance(stage.task, FromLoss) and stage.replay and not stage.n:
+        raise ValueError("A FromLoss stage that replays others needs rows of its own. Raise n.")
     if isinstance(solver, Exact) and solver.radius is None and has_plain_loss(stage.task):
         return
     if isinstance(stage.anchor, Curvature):
@@ -96,10 +176,11 @@ def _check_anchor(stage: Stage, solver: Solver) -> None:
             "The curvature anchor needs cl.Exact with no radius. With an optax optimiser of your own, use "
             "cl.optim.add_curvature_penalty."
         )
-    if isinstance(stage.anchor, Rescaled) and jnp.size(stage.anchor.scales) > 1:
+    several = isinstance(stage.anchor, Rescaled) and jnp.size(stage.anchor.scales) > 1
+    if several and not isinstance(stage.mu, CrossValidated):
         raise ValueError(
-            "Choosing the anchor's scale needs a plain loss and cl.Exact with no radius. Give one scale, as "
-            "in cl.Rescaled(0.5), and sweep it."
+            "Choosing the anchor's scale needs a plain loss and cl.Exact with no radius, or else "
+            "mu=cl.CrossValidated(…). Or give one scale, as in cl.Rescaled(0.5), and sweep it."
         )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,47 +12,18 @@ from cl_theory._core import checks, loops
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import DRAWING, is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
-from cl_theory._curriculum.anchors import curvature_size
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
+from cl_theory._curriculum.draws import first_anchor, threefry
 from cl_theory._curriculum.prepare import Sharing, prepare
-from cl_theory._curriculum.stage import Curriculum, check_curriculum
-from cl_theory._curriculum.step import Outcome, Step, first_anchor, outcome, score, threefry
+from cl_theory._curriculum.result import Result
+from cl_theory._curriculum.step import Inputs, Memory, Outcome, Step, blank_memory, outcome, score
 from cl_theory._solvers.base import Solver
-from cl_theory.tasks._base import is_linear
+from cl_theory.tasks._objective import is_linear
 from cl_theory.tasks._shapes import check_params
 
 # A single run is short, so compiling fewer programs is worth a good deal of padding.
 _EAGER, _TRACED = Sharing(8.0, 1.0), Sharing(8.0, None)
-_Carry = tuple[Params, Array | None]  # A solution, and its curvature if an anchor needs that.
-
-
-class Result(NamedTuple):
-    """The outcome of a curriculum. All but `params` and `init` have one entry a stage, on its own task.
-
-    Attributes:
-        params: The parameters after the last stage.
-        error: The fraction misclassified, or the root mean squared error.
-        risk: The expected loss.
-        excess_risk: The risk above the best possible, or NaN if the task does not know that.
-        gap: The solver's bound on its error, or NaN if it has none. Zero for a skipped stage.
-        converged: Whether the solver succeeded. A network that has collapsed to one class has not.
-        stage_mu: The μ used: the one chosen if there was a choice, and infinity for a skipped stage.
-        anchor_distance: How far the stage moved its trainable parameters, in the ℓ2 norm.
-        anchor_scale: The c of a `Rescaled` anchor, the decay of a `Curvature`, and otherwise 1.
-        stage_params: The parameters after each stage.
-        init: The first stage's anchor.
-    """
-
-    params: Params
-    error: Array
-    risk: Array
-    excess_risk: Array
-    gap: Array
-    converged: Array
-    stage_mu: Array
-    anchor_distance: Array
-    anchor_scale: Array
-    stage_params: Params
-    init: Params
+_Carry = tuple[Params, Memory]
 
 
 def run(
@@ -76,14 +46,10 @@ def run(
         >>> print(result.error[0], result.error[1] < 0.05)
         0.5 True
     """
-    check_curriculum(curriculum)
-    key = threefry(checks.key(key))
-    if init is not None:
-        init = check_params("init", init, [curriculum.stages[0].task])
-
+    key, init = check_run(curriculum, key, init)
     kinds: dict[Hashable, tuple[int, list[Step]]] = {}
     places, eager = [], is_eager()
-    steps = prepare(curriculum.stages, solver, _EAGER if eager else _TRACED)
+    steps = prepare([curriculum.stages], solver, _EAGER if eager else _TRACED)[0]
     for step in steps:
         kind, members = kinds.setdefault(signature(step), (len(kinds), []))
         places.append((kind, len(members)))
@@ -102,21 +68,25 @@ def _scan(
 ) -> Result:
     """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
 
-    def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Array | None]:
+    def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Memory]:
         step = kind.at(slot)
-        stacked = step.train(step.draw(key, position), *carry, key, position, first_order)
-        trained, curvature = jax.tree.map(lambda leaf: leaf[0], stacked)
-        return outcome(trained, score(step.task, trained.params, carry[0])), curvature
+        stacked = step.train(Inputs(step.draw(key, position), *carry, key, position), first_order)
+        trained, memory = jax.tree.map(lambda leaf: leaf[0], stacked)
+        return outcome(trained, score(step.task, trained.params, carry[0])), memory
 
     def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:
         (kind, slot), position = where
         branches = [functools.partial(train, each) for each in kinds]
-        done, curvature = loops.switch(kind, branches, slot, position, carry)
-        return (done.params, curvature), done
+        done, memory = loops.switch(kind, branches, slot, position, carry)
+        return (done.params, memory), done
 
-    task = kinds[0].at(0).task
-    anchor, curvature = first_anchor(task, init, key), None
-    if any(kind.at(0).remembers for kind in kinds):
-        curvature = jnp.zeros((curvature_size(task),) * 2, anchor.dtype)
-    (params, _), outcomes = loops.scan(next_stage, (anchor, curvature), (places, jnp.arange(len(places))))
+    steps = [kind.at(0) for kind in kinds]
+    anchor = first_anchor(steps[0].task, init, key)
+    memory = jax.tree.map(jnp.zeros_like, blank_memory(steps, anchor))
+    (params, _), outcomes = loops.scan(next_stage, (anchor, memory), (places, jnp.arange(len(places))))
     return Result(**outcomes._asdict() | {"params": params}, stage_params=outcomes.params, init=anchor)
+
+
+def check_run(curriculum: Curriculum, key: Array, init: Params | None) -> tuple[Array, Params | None]:
+    tasks = [check_curriculum(curriculum).stages[0].task]
+    return threefry(checks.key(key)), None if init is None else check_params("init", init, tasks)

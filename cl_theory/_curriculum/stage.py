@@ -1,20 +1,26 @@
-"""How a user describes a curriculum."""
+"""How a user describes a stage."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 from cl_theory._core import checks
-from cl_theory._core.losses import get_loss
-from cl_theory._core.pytree import as_leaf, assign, pytree, static
-from cl_theory._curriculum.anchors import Curvature, Rescaled, check_curvature
+from cl_theory._core.parameters import trainable
+from cl_theory._core.pytree import as_array, as_leaf, assign, pytree, static
+from cl_theory._curriculum.anchors import Curvature, Rescaled, check_decay
 from cl_theory._solvers.base import Solver
-from cl_theory._solvers.leave_one_out import LeaveOneOut
-from cl_theory.tasks import Dataset, Task
-from cl_theory.tasks._base import check_task, has_plain_loss, innermost, input_size
-from cl_theory.tasks._shapes import common_params
+from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
+from cl_theory.tasks import Dataset, FromLoss, Task
+from cl_theory.tasks._base import check_task, innermost, input_size, params_like
+from cl_theory.tasks._objective import has_plain_loss, objective_of
 
 MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
+
+
+def _option(default: Any = None) -> Any:
+    return dataclasses.field(default=default, kw_only=True)
 
 
 @pytree
@@ -24,42 +30,47 @@ class Stage:
     Attributes:
         task: Gives the examples, and scores the result.
         n: The number of examples. Zero skips the training, but still scores the anchor on this task.
-        mu: A number up to infinity, or a `cl.LeaveOneOut`.
+        mu: A number up to infinity, a `cl.CrossValidated` or a `cl.LeaveOneOut`.
         solver: Overrides the solver given to `cl.run` or `cl.sweep`.
         replay: Stages whose examples are trained on as well. The i-th draws just what the i-th stage of
-            a curriculum would. `Curriculum.pooled` sets this.
+            a curriculum would. This and the last four attributes are set by a `Curriculum`'s controls.
         anchor: `cl.Rescaled()` or `cl.Curvature()`. None is the paper's plain anchor.
+        strengths: For `cl.Descent`, a factor on μ for each trainable leaf: a prefix of their tree, holding
+            numbers or arrays that broadcast, or a function from a leaf's path, such as "head/kernel", to one.
+        decay: Weighs a replayed example by decay^(its stage's age).
+        mixed: Weighs each replayed stage by its updates, not by its examples.
+        updates_of: The solvers of other stages, whose updates this one makes too. None is the run's solver.
+        position: Draws what the stage at this position of a curriculum would.
     """
 
     task: Task
     n: int = static()
     mu: Any = 1.0
     solver: Solver | None = None
-    replay: tuple["Stage", ...] = dataclasses.field(default=(), kw_only=True)
-    anchor: Rescaled | Curvature | None = dataclasses.field(default=None, kw_only=True)
+    replay: tuple["Stage", ...] = _option(())
+    anchor: Rescaled | Curvature | None = _option()
+    strengths: Any = _option()
+    decay: Any = _option()
+    mixed: bool | None = static(default=None, kw_only=True)
+    updates_of: tuple[Solver | None, ...] = _option(())
+    position: int | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_task(self.task)
-        dim, data = input_size(self.task), innermost(self.task)
         if self.solver is not None:
             checks.member("solver", self.solver, Solver, "cl.Exact()")
-        assign(self, n=checks.whole("n", self.n, 0), replay=tuple(self.replay))
-        loss = get_loss(self.task.loss)
-        if not isinstance(self.mu, LeaveOneOut):
-            assign(self, mu=as_leaf(checks.non_negative("mu", checks.scalar("mu", self.mu))))
-        elif loss.name != "squared" or not has_plain_loss(self.task):
-            raise ValueError(
-                "LeaveOneOut needs a linear model and the plain squared loss. Give mu as a number."
-            )
-        if not isinstance(self.anchor, Rescaled | Curvature | None):
-            raise ValueError(
-                "A stage's anchor is cl.Rescaled(), cl.Curvature() or None. To start from given parameters, "
-                "pass them to cl.run or cl.sweep as init."
-            )
-        if isinstance(self.anchor, Curvature) and isinstance(self.mu, LeaveOneOut):
-            raise ValueError("LeaveOneOut does not cover the curvature anchor. Give mu as a number.")
+        assign(
+            self, n=checks.whole("n", self.n, 0), replay=tuple(self.replay), updates_of=tuple(self.updates_of)
+        )
+        assign(
+            self,
+            decay=None if self.decay is None else as_leaf(check_decay(checks.scalar("decay", self.decay))),
+        )
+        assign(self, strengths=None if self.strengths is None else _for_each_leaf(self.strengths, self.task))
+        self._check_anchor()
 
-        rows = data.rows if isinstance(data, Dataset) else self.n
+        dim, data = input_size(self.task), innermost(self.task)
+        rows = data.rows if isinstance(data, Dataset | FromLoss) else self.n
         if not checks.is_traced(rows) and self.n > rows:
             raise ValueError(f"n is {self.n}, but the data set has {rows} training rows. Use n ≤ {rows}.")
         if self.examples * dim > MAX_ENTRIES:
@@ -67,7 +78,7 @@ class Stage:
                 f"{self.examples:,} examples of {dim:,} features pass the limit of {MAX_ENTRIES:,} entries. "
                 "Use a smaller n."
             )
-        if any(get_loss(stage.task.loss) != loss for stage in self.replay):
+        if any(objective_of(stage.task).loss != objective_of(self.task).loss for stage in self.replay):
             raise ValueError(f"Pooled stages need one loss. Give every task loss={self.task.loss!r}.")
 
     @property
@@ -75,59 +86,54 @@ class Stage:
         """How many examples the stage trains on, replayed ones included."""
         return self.n + sum(stage.n for stage in self.replay)
 
-
-@pytree
-class Curriculum:
-    """Stages in the order they are trained. The last one's task is the target.
-
-    A stage's examples depend on the run's key and on its position alone. The controls below keep every
-    position, so they see the curriculum's own examples and can be compared with it seed by seed.
-
-    Example:
-        >>> easy = cl.tasks.GaussianMixture(dim=100, margin=3.0, noise=0.5)
-        >>> hard = cl.tasks.GaussianMixture(dim=100, margin=1.0, noise=1.0)
-        >>> curriculum = cl.Curriculum([cl.Stage(easy, n=100, mu=0.1), cl.Stage(hard, n=50, mu=1.0)])
-        >>> [stage.n for stage in curriculum.target_only()]
-        [0, 50]
-    """
-
-    stages: tuple[Stage, ...]
-
-    def __init__(self, stages: Iterable[Stage]) -> None:
-        assign(self, stages=tuple(stages) if isinstance(stages, Iterable) else ())
-        if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
-            raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
-        common_params([stage.task for stage in self.stages])
-        if any(isinstance(stage.anchor, Curvature) for stage in self.stages):
-            check_curvature([stage.task for stage in self.stages])
-
-    def __iter__(self) -> Iterator[Stage]:
-        return iter(self.stages)
-
-    def __len__(self) -> int:
-        return len(self.stages)
-
-    def target_only(self) -> "Curriculum":
-        """Skip every stage but the last."""
-        return Curriculum([*map(_skipped, self.stages[:-1]), dataclasses.replace(self.stages[-1], replay=())])
-
-    def sources_only(self) -> "Curriculum":
-        """Skip the last stage, so that its anchor is scored on the target."""
-        return Curriculum([*self.stages[:-1], _skipped(self.stages[-1])])
-
-    def pooled(self) -> "Curriculum":
-        """Train once, with the last stage's μ, on the examples of all the stages together."""
-        *sources, target = self.stages
-        if target.replay:
-            return self
-        return Curriculum([*map(_skipped, sources), dataclasses.replace(target, replay=tuple(sources))])
+    def _check_anchor(self) -> None:
+        if not isinstance(self.mu, LeaveOneOut | CrossValidated):
+            assign(self, mu=as_leaf(checks.non_negative("mu", checks.scalar("mu", self.mu))))
+        if isinstance(self.mu, LeaveOneOut) and not (
+            self.task.loss == "squared" and has_plain_loss(self.task)
+        ):
+            raise ValueError(
+                "LeaveOneOut needs a linear model and the plain squared loss. Give mu as a number, or use "
+                "cl.CrossValidated."
+            )
+        if isinstance(self.mu, CrossValidated) and 0 < self.n < self.mu.folds:
+            raise ValueError(f"n = {self.n} cannot fill {self.mu.folds} folds. Raise n, or use fewer folds.")
+        if not isinstance(self.anchor, Rescaled | Curvature | None):
+            raise ValueError(
+                "A stage's anchor is cl.Rescaled(), cl.Curvature() or None. To start from given parameters, "
+                "pass them to cl.run or cl.sweep as init."
+            )
+        if isinstance(self.anchor, Curvature) and isinstance(self.mu, LeaveOneOut):
+            raise ValueError(
+                "LeaveOneOut does not cover the curvature anchor. Give mu as a number, or use "
+                "cl.CrossValidated."
+            )
 
 
-def _skipped(stage: Stage) -> Stage:
-    return dataclasses.replace(stage, n=0, replay=())
+def _for_each_leaf(strengths: Any, task: Task) -> Any:
+    like = trainable(params_like(task))
+
+    def checked(path: Any, leaf: Any, strength: Any) -> Any:
+        name = f"The strength of {_name(path) or 'the parameters'}"
+        strength = checks.non_negative(name, checks.finite(name, strength))
+        if strength.ndim > leaf.ndim or any(
+            a not in (1, b) for a, b in zip(strength.shape[::-1], leaf.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"{name} has shape {strength.shape}. Give one number, or shape {leaf.shape}.")
+        return as_array(strength) if np.ndim(strength) else as_leaf(strength)
+
+    if callable(strengths) and jax.tree_util.all_leaves([strengths]):
+        return jax.tree.map_with_path(lambda path, leaf: checked(path, leaf, strengths(_name(path))), like)
+    try:
+        whole = jax.tree.broadcast(strengths, like)
+    except ValueError:
+        names = [_name(path) for path, _ in jax.tree.leaves_with_path(like)]
+        raise ValueError(
+            f"strengths is no prefix of the trainable parameters, which are {', '.join(names[:8])}"
+            f"{', …' * bool(names[8:])}. Name every branch, or pass a function of the path."
+        ) from None
+    return jax.tree.map_with_path(checked, like, whole)
 
 
-def check_curriculum(value: Any) -> Curriculum:
-    if not isinstance(value, Curriculum):
-        raise ValueError(f"Expected a Curriculum, not a {type(value).__name__}. Use cl.Curriculum(stages).")
-    return value
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

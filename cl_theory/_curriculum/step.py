@@ -1,5 +1,6 @@
-"""A stage in the form that is compiled. Stages of similar size are padded to share one program."""
+"""A stage in the form that is compiled, and the one way to run it. Similar stages share one program."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,20 +10,24 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit, hessian
-from cl_theory._convex.problem import Bowl
 from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
-from cl_theory._core.numerics import vectorised
+from cl_theory._core.numerics import matmul, vectorised
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import pytree, static
-from cl_theory._curriculum.anchors import Curvature, Rescaled, validation_errors
-from cl_theory._solvers.base import Batch, Solver
+from cl_theory._curriculum.anchors import Curvature, Rescaled
+from cl_theory._curriculum.choose import Choice, choose
+from cl_theory._curriculum.draws import Draws, solver_key
+from cl_theory._solvers import optimizers, tuning
+from cl_theory._solvers.base import Batch, PathSolver
+from cl_theory._solvers.batches import Source
+from cl_theory._solvers.choices import CrossValidated
+from cl_theory._solvers.descent import is_stepwise
+from cl_theory._solvers.descent_steps import Descending, State, hold_out
 from cl_theory._solvers.exact import Exact
-from cl_theory._solvers.leave_one_out import LeaveOneOut
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import has_plain_loss, is_linear, params_like
-
-_SOLVER_STREAM, _INIT_STREAM = 2**31, 2**32 - 1  # Folded into a run's key, clear of any stage's position.
+from cl_theory.tasks._base import params_like
+from cl_theory.tasks._objective import has_plain_loss, is_linear
 
 
 class Outcome(NamedTuple):
@@ -49,152 +54,279 @@ class Trained(NamedTuple):
     anchor_scale: Array
 
 
+class Memory(NamedTuple):
+    """What a stage passes on besides its solution, if a later one needs it."""
+
+    curvature: Any = None
+    optimizer_state: Any = None
+
+
+class Inputs(NamedTuple):
+    """What one run brings to a stage."""
+
+    sample: Any
+    previous: Params
+    memory: Memory
+    key: Array
+    position: ArrayLike
+
+
+class Underway(NamedTuple):
+    """A descent's state and its anchor's scale, stacked over μ."""
+
+    state: State
+    scale: Array
+
+
 @pytree
-class Part:
-    """n examples of a task, drawn as `capacity` of them. `position` is a replayed stage's own."""
+class Turn:
+    """A replayed stage whose rows cannot join the others, so that it has updates of its own."""
 
     task: Task
-    n: Any
-    capacity: int = static()
-    position: int | None = static(default=None)
+    examples: Any
+    batch_size: int | None = static()
 
 
 @pytree
 class Step:
     """A stage with its solver settled and its numbers of examples as leaves. A skipped one has no solver.
 
-    Its parts are those of any replayed stages and then its own, laid end to end in `capacity` rows. It trains
-    on the first `examples` of those. In a sweep, `mu` may hold several values. A step that `remembers`
-    passes on the curvature of its objective, for a curvature anchor after it.
+    Attributes:
+        draws: Its examples, unless a sweep draws them apart.
+        examples: It trains on the first so many. The last `own` of those, at most `most_own`, are not
+            replayed.
+        mu: In a sweep it may hold several values. Results are stacked over them.
+        ends, shares: Where each part's rows end, and the weight of each of them. With `turns`, no ends, and
+            each part's share of the updates.
+        remembers: Whether it passes on the curvature of its objective.
+        fresh: None, unless it passes on its optimiser's state. Then whether it starts with a new one.
+        sharding: Splits each batch over devices.
     """
 
     task: Task
-    capacity: int = static(default=0)
-    parts: tuple[Part, ...] = ()
+    draws: Draws | None = None
     examples: Any = None
     mu: Any = None
-    solver: Solver | None = None
+    solver: Any = None
     anchor: Rescaled | Curvature | None = None
+    strengths: Any = None
+    own: Any = None
+    most_own: int = static(default=0)
+    turns: tuple[Turn, ...] = ()
+    ends: tuple[Any, ...] = ()
+    shares: tuple[Any, ...] = ()
     remembers: bool = static(default=False)
+    fresh: Any = None
+    sharding: Any = static(default=None)
+
+    @property
+    def updates(self) -> Any:
+        """A stage that is trained in one piece counts as one update."""
+        return self.solver.steps if is_stepwise(self.solver) else int(self.solver is not None)
 
     @property
     def has_fallback(self) -> bool:
         """Whether `first_order` leaves something out, which a fit that fails must then be given."""
         plain = type(self.solver) is Exact and self.solver.radius is None and has_plain_loss(self.task)
-        # Choosing a scale by folds compiles the whole solver anyway.
-        return plain and not (isinstance(self.anchor, Rescaled) and self.task.loss != "squared")
+        # A choice by folds compiles the whole solver anyway.
+        folded = isinstance(self.anchor, Rescaled) and self.task.loss != "squared"
+        return plain and not folded and not isinstance(self.mu, CrossValidated)
 
-    def draw(self, key: Array, position: ArrayLike, normals: Sequence[Array | None] = ()) -> Any:
-        """`normals` may hold each part's standard normal draws, if they have been made already."""
+    def draw(self, key: Array, position: ArrayLike) -> Any:
+        return None if self.draws is None else self.draws.sample(key, position)
 
-        def sample(part: Any, draws: Array | None) -> tuple[Array, Array]:
-            if draws is not None:
-                return part.task._examples(draws[: part.capacity])
-            return part.task.sample(
-                part_key(key, position if part.position is None else part.position), part.capacity
-            )
+    def train(self, inputs: Inputs, first_order: bool = False) -> tuple[Trained, Memory]:
+        """As one pure function."""
 
-        samples = list(map(sample, self.parts, normals or [None] * len(self.parts)))
-        if len(samples) < 2 and all(part.capacity == self.capacity for part in self.parts):
-            return samples[0] if samples else None
-        xs, ys = zip(*samples, strict=True)
-        if len(ys) > 1 and get_loss(self.task.loss).labels == "binary":
-            ys = tuple(y > 0 for y in ys)  # One table may write the negative class as 0, another as −1.
-        # Each row takes its place among the parts, past the padding of those before.
-        rows = places = jnp.arange(self.capacity)
-        end = 0
-        for part in self.parts[:-1]:
-            end += part.n
-            places += jnp.where(rows >= end, part.capacity - part.n, 0)
-        return tuple(jnp.concatenate(arrays).at[places].get(mode="clip") for arrays in (xs, ys))
+        def call(method: Any, *more: Any) -> Any:
+            return method(self, inputs, first_order) if method is Step.solve else method(self, inputs, *more)
 
-    def batch(self, sample: Any, anchor: Params) -> Batch:
-        (x, y), dtype = sample, parameters.float_type(anchor)
-        # Whole numbers may be a network's tokens.
-        x = x.astype(dtype) if is_linear(self.task) or jnp.issubdtype(x.dtype, jnp.floating) else x
-        return Batch(x, y, (jnp.arange(len(x)) < self.examples).astype(dtype))
+        return run_stage(self, call, lambda begin: self.advance(inputs, begin(), 0, self.updates))
 
-    def train(
-        self,
-        sample: Any,
-        previous: Params,
-        curvature: Array | None,
-        key: Array,
-        position: ArrayLike,
-        first_order: bool = False,
-    ) -> tuple[Trained, Array | None]:
-        """The fits, and the curvature that each passes on, stacked over μ."""
-        dtype = parameters.float_type(previous)
+    def begin(self, inputs: Inputs, choice: Choice | None = None) -> Underway:
+        mus, scales, _ = jax.tree.map(lambda each: each[:, 0], choice or self.choose(inputs))
+        descending = self.descending(inputs)
+        return Underway(
+            each(self.task, lambda pair: self._begin(descending, inputs, *pair), (mus, scales)), scales
+        )
+
+    def advance(self, inputs: Inputs, underway: Underway, first: ArrayLike, last: ArrayLike) -> Underway:
+        descending = self.descending(inputs)
+        return underway._replace(
+            state=each(self.task, lambda s: descending.advance(s, first, last), underway.state)
+        )
+
+    def finish(
+        self, inputs: Inputs, underway: Underway, may_collapse: bool = False
+    ) -> tuple[Trained, Memory]:
+        state, descending = underway.state, self.descending(inputs)
+        fits = each(self.task, lambda state: descending.finish(state, may_collapse), state)
+        memory = _for_each(state.mu, inputs.memory)
+        memory = memory if self.fresh is None else memory._replace(optimizer_state=state.optimizer_state)
+        if self.remembers:
+            memory = memory._replace(curvature=self._hessians(self.batch(inputs), fits.params))
+        return _trained(fits, state.mu, underway.scale, inputs.previous), memory
+
+    def solve(self, inputs: Inputs, first_order: bool = False) -> tuple[Trained, Memory]:
+        """For a solver that trains a stage in one piece, or for none."""
+        previous, dtype = inputs.previous, parameters.float_type(inputs.previous)
         if self.solver is None:
             mus = jnp.full(jnp.size(0 if self.mu is None else self.mu), jnp.inf, dtype)
             unchanged = Fit(previous, jnp.zeros(()), parameters.is_finite(previous), jnp.int32(0))
-            fits, curvature = jax.tree.map(
-                lambda leaf: lax.broadcast(leaf, mus.shape), (unchanged, curvature)
+            return _trained(_for_each(mus, unchanged), mus, jnp.ones_like(mus), previous), _for_each(
+                mus, inputs.memory
             )
-            scales = jnp.ones_like(mus)
-        else:
-            batch = self.batch(sample, previous)
-            kept = None
-            mus, scales = self._choose(batch, previous)
-            if isinstance(self.anchor, Curvature) and curvature is not None:
-                kept = scales[0] * curvature
-            quick = first_order and self.has_fallback
-            fits = self._fit(batch, previous, kept, mus, scales, solver_key(key, position), quick)
-            curvature = self._curvature_after(batch, fits.params, kept) if self.remembers else None
-        params = jax.tree.map(lambda new, old: new.astype(old.dtype), fits.params, previous)
-        return Trained(params, fits.gap.astype(dtype), fits.converged, mus, scales), curvature
 
-    def _choose(self, batch: Batch, previous: Params) -> tuple[Array, Array]:
-        """The values of μ to train with, and the anchor's scale for each."""
-        dtype, tuned = parameters.float_type(previous), isinstance(self.mu, LeaveOneOut)
-        mus = jnp.asarray(self.mu.candidates if tuned else self.mu, dtype).reshape(-1)
+        batch, choice, first_order = (
+            self.batch(inputs),
+            self.choose(inputs),
+            first_order and self.has_fallback,
+        )
+        memory, (mus, scales, _) = (
+            _for_each(choice.mus[:, 0], inputs.memory),
+            (column[:, 0] for column in choice),
+        )
         if isinstance(self.anchor, Curvature):
-            return mus, jnp.full_like(mus, self.anchor.decay)
-        rescaled = self.anchor or Rescaled(1.0)
-        scales = jnp.asarray(rescaled.scales, dtype).reshape(-1)
-        if not tuned and len(scales) == 1:
-            return mus, jnp.broadcast_to(scales, mus.shape)
-        errors = validation_errors(scales, self.task, batch, previous, mus)
-        if tuned:
-            best = jnp.argmin(jnp.min(errors, axis=0), keepdims=True)
-            mus, errors = mus[best], errors[:, best]
-        return mus, scales[jnp.argmin(errors, axis=0)]
+            fits, curvature, mus, scales = self._curved(batch, inputs, choice, first_order)
+            return _trained(fits, mus, scales, previous), memory._replace(curvature=curvature)
+        fits = self._fit(batch, previous, mus, scales, solver_key(inputs.key, inputs.position), first_order)
+        memory = memory._replace(curvature=self._hessians(batch, fits.params)) if self.remembers else memory
+        return _trained(fits, mus, scales, previous), memory
+
+    def choose(self, inputs: Inputs) -> Choice:
+        def fit(batch: Batch, mu: Array, scale: Array) -> Params:
+            if not is_stepwise(self.solver):
+                key = solver_key(inputs.key, inputs.position)
+                return self.solver.fit(self.task, batch, self._scaled(inputs.previous, scale), mu, key).params
+            descending = self.descending(inputs, batch)
+            return descending.advance(self._begin(descending, inputs, mu, scale), 0, self.updates).solution
+
+        return choose(self, self.batch(inputs), inputs.previous, inputs.memory.curvature, fit)
+
+    def batch(self, inputs: Inputs) -> Batch:
+        """With `turns`, the stage's own rows alone."""
+        batch = _batch(
+            self.task, inputs.sample[-1] if self.turns else inputs.sample, self.examples, inputs.previous
+        )
+        if not self.ends:
+            return batch
+        parts = jnp.sum(jnp.arange(len(batch.x))[:, None] >= jnp.stack(self.ends)[:-1], axis=1)
+        # A weight of zero would pass for padding.
+        weights = jnp.maximum(jnp.stack(self.shares).astype(batch.weights.dtype), 1e-20)
+        return batch._replace(weights=batch.weights * weights[parts])
+
+    def descending(self, inputs: Inputs, fold: Batch | None = None) -> Descending:
+        """`fold` takes the place of the stage's own batch."""
+        examples, held = self.examples if fold is None else jnp.sum(fold.weights > 0), None
+        own = Source(self.task, fold or self.batch(inputs), examples, self.solver.batch_size, bool(self.ends))
+        if self.solver.validation:
+            own, held = hold_out(
+                own, self.solver.validation, self.own - (self.examples - examples), self.most_own
+            )
+        others = (
+            Source(
+                turn.task,
+                _batch(turn.task, sample, turn.examples, inputs.previous),
+                turn.examples,
+                turn.batch_size,
+            )
+            for turn, sample in zip(self.turns, inputs.sample, strict=False)
+        )
+        key, shares = solver_key(inputs.key, inputs.position), jnp.stack(self.shares) if self.turns else None
+        return Descending(self.solver, (*others, own), key, shares, held, self.strengths, self.sharding)
+
+    def _begin(self, descending: Descending, inputs: Inputs, mu: Array, scale: Array) -> State:
+        anchor = self._scaled(inputs.previous, scale)
+        carried = None if self.fresh is None else inputs.memory.optimizer_state
+        return descending.begin(anchor, anchor, mu, carried, self.fresh)
+
+    def _scaled(self, previous: Params, scale: Array) -> Params:
+        return previous if self.anchor is None else parameters.scaled(previous, scale)
 
     def _fit(
-        self,
-        batch: Batch,
-        previous: Params,
-        kept: Array | None,
-        mus: Array,
-        scales: Array,
-        key: Array,
-        first_order: bool,
+        self, batch: Batch, previous: Params, mus: Array, scales: Array, key: Array, first_order: bool
     ) -> Fit:
-        solver: Any = self.solver
-        if kept is not None:
-            bowl = Bowl(kept / jnp.sum(batch.weights), previous)
-            return solver._fit_path(self.task, batch, scales[0] * previous, mus, bowl, first_order)
-
         def path(anchor: Params, mus: Array) -> Fit:
             if first_order:
-                return solver._fit_path(self.task, batch, anchor, mus, None, first_order)
-            return solver.fit_path(self.task, batch, anchor, mus, key)
-
-        if self.anchor is None and hasattr(solver, "fit_path"):
-            return path(previous, mus)
+                return self.solver._fit_path(self.task, batch, anchor, mus, None, first_order)
+            return self.solver.fit_path(self.task, batch, anchor, mus, key)
 
         def fit(pair: tuple[Array, Array]) -> Fit:
-            anchor = previous if self.anchor is None else parameters.scaled(previous, pair[1])
             if first_order:
-                return jax.tree.map(lambda stacked: stacked[0], path(anchor, pair[0][None]))
-            return solver.fit(self.task, batch, anchor, pair[0], key)
+                return jax.tree.map(
+                    lambda stacked: stacked[0], path(self._scaled(previous, pair[1]), pair[0][None])
+                )
+            return self.solver.fit(self.task, batch, self._scaled(previous, pair[1]), pair[0], key)
 
-        return each(self.task, fit, (mus, scales))
+        along_a_path = self.anchor is None and isinstance(self.solver, PathSolver)
+        return path(previous, mus) if along_a_path else each(self.task, fit, (mus, scales))
 
-    def _curvature_after(self, batch: Batch, params: Array, kept: Array | None) -> Array:
+    def _curved(self, batch: Batch, inputs: Inputs, choice: Choice, first_order: bool) -> tuple[Any, ...]:
+        """The fits, their curvatures, their μ and their decay. Several decays are averaged."""
+        previous, before = inputs.previous, inputs.memory.curvature
+
+        def of_decay(pair: tuple[Array, Array]) -> tuple[Fit, Array]:
+            mus, decay = pair
+            bowl = tuning.curvature_penalty(previous, before, decay, jnp.sum(batch.weights))
+            fits = self.solver._fit_path(self.task, batch, decay * previous, mus, bowl, first_order)
+            return fits, self._hessians(batch, fits.params) + decay * before
+
+        fits, curvatures = vectorised(of_decay, (choice.mus.T, choice.scales[0]))
+        mean = functools.partial(jnp.einsum, "md,dm...->m...", choice.shares, precision="highest")
+        fits = Fit(
+            mean(fits.params), fits.gap.max(axis=0), fits.converged.all(axis=0), fits.steps.sum(axis=0)
+        )
+        mus = jnp.take_along_axis(choice.mus, jnp.argmax(choice.shares, axis=1, keepdims=True), axis=1)[:, 0]
+        return fits, mean(curvatures), mus, matmul(choice.shares, choice.scales[0])
+
+    def _hessians(self, batch: Batch, params: Array) -> Array:
         loss = get_loss(self.task.loss)
-        own = jax.vmap(lambda w: hessian.dense(loss, batch.x, loss.encode(batch.y, w), batch.weights, w))
-        return own(params) if kept is None else own(params) + kept
+        return jax.vmap(lambda w: hessian.dense(loss, batch.x, loss.encode(batch.y, w), batch.weights, w))(
+            params
+        )
+
+
+def run_stage(
+    step: Step, call: Callable[..., Any], descend: Callable[[Callable[..., Underway]], Underway]
+) -> Any:
+    """Every driver runs a stage so, and gets its `Trained` and `Memory`.
+
+    `call(method, *more)` applies one of `Step`'s methods to the stage and its inputs: directly, compiled, or
+    over seeds. `descend(begin)` takes the updates, with whatever pauses its driver needs.
+    """
+    if not is_stepwise(step.solver):
+        return call(Step.solve)
+    return call(Step.finish, descend(functools.partial(call, Step.begin)))
+
+
+def blank_memory(steps: Sequence[Step], params: Params) -> Memory:
+    """The shapes of what these stages pass on."""
+    memory = Memory()
+    for step in steps:
+        if step.remembers:
+            side = hessian.size(get_loss(step.task.loss), params.shape)
+            memory = memory._replace(curvature=jax.ShapeDtypeStruct((side, side), params.dtype))
+        if step.fresh is not None and memory.optimizer_state is None:
+            memory = memory._replace(optimizer_state=optimizers.state_like(step.solver, params))
+    return memory
+
+
+def _batch(task: Task, sample: Any, examples: Any, anchor: Params) -> Batch:
+    (x, y), dtype = sample, parameters.float_type(anchor)
+    # Whole numbers may be a network's tokens.
+    x = x.astype(dtype) if is_linear(task) or jnp.issubdtype(x.dtype, jnp.floating) else x
+    return Batch(x, y, (jnp.arange(len(x)) < examples).astype(dtype))
+
+
+def _for_each(mus: Array, tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: lax.broadcast(leaf, mus.shape), tree)
+
+
+def _trained(fits: Fit, mus: Array, scales: Array, like: Params) -> Trained:
+    params = jax.tree.map(
+        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), fits.params, like
+    )
+    return Trained(params, fits.gap.astype(mus.dtype), fits.converged, mus, scales)
 
 
 def score(task: Task, params: Params, previous: Params) -> tuple[Array, ...]:
@@ -219,21 +351,3 @@ def each(task: Task, function: Callable[[Any], Any], stacked: Any) -> Any:
     """Map over μ or seeds."""
     several = len(jax.tree.leaves(stacked)[0]) > 1
     return lax.map(function, stacked) if several and is_looped(task) else vectorised(function, stacked)
-
-
-def threefry(key: Array) -> Array:
-    """Under vmap the rbg generators draw from the first lane's key alone, which would tie runs together."""
-    data = jax.random.key_data(key)
-    return key if data.shape[-1] == 2 else jax.random.wrap_key_data(data[..., :2], impl="threefry2x32")
-
-
-def part_key(key: Array, position: ArrayLike) -> Array:
-    return jax.random.fold_in(key, position)
-
-
-def solver_key(key: Array, position: ArrayLike) -> Array:
-    return jax.random.fold_in(key, jnp.uint32(_SOLVER_STREAM) + jnp.uint32(position))
-
-
-def first_anchor(task: Task, init: Params | None, key: Array) -> Params:
-    return task.init(jax.random.fold_in(key, jnp.uint32(_INIT_STREAM))) if init is None else init

@@ -1,7 +1,8 @@
 """Judging code by what it does. The same program needs no check, and another must give the same numbers."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,12 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
     # A new function, since JAX would give a known one's old trace though a global has changed.
     text = jax.jit(lambda *given: function(*given)).lower(*arguments).as_text()
     return None if "_callback" in text else hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=256)
+def twin(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
+    """One that JAX traces anew for each digest of the code, since it would not notice a changed global."""
+    return functools.wraps(function)(lambda *given, **more: function(*given, **more)) if code else function
 
 
 def joined(digests: Iterable[Any]) -> str | None:

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cl_theory._core.programs import DRAWING, program
 from cl_theory._runtime import behaviour
 from cl_theory._runtime.files import atomic_write, writable_folder
 from cl_theory._runtime.versions import versions
@@ -58,7 +57,12 @@ class Checkpoints:
                 found = _checkpointer().restore(path, args=ocp.args.StandardRestore(wanted))
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise ValueError(_damaged(path.parent)) from error
-        return step, jax.tree.unflatten(jax.tree.structure(like), [found[key] for key in wanted])
+        arrays = zip(wanted, jax.tree.leaves(like), strict=True)
+        leaves = [
+            jax.random.wrap_key_data(found[n], impl=jax.random.key_impl(a)) if _is_key(a) else found[n]
+            for n, a in arrays
+        ]
+        return step, jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()
@@ -78,28 +82,31 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def open_checkpoints(
-    folder: Path, settings: dict[str, Any], probe: Callable[..., dict[str, list[Any]]], *arguments: Any
+    folder: Path, settings: dict[str, Any], programs: str | None, probe: Callable[[], dict[str, list[Any]]]
 ) -> Iterator[Checkpoints]:
     """Hold the folder for this process, if it is new or was made with the same settings and behaviour.
 
-    `probe(*arguments)` gives named lists of arrays, which tell one model from another.
+    `programs` is a digest of the code. If it differs, `probe` must give the arrays that it gave before.
     """
     store = Checkpoints(writable_folder(folder).resolve())
     with _locked(store.folder):
-        if not store.has("settings") and any(not p.name.startswith(".") for p in store.folder.iterdir()):
+        held = [path for path in store.folder.iterdir() if not path.name.startswith(".")]
+        if held and not store.has("settings"):
             raise ValueError(
                 f"{folder} holds files but no settings.json. Move them, or choose another folder."
             )
+        if [path.name for path in held] == ["settings.json"] and _is_ours(held[0]):
+            held[0].unlink()  # A job that ended before its first checkpoint has left nothing to protect.
 
         @functools.cache
         def probed() -> dict[str, list[list[float]]]:
-            found = jax.device_get(program(lambda *given: probe(*given), DRAWING)(*arguments))
+            found = jax.device_get(probe())
             return {name: [np.ravel(part).tolist() for part in parts] for name, parts in found.items()}
 
         record = {
             "format_version": FORMAT_VERSION,
             "settings": json.loads(json.dumps(settings)),
-            "programs": behaviour.program_digest(probe, *arguments),
+            "programs": programs,
             "versions": versions(),
         }
         _compare(folder, store.remember("settings", lambda: record | probed()), record, probed)
@@ -128,6 +135,15 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def _is_ours(path: Path) -> bool:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return bool(
+            (stored := json.loads(path.read_bytes()))["format_version"] == FORMAT_VERSION
+            and "probe" in stored
+        )
+    return False
+
+
 def _compare(folder: Path, stored: Any, wanted: dict[str, Any], probed: Callable[[], dict[str, Any]]) -> None:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if version != FORMAT_VERSION:
@@ -136,13 +152,15 @@ def _compare(folder: Path, stored: Any, wanted: dict[str, Any], probed: Callable
             "Upgrade cl-theory, or choose another folder."
         )
     old, new = stored["settings"], wanted["settings"]
-    changes = [
-        f"{name} was {old.get(name)}, not {value}" for name, value in new.items() if old.get(name) != value
-    ]
+    changes = [f"{name} was {old.get(name)}, not {now}" for name, now in new.items() if old.get(name) != now]
+    if changes and "digests" in new:
+        named = [name for name, now in new["digests"].items() if old.get("digests", {}).get(name) != now]
+        parts = " and ".join(name for name in named if name != "data")
+        changes = [f"they differ in {parts or 'the data or the key'}"]
     if not changes and (wanted["programs"] is None or stored.get("programs") != wanted["programs"]):
         share = behaviour.rounding_since([stored.get("versions", {})]).share
         if not all(_alike(stored[name], now, share) for name, now in probed().items() if name in stored):
-            changes = ["the model was another one"]
+            changes = ["the model was another one, or other code of yours has changed"]
     if changes:
         raise ValueError(
             f"The checkpoints in {folder} were made with other settings: {'; '.join(changes)}. "
@@ -158,8 +176,14 @@ def _alike(before: list[list[float]], now: list[list[float]], share: float) -> b
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(tree)
+    pairs = jax.tree.leaves_with_path(
+        jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, tree)
+    )
     return {jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf) for path, leaf in pairs}
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _checkpointer() -> ocp.Checkpointer:

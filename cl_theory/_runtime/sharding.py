@@ -54,6 +54,12 @@ def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = Fals
     return lambda common, runs, **more: compiled(common, jax.device_put(runs, split), **more)
 
 
+def by_rows(devices: Devices) -> NamedSharding | None:
+    if not devices or not all(isinstance(device, jax.Device) for device in devices):
+        raise ValueError(f"devices is {devices!r}. Pass a list of some of jax.local_devices().")
+    return NamedSharding(_mesh(devices), PartitionSpec(_RUNS)) if devices != local_devices()[:1] else None
+
+
 def replicator(devices: Devices) -> Callable[[Any], Any]:
     """A function that puts a pytree's tables on every device, each once however often it is met."""
     where = NamedSharding(_mesh(devices), PartitionSpec())

@@ -27,3 +27,9 @@ class Solver(Protocol):
 
     def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:
         """Minimise the batch's weighted mean loss + mu/2 · ‖w − anchor‖²."""
+
+
+@runtime_checkable
+class PathSolver(Protocol):
+    def fit_path(self, task: Task, batch: Batch, anchor: Params, mus: Array, key: Array) -> Fit:
+        """`fit` for each of `mus`, stacked."""

@@ -1,5 +1,6 @@
 """Training a stage with an optax optimiser."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +18,17 @@ from cl_theory._core import checks
 from cl_theory._core.parameters import Params, trainable, with_trainable
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory._solvers.base import Batch
-from cl_theory._solvers.descent_steps import advance, begin, judge, objective_of, solution
-from cl_theory.tasks._base import Task, has_plain_loss
+from cl_theory._solvers.batches import Source
+from cl_theory._solvers.descent_steps import Descending, State, hold_out
+from cl_theory.tasks._base import Task
+from cl_theory.tasks._objective import has_plain_loss
+
+_CHECKS = 100
 
 
 @pytree
 class Descent:
-    """Train each stage for a fixed number of steps, from its anchor, with a fresh optimiser state.
+    """Train each stage for a fixed number of steps, from its anchor.
 
     The optimiser sees the gradient of the whole objective, so give it no anchor of its own. It also gets
     what line searches, SAM and Sophia need, and a schedule-free one ends at its averaged iterate. μ may be
@@ -32,7 +37,7 @@ class Descent:
     Args:
         optimizer: An optax optimiser, or a function such as `optax.adam` that makes one from `settings`.
         steps: The number of updates in each stage.
-        batch_size: Examples an update, drawn with replacement. None uses all of them.
+        batch_size: Examples an update. None uses all of them.
         tol: The gap that counts as converged. None asks only that the stage does not diverge, that is,
             end with an objective that is not finite or is more than double the anchor's (and, for a
             non-linear model, double that of predicting zero). Nor may a network collapse: give every
@@ -40,6 +45,11 @@ class Descent:
         radius: Projects each update onto the ball of this radius around the anchor.
         restarts: Extra descents, vectorised, from random points of the ball. The one that ends with the
             least objective is kept. For a non-convex model this only approximates the best in the ball.
+        validation: Early stopping: hold out this share of the stage's rows, and keep the parameters with the
+            least loss on them. It is checked at the start and after every hundredth of the steps.
+        carry_state: Whether the optimiser's state, and so its schedule, goes on from the stage before.
+            Otherwise each stage has a fresh one.
+        replace: Whether batches are drawn with replacement. False goes through shuffled epochs.
         **settings: Arguments for `optimizer`. Floats are leaves, so a sweep over them compiles once.
 
     Example:
@@ -53,6 +63,11 @@ class Descent:
     tol: Any
     radius: Any
     settings: dict[str, Any]
+    # These three are None at their defaults, which keeps them out of a store's digests.
+    validation: float | None = static()
+    carry_state: bool | None = static()
+    replace: bool | None = static()
+    _interval: Any
     _options: tuple[tuple[str, Any], ...] = static()
 
     def __init__(
@@ -64,11 +79,18 @@ class Descent:
         tol: float | None = None,
         radius: ArrayLike | None = None,
         restarts: int = 0,
+        validation: float | None = None,
+        carry_state: bool = False,
+        replace: bool = True,
         **settings: Any,
     ) -> None:
-        radius = as_leaf(check_radius(radius))
+        radius, steps = as_leaf(check_radius(radius)), checks.whole("steps", steps, 1)
         if restarts and (radius is None or (not checks.is_traced(radius) and radius == jnp.inf)):
             raise ValueError("Restarts begin at random points of a ball. Give a finite radius too.")
+        if restarts and carry_state:
+            raise ValueError("Restarts leave no one state to carry. Leave out restarts or carry_state.")
+        if validation is not None and not 0 <= checks.size("validation", validation) < 1:
+            raise ValueError(f"validation is {validation}. Pass a share of the rows below 1, such as 0.1.")
         if settings and not callable(optimizer):
             raise ValueError(
                 f"This optimiser is already made, so it cannot take {', '.join(settings)}. "
@@ -78,40 +100,50 @@ class Descent:
         assign(
             self,
             optimizer=optimizer,
-            steps=checks.whole("steps", steps, 1),
+            steps=steps,
             batch_size=None if batch_size is None else checks.whole("batch_size", batch_size, 1),
             restarts=checks.whole("restarts", restarts, 0, 100_000),
             tol=as_leaf(check_tol(tol)),
             radius=radius,
             settings={name: as_leaf(checks.scalar(name, settings[name])) for name in leaves},
+            validation=float(validation) if validation else None,
+            carry_state=True if carry_state else None,
+            replace=None if replace else False,
+            _interval=max(steps // _CHECKS, 1) if validation else None,
             _options=tuple((name, value) for name, value in settings.items() if name not in leaves),
         )
         made = self.optimizer(**settings) if callable(optimizer) else optimizer
-        if not (hasattr(made, "init") and hasattr(made, "update")):
+        if not all(callable(getattr(made, name, None)) for name in ("init", "update")):
             raise ValueError(f"{optimizer!r} is not an optax optimiser. Pass one such as optax.adam(0.01).")
 
     def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:
-        objective = objective_of(self, task, batch, anchor, mu)
+        source, held = Source(task, batch, jnp.sum(batch.weights > 0), self.batch_size), None
+        if self.validation:
+            source, held = hold_out(source, self.validation, source.examples, len(batch.x))
+        descending = Descending(self, (source,), key, held_out=held)
 
-        def descend(start: Params) -> Params:
-            return solution(advance(self, objective, begin(self, start), key, 0, self.steps))
+        def descend(start: Params) -> State:
+            return descending.advance(descending.begin(start, anchor, mu), 0, self.steps)
 
         if not self.restarts:
-            return judge(self, objective, descend(anchor))
+            return descending.finish(descend(anchor))
         centre, unravel = ravel_pytree(trainable(anchor))
         offsets = jax.random.ball(
             jax.random.split(key)[1], centre.size, shape=(self.restarts,), dtype=centre.dtype
         )
         starts = centre + self.radius * jnp.pad(offsets, [(1, 0), (0, 0)])
         ends = jax.vmap(lambda start: descend(with_trainable(anchor, unravel(start))))(starts)
-        best = jnp.nanargmin(jax.vmap(objective.value)(ends))
-        return judge(self, objective, jax.tree.map(lambda leaf: leaf[best], ends))
+        best = jnp.nanargmin(jax.vmap(lambda end: descending.objective(end).value(end.solution))(ends))
+        return descending.finish(jax.tree.map(lambda leaf: leaf[best], ends))
 
     def check(self, stage: Any) -> None:
-        if self.tol is not None and not has_plain_loss(stage.task):
+        if self.tol is not None and (not has_plain_loss(stage.task) or stage.strengths is not None):
             raise ValueError(
-                "Descent has no gap for a network or a robust loss, so it cannot meet tol. Leave it out."
+                "Descent has no gap for a network, a robust loss or strengths, so it cannot meet tol. Leave "
+                "it out."
             )
+        if self.validation and stage.n < 2:
+            raise ValueError(f"A stage with n = {stage.n} has no rows to spare for validation. Raise n.")
 
 
 @pytree
@@ -126,3 +158,15 @@ def any_length(solver: Any) -> Any:
     twin = object.__new__(_AnyLength)
     assign(twin, **vars(solver))
     return twin
+
+
+def with_steps(solver: Descent, steps: int) -> Descent:
+    """It validates as often as before."""
+    longer = copy.copy(solver)
+    assign(longer, steps=checks.whole("The number of updates", steps, 1))
+    return longer
+
+
+def is_stepwise(solver: Any) -> bool:
+    """Whether a driver can take its steps one by one. Any other solver trains a stage in one piece."""
+    return isinstance(solver, Descent) and type(solver).fit is Descent.fit and not solver.restarts

@@ -1,87 +1,168 @@
-"""`Descent.fit` in pieces, so that a driver can stop between them to write checkpoints."""
+"""Descent as a pure step. `cl.run` scans it, and `cl.train` and sweeps with curves drive it from the host."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit
 from cl_theory._core import loops
-from cl_theory._core.parameters import Params, trainable, with_trainable
+from cl_theory._core.numerics import select
+from cl_theory._core.parameters import Params, float_type, squared_distance, trainable, with_trainable
+from cl_theory._core.pytree import pytree, static
 from cl_theory._solvers import optimizers
 from cl_theory._solvers.base import Batch
-from cl_theory._solvers.objective import StageObjective
-from cl_theory.optim import project_to_anchor
-from cl_theory.tasks._base import Task, has_plain_loss
-
-_PROBE_ROWS = 256  # Enough to tell a diverged network, at the cost of a step or two.
+from cl_theory._solvers.batches import Source, only_first, turn
+from cl_theory._solvers.objective import PROBE_ROWS, StageObjective, held_out_loss
+from cl_theory.tasks._objective import has_plain_loss, objective_of
 
 
-class Progress(NamedTuple):
-    """Where a descent has got to."""
+class Best(NamedTuple):
+    params: Params
+    loss: Array
+
+
+class State(NamedTuple):
+    """Where a stage's descent has got to.
+
+    Attributes:
+        params: The point at which the next gradient is taken.
+        optimizer_state: optax's.
+        best: With validation, the best parameters so far and their loss.
+        anchor: Where the penalty pulls.
+        mu: Its strength.
+        step: The updates that this stage has made.
+        loss: The mean loss of the latest update's batch, without the penalty.
+    """
 
     params: Params
     optimizer_state: optax.OptState
+    best: Best | None
+    anchor: Params
+    mu: Array
+    step: Array
+    loss: Array
+
+    @property
+    def solution(self) -> Params:
+        """What the stage would give if it ended now."""
+        return select(
+            self.mu == jnp.inf, self.anchor, _iterate(self) if self.best is None else self.best.params
+        )
 
 
-def objective_of(solver: Any, task: Task, batch: Batch, anchor: Params, mu: Array) -> StageObjective:
-    cheap = solver.batch_size is None or has_plain_loss(task)
-    return StageObjective(
-        task, batch, anchor, mu, None if cheap else max(solver.batch_size or 0, _PROBE_ROWS)
-    )
+class HeldOut(NamedTuple):
+    """Validation rows: positions in the last source's batch, and 1 for each that is no padding."""
+
+    batch: Batch
+    positions: Array
+    weights: Array
 
 
-def begin(solver: Any, params: Params) -> Progress:
-    state = _made(solver, params).init(trainable(params))
-    optimizers.check(state, in_ball=solver.radius is not None)
-    return Progress(params, state)
+@pytree
+class Descending:
+    """All that stays fixed while a stage descends. Updates take turns among several sources, by `shares`.
+
+    The last source is the stage's own. `sharding` splits each batch over devices.
+    """
+
+    solver: Any
+    sources: tuple[Source, ...]
+    key: Array
+    shares: Array | None = None
+    held_out: HeldOut | None = None
+    strengths: Any = None
+    sharding: Any = static(default=None)
+
+    def begin(
+        self, start: Params, anchor: Params, mu: Array, carried: Any = None, fresh: Any = True
+    ) -> State:
+        """`carried` is an earlier stage's optimiser state, which is used unless `fresh`."""
+        w, nan = trainable(start), jnp.full((), jnp.nan, float_type(anchor))
+        state = optimizers.made(self.solver, anchor).init(w)
+        optimizers.check(state, in_ball=self.solver.radius is not None)
+        if carried is not None:
+            # A ball's own state holds its centre, which has moved.
+            carried = carried if self.solver.radius is None else (carried[0], state[1])
+            w, state = select(fresh, (w, state), (optimizers.resumed(carried, w), carried))
+        best = None if self.held_out is None else Best(start, self._validate(start))
+        return State(with_trainable(start, w), state, best, anchor, mu, jnp.int32(0), nan)
+
+    def step(self, state: State, number: Array) -> State:
+        """One update. `number` is `state.step`, apart so that it can be the same in all lanes of a vmap."""
+        updates = [functools.partial(self._update, source) for source in self.sources]
+        if self.shares is None:
+            params, optimizer_state, loss = updates[0](state, number)
+        else:
+            params, optimizer_state, loss = loops.switch(turn(self.shares, number), updates, state, number)
+        state = state._replace(params=params, optimizer_state=optimizer_state, step=state.step + 1, loss=loss)
+        if state.best is None:
+            return state
+
+        def check(best: Best) -> Best:
+            now = Best(params := _iterate(state), self._validate(params))
+            return select(now.loss < best.loss, now, best)
+
+        due = ((number + 1) % self.solver._interval == 0) | (number + 1 == self.solver.steps)
+        return state._replace(best=loops.cond(due, check, lambda best: best, state.best))
+
+    def advance(self, state: State, first: ArrayLike, last: ArrayLike) -> State:
+        """Each update's draws depend only on its number, so it is all one where a driver pauses."""
+        return loops.fori_loop(first, last, lambda number, state: self.step(state, number), state)
+
+    def finish(self, state: State, may_collapse: bool = False) -> Fit:
+        solver, objective, params = self.solver, self.objective(state), state.solution
+        gap = objective.gap(params, solver.radius)
+        sound = objective.stable(params) & (may_collapse or ~objective.collapsed(params))
+        return objective.finish(params, gap, sound if solver.tol is None else gap <= solver.tol, state.step)
+
+    def objective(self, state: State) -> StageObjective:
+        own = self.sources[-1]
+        probe = (
+            None if own.batch_size is None or has_plain_loss(own.task) else max(own.batch_size, PROBE_ROWS)
+        )
+        return StageObjective(own.task, own.batch, state.anchor, state.mu, probe, self.strengths)
+
+    def _update(self, source: Source, state: State, number: Array) -> tuple[Params, optax.OptState, Array]:
+        objective, mu = objective_of(source.task), jnp.where(state.mu == jnp.inf, 1, state.mu)
+        batch_key, _, model_key = jax.random.split(self.key, 3)
+        positions = source.positions(batch_key, number, self.solver.replace is None)
+        rows, weights = objective.rows(*source.batch[:2], positions), source.batch.weights
+        if self.sharding is not None:
+            rows = lax.with_sharding_constraint(rows, self.sharding)
+
+        def forward(w: Any) -> tuple[Array, tuple[Params, Array]]:
+            params = with_trainable(state.params, w)
+            losses, after = objective.losses(params, rows, jax.random.fold_in(model_key, number))
+            loss = jnp.average(losses, weights=weights if positions is None else None)
+            return loss + mu / 2 * squared_distance(params, state.anchor, self.strengths), (after, loss)
+
+        w, optimizer = trainable(state.params), optimizers.made(self.solver, state.anchor)
+        (value, (params, loss)), grad = jax.value_and_grad(forward, has_aux=True)(w)
+        extra = optimizers.extra_arguments(state.optimizer_state, value, grad, lambda w: forward(w)[0])
+        updates, after = optimizer.update(*optimizers.differentiable(grad, state.optimizer_state), w, **extra)
+        return with_trainable(params, optax.apply_updates(w, updates)), after, loss.astype(state.loss.dtype)
+
+    def _validate(self, params: Params) -> Array:
+        assert self.held_out is not None
+        return held_out_loss(self.sources[-1].task, self.held_out.batch, params, *self.held_out[1:])
 
 
-def solution(progress: Progress) -> Params:
-    params, state = progress
-    return with_trainable(params, optimizers.answer(state, trainable(params)))
+def hold_out(source: Source, share: float, own: Any, most: int) -> tuple[Source, HeldOut]:
+    """Set aside the last rows: this share of the stage's `own`, which are `most` at the most."""
+    count = jnp.clip(jnp.floor(share * own + 0.5).astype(int), 1, own - 1)
+    places, kept = jnp.arange(int(share * most) + 1), source.examples - count
+    held = HeldOut(source.batch, kept + jnp.minimum(places, count - 1), places < count)
+    if source.batch_size is None:
+        batch = only_first(source.batch, kept)
+    else:
+        batch = source.batch._replace(weights=source.batch.weights * (jnp.arange(len(source.batch.x)) < kept))
+    return Source(source.task, batch, kept, source.batch_size, source.weighted), held
 
 
-def advance(
-    solver: Any, objective: StageObjective, progress: Progress, key: Array, first: ArrayLike, last: ArrayLike
-) -> Progress:
-    """Take the steps from `first` up to `last`. Each one's draws depend only on its number."""
-    optimizer = _made(solver, objective.anchor)
-    batch_key, _, model_key = jax.random.split(key, 3)
-
-    def update(step: Array, progress: Progress) -> Progress:
-        (params, state), rows = progress, None
-        if solver.batch_size is not None:
-            draw = jax.random.fold_in(batch_key, step)
-            rows = jax.random.randint(draw, (solver.batch_size,), 0, objective.examples)
-
-        def forward(w: Any) -> tuple[Array, Params]:
-            return objective.penalised(with_trainable(params, w), rows, jax.random.fold_in(model_key, step))
-
-        w = trainable(params)
-        (value, params), grad = jax.value_and_grad(forward, has_aux=True)(w)
-        extra = optimizers.extra_arguments(state, value, grad, lambda w: forward(w)[0])
-        updates, state = optimizer.update(*optimizers.differentiable(grad, state), w, **extra)
-        return Progress(with_trainable(params, optax.apply_updates(w, updates)), state)
-
-    return loops.fori_loop(first, last, update, progress)
-
-
-def judge(solver: Any, objective: StageObjective, params: Params) -> Fit:
-    gap = objective.gap(params, solver.radius)
-    sound = objective.stable(params) & ~objective.collapsed(params)
-    converged = sound if solver.tol is None else gap <= solver.tol
-    return objective.finish(params, gap, converged, jnp.int32(solver.steps))
-
-
-def _made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
-    made = solver.optimizer
-    made = made(**solver.settings, **dict(solver._options)) if callable(made) else made
-    if isinstance(getattr(made.update, "__self__", None), optax.MultiSteps):
-        made = optax.GradientTransformationExtraArgs(made.init, made.update)  # Its own class drops them.
-    if solver.radius is not None:
-        made = optax.chain(made, project_to_anchor(solver.radius, trainable(anchor)))
-    return optax.with_extra_args_support(made)
+def _iterate(state: State) -> Params:
+    return with_trainable(state.params, optimizers.answer(state.optimizer_state, trainable(state.params)))

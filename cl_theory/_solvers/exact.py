@@ -14,9 +14,10 @@ from cl_theory._convex.robust import MAX_FEATURES, fit_robust
 from cl_theory._core.losses import get_loss
 from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
-from cl_theory._solvers.leave_one_out import LeaveOneOut
+from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
 from cl_theory.tasks import Adversarial
-from cl_theory.tasks._base import Task, has_plain_loss, input_size, is_linear
+from cl_theory.tasks._base import Task, input_size
+from cl_theory.tasks._objective import has_plain_loss, is_linear
 
 
 @pytree
@@ -36,15 +37,19 @@ class Exact:
 
     def check(self, stage: Any) -> None:
         if not is_linear(stage.task):
-            raise ValueError("Exact needs a linear model, but this task has its own predict. Use cl.Descent.")
+            raise ValueError(
+                "Exact needs a linear model, but this task has a model of its own. Use cl.Descent."
+            )
         if isinstance(stage.task, Adversarial):
             self._check_robust(stage.task)
         elif not has_plain_loss(stage.task):
             raise ValueError(
                 "Exact solves the plain losses, but this task has its own training_loss. Use cl.Descent."
             )
-        if not isinstance(stage.mu, LeaveOneOut):
-            check_mu(stage.mu, self.radius)
+        check_mu(
+            stage.mu.candidates if isinstance(stage.mu, LeaveOneOut | CrossValidated) else stage.mu,
+            self.radius,
+        )
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))

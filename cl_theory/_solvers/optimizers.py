@@ -10,6 +10,9 @@ from jax import Array
 from optax import contrib
 
 from cl_theory._core.numerics import flat_at_zero
+from cl_theory._core.parameters import Params, trainable
+from cl_theory._core.pytree import signature
+from cl_theory.optim import project_to_anchor
 from cl_theory.optim._state import is_masked, states_in
 
 _REFUSED = {
@@ -20,6 +23,29 @@ _REFUSED = {
     ),
 }
 _LEAST_MOMENT = 1e-30  # Its root is lost in any usual eps.
+
+
+def made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
+    """A `Descent`'s optimiser, followed by the projection onto its ball."""
+    found = solver.optimizer
+    found = found(**solver.settings, **dict(solver._options)) if callable(found) else found
+    if isinstance(getattr(found.update, "__self__", None), optax.MultiSteps):
+        found = optax.GradientTransformationExtraArgs(found.init, found.update)  # Its own class drops them.
+    if solver.radius is not None:
+        found = optax.chain(found, project_to_anchor(solver.radius, trainable(anchor)))
+    return optax.with_extra_args_support(found)
+
+
+def state_like(solver: Any, params: Params) -> Any:
+    return jax.eval_shape(lambda solver, params: made(solver, params).init(trainable(params)), solver, params)
+
+
+def share_state(one: Any, other: Any, params: Params) -> bool:
+    if signature(one) == signature(other):
+        return True
+    if callable(one.optimizer) and callable(other.optimizer) and one.optimizer != other.optimizer:
+        return False
+    return signature(state_like(one, params)) == signature(state_like(other, params))
 
 
 def check(state: optax.OptState, in_ball: bool) -> None:
@@ -54,19 +80,23 @@ def differentiable(grad: Any, state: optax.OptState) -> tuple[Any, optax.OptStat
 
 def answer(state: optax.OptState, w: Any) -> Any:
     """Some optimisers take their gradients at other points than the one that they have found."""
-
-    def replaced(own: Any, change: Callable[[Array, Array], Array]) -> Any:
-        # Under optax.partition, an optimiser holds only some of the leaves.
-        return jax.tree.map(
-            lambda kept, y: y if is_masked(kept) else change(kept, y).astype(y.dtype),
-            own,
-            w,
-            is_leaf=is_masked,
-        )
-
     for sam in states_in(state, contrib.SAMState):
         if sam.cache is not None:
-            w = replaced(sam.cache, lambda kept, y, sam=sam: jnp.where(sam.steps_since_sync > 0, kept, y))  # type: ignore[misc]
+            w = _replaced(sam.cache, w, lambda kept, y, sam=sam: jnp.where(sam.steps_since_sync > 0, kept, y))
     for free in states_in(state, contrib.ScheduleFreeState):
-        w = replaced(free.z, lambda z, y, b1=free.b1: (y - (1 - b1) * z) / b1)  # type: ignore[misc]
+        w = _replaced(free.z, w, lambda z, y, b1=free.b1: (y - (1 - b1) * z) / b1)
     return w
+
+
+def resumed(state: optax.OptState, w: Any) -> Any:
+    """The point to go on from, if the `answer` so far is w."""
+    for free in states_in(state, contrib.ScheduleFreeState):
+        w = _replaced(free.z, w, lambda z, x, b1=free.b1: b1 * x + (1 - b1) * z)
+    return w
+
+
+def _replaced(own: Any, w: Any, change: Callable[..., Array]) -> Any:
+    # Under optax.partition, an optimiser holds only some of the leaves.
+    return jax.tree.map(
+        lambda kept, y: y if is_masked(kept) else change(kept, y).astype(y.dtype), own, w, is_leaf=is_masked
+    )

@@ -8,7 +8,7 @@ from jax import Array
 
 from cl_theory._convex import Fit
 from cl_theory._core import checks, loops
-from cl_theory._core.losses import KinkedLoss
+from cl_theory._core.losses import KinkedLoss, get_loss
 from cl_theory._core.parameters import is_array
 from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
@@ -46,7 +46,8 @@ class SGD:
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         objective, n = StageObjective(task, batch, anchor, mu), jnp.sum(batch.weights)
-        factor = 2 if isinstance(objective.loss, KinkedLoss) or isinstance(task, Adversarial) else 1
+        loss = get_loss(task.loss)
+        factor = 2 if isinstance(loss, KinkedLoss) or isinstance(task, Adversarial) else 1
         step_size = factor / (objective.mu * n) if self.step_size is None else self.step_size
 
         def mean_loss(w: Array, rows: Array | None = None, key: Array = key) -> Array:
@@ -64,5 +65,5 @@ class SGD:
         zero = jnp.zeros_like(anchor)
         w = anchor + loops.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
         # A Lipschitz loss has bounded steps, so it cannot diverge.
-        limit = jnp.inf if objective.loss.steepness < jnp.inf else 10 * mean_loss(anchor) + 1e-5
+        limit = jnp.inf if loss.steepness < jnp.inf else 10 * mean_loss(anchor) + 1e-5
         return objective.finish(w, jnp.full_like(mu, jnp.nan), mean_loss(w) < limit, n.astype(jnp.int32))

@@ -2,15 +2,16 @@
 
 import hashlib
 import io
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy.io import netcdf_file
 
-from cl_theory._store.layout import INNER_DIMS, Arrays
+from cl_theory._store.layout import Arrays, inner_dims
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PATTERN = "*-*.nc"
 
 
@@ -30,9 +31,12 @@ def encode(contents: Contents, arrays: Arrays) -> tuple[str, bytes]:
     """The file's name and bytes."""
     stream = io.BytesIO()
     with netcdf_file(stream, "w", version=2) as file:
-        file.format_version, file.experiment = FORMAT_VERSION, contents.experiment
-        dims = ("point", *INNER_DIMS)
-        for dim, size in zip(dims, max(arrays.values(), key=np.ndim).shape, strict=False):
+        file.format_version, file.experiment = version_for(arrays), contents.experiment
+        dims = {name: ("point", *inner_dims(name))[: array.ndim] for name, array in arrays.items()}
+        sizes = {
+            dim: size for name in arrays for dim, size in zip(dims[name], arrays[name].shape, strict=True)
+        }
+        for dim, size in sizes.items():
             file.createDimension(dim, size)
 
         def add(name: str, array: np.ndarray, dims: tuple[str, ...], **attributes: str) -> None:
@@ -46,12 +50,17 @@ def encode(contents: Contents, arrays: Arrays) -> tuple[str, bytes]:
         add("failed", contents.failed.astype(np.int32), ("seed",))
         for name, array in arrays.items():
             if array.dtype == bool:
-                add(name, array.view(np.int8), dims[: array.ndim], dtype="bool")
+                add(name, array.view(np.int8), dims[name], dtype="bool")
             else:
-                add(name, array, dims[: array.ndim])
+                add(name, array, dims[name])
         file.flush()
         data = stream.getvalue()
     return f"{contents.seeds[0]:010d}-{checksum(data)}.nc", data
+
+
+def version_for(variables: Container[str]) -> int:
+    """Version 2 adds curves. A store without them is still one that every release reads."""
+    return 2 if "curve" in variables else 1
 
 
 def checksum(data: bytes) -> str:

@@ -25,6 +25,7 @@ _DIFFERENCES = {
     "init": "init",
     "variables": "the precision or keep_params",
     "random": "JAX's random generator",
+    "every": "every",
     "data": "the data",
 }
 
@@ -146,10 +147,10 @@ def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[
         store = Store(folder)
     if store.manifest["experiment"] != wanted["experiment"]:
         old, new = store.manifest["digests"], wanted["digests"]
-        changed = [name for name in _DIFFERENCES if old.get(name) != new[name]]
+        changed = [name for name in _DIFFERENCES if old.get(name) != new.get(name)]
         if "programs" not in store.manifest and _same_layout(store.manifest, wanted):
             # Its digests took in the code's syntax, so where there is code only behaviour can tell.
-            coded = [name for name in changed if name != "data" and holds_code(name)]
+            coded = [name for name in changed if name in ("grid", "curricula", "solver") and holds_code(name)]
             if coded and not (changed := [name for name in changed if name not in (*coded, "data")]):
                 return store
         # Other settings bring other arrays with them, so the data is named only as the one difference.

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     import xarray as xr
 
 FORMAT_VERSION = 1
-INNER_DIMS = ("seed", "stage", "feature", "output")
 # These names are part of the stored format.
 VARIABLES = (
     "error",
@@ -28,11 +27,20 @@ VARIABLES = (
 Arrays = dict[str, np.ndarray]
 
 
+def inner_dims(name: str) -> tuple[str, ...]:
+    """A variable's axes after those of the grid, as far as it has them."""
+    return ("seed", "step", "task") if name == "curve" else ("seed", "stage", "feature", "output")
+
+
 class Layout(NamedTuple):
-    """Each axis's labels, and each variable's dtype and its shape for one point and seed."""
+    """Each axis's labels, and each variable's dtype and its shape for one point and seed.
+
+    `coordinates` are further ones, each as its dimensions and its values.
+    """
 
     axes: dict[str, np.ndarray]
     variables: dict[str, tuple[str, tuple[int, ...]]]
+    coordinates: dict[str, tuple[list[str], Any]]
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -51,25 +59,38 @@ class Layout(NamedTuple):
         """Arrays of shape (points, seeds, stages, ...)."""
         points = math.prod(self.grid)
         return {
-            name: np.empty((points, seeds, *shape), dtype) for name, (dtype, shape) in self.variables.items()
+            name: np.full((points, seeds, *shape), np.nan, dtype)
+            if name == "curve"
+            else np.empty((points, seeds, *shape), dtype)
+            for name, (dtype, shape) in self.variables.items()
         }
 
     def dataset(self, seeds: np.ndarray, arrays: dict[str, Any]) -> "xr.Dataset":
         """`arrays` have the grid's axes in place of the points."""
         import xarray as xr  # Imported here to keep `import cl_theory` light.
 
-        dims, (stages,) = (*self.axes, *INNER_DIMS), self.variables["error"][1]
+        (stages,) = self.variables["error"][1]
         labels = {name: (name, values) for name, values in self.axes.items()}
         # NetCDF 3 has no integer that holds a seed from 2³¹ on.
         wide = {"dtype": "float64", "_FillValue": None} if np.any(seeds >= 2**31) else {}
         return xr.Dataset(
-            {name: xr.Variable(dims[: array.ndim], array) for name, array in arrays.items()},
-            coords={**labels, "seed": xr.Variable("seed", seeds, encoding=wide), "stage": np.arange(stages)},
+            {
+                name: xr.Variable((*self.axes, *inner_dims(name))[: array.ndim], array)
+                for name, array in arrays.items()
+            },
+            coords={**labels, "seed": xr.Variable("seed", seeds, encoding=wide), "stage": np.arange(stages)}
+            | self.coordinates,
             attrs={"format_version": FORMAT_VERSION},
         )
 
 
-def make_layout(axes: dict[str, np.ndarray], tasks: Sequence[Task], stages: int, keep_params: bool) -> Layout:
+def make_layout(
+    axes: dict[str, np.ndarray],
+    tasks: Sequence[Task],
+    stages: int,
+    keep_params: bool,
+    coordinates: dict[str, Any],
+) -> Layout:
     likes = list(map(params_like, tasks))
     dtype = np.result_type(*map(parameters.float_type, likes)).name
     variables: dict[str, tuple[str, tuple[int, ...]]] = dict.fromkeys(VARIABLES, (dtype, (stages,)))
@@ -81,4 +102,6 @@ def make_layout(axes: dict[str, np.ndarray], tasks: Sequence[Task], stages: int,
                 "The parameters' shape varies over the grid. Leave keep_params off, or split it."
             )
         variables["params"] = dtype, (stages, *shapes.pop())
-    return Layout(axes, variables)
+    if "stage_start" in coordinates:
+        variables["curve"] = dtype, (len(coordinates["step"][1]), stages)
+    return Layout(axes, variables, coordinates)

@@ -14,7 +14,7 @@ import numpy as np
 from cl_theory._core.checks import readable_format
 from cl_theory._runtime.files import atomic_write
 from cl_theory._runtime.versions import versions
-from cl_theory._store.chunk_file import FORMAT_VERSION, DamagedError, checksum
+from cl_theory._store.chunk_file import FORMAT_VERSION, DamagedError, checksum, version_for
 from cl_theory._store.fingerprint import fingerprint, plain_repr
 from cl_theory._store.layout import Layout
 
@@ -27,7 +27,7 @@ def describe(
 ) -> Manifest:
     return {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": version_for(layout.variables),
         "experiment": _name(digests),
         "digests": digests,
         "programs": programs,
@@ -37,6 +37,10 @@ def describe(
         ],
         "variables": {
             name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in layout.variables.items()
+        },
+        "coordinates": {
+            name: {"dims": dims, "values": values.tolist()}
+            for name, (dims, values) in layout.coordinates.items()
         },
         "settings": settings,
     }
@@ -49,7 +53,11 @@ def layout_of(manifest: Manifest) -> Layout:
         return np.array(axis["labels"], axis["dtype"])
 
     variables = {name: (each["dtype"], tuple(each["shape"])) for name, each in manifest["variables"].items()}
-    return Layout({axis["name"]: labels(axis) for axis in manifest["axes"]}, variables)
+    more = {
+        name: (each["dims"], np.array(each["values"]))
+        for name, each in manifest.get("coordinates", {}).items()
+    }
+    return Layout({axis["name"]: labels(axis) for axis in manifest["axes"]}, variables, more)
 
 
 def read(folder: Path) -> Manifest:
@@ -66,12 +74,12 @@ def read(folder: Path) -> Manifest:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"] if manifest["format"] == FORMAT else None
-        if version == FORMAT_VERSION:
+        if version in (1, 2):
             layout_of(manifest)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged from None
     readable_format(f"The store {folder}", version, FORMAT_VERSION)
-    if version != FORMAT_VERSION or not {"experiment", "digests"} <= manifest.keys():
+    if version not in (1, 2) or not {"experiment", "digests"} <= manifest.keys():
         raise damaged
     if not _agrees_with_its_digests(manifest):
         raise damaged
@@ -120,7 +128,7 @@ def note_job(folder: Path, seeds: np.ndarray, programs: str | None = None) -> No
     breaks = np.flatnonzero(np.diff(ordered) > 1)
     ranges = np.column_stack([ordered[np.r_[0, breaks + 1]], ordered[np.r_[breaks, -1]].astype(np.int64) + 1])
     job = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "started": now.isoformat(timespec="seconds"),
         "seeds": ranges.tolist(),
         "programs": programs,

@@ -12,8 +12,8 @@ import numpy as np
 from cl_theory._core import checks
 from cl_theory._core.checks import read_seeds
 from cl_theory._core.parameters import Params
+from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.prepare import Sharing
-from cl_theory._curriculum.stage import Curriculum
 from cl_theory._runtime import hosts
 from cl_theory._solvers.base import Solver
 from cl_theory._store.layout import Arrays
@@ -41,6 +41,7 @@ def sweep(
     keep_params: bool = False,
     chunk_size: int | None = None,
     progress: bool | None = None,
+    every: int | None = None,
 ) -> "xr.Dataset":
     """Run a curriculum at every point of a grid, for every seed.
 
@@ -64,6 +65,8 @@ def sweep(
         chunk_size: Seeds vectorised together on each device. None fits a CPU's cache or an accelerator's
             memory. It is halved if the memory runs out.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
+        every: Also return `curve`: the error on every stage's `task` after each so many updates and after
+            the last, as `cl.train` gives it. A shorter run is padded with NaN.
 
     Returns:
         `error`, `risk`, `excess_risk`, `gap`, `converged`, `stage_mu`, `anchor_distance` and
@@ -80,11 +83,11 @@ def sweep(
     def prepare() -> tuple[np.ndarray, Experiment]:
         if chunk_size is not None:
             checks.whole("chunk_size", chunk_size, 1)
-        if not isinstance(store, str | os.PathLike | None):
-            raise ValueError(f"store is {store!r}. Pass the path of a folder.")
+        if store is not None:
+            checks.folder("store", store)
         chosen, experiment = (
             read_seeds(seeds),
-            make_experiment(build, grid, solver, init, keep_params, SHARING),
+            make_experiment(build, grid, solver, init, keep_params, SHARING, every),
         )
         if store is None:
             return chosen, experiment

@@ -22,8 +22,12 @@ def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices)
     """Seeds for each device. On a CPU this ignores their number, so that it cannot move a result."""
     on_cpu = sharding.on_cpu(devices)
     most, size = _HOST_BYTES // layout.bytes_a_seed, 0
-    for job in plan.jobs():
-        task, rows, mus = job.step.task, job.step.capacity, np.size(job.step.mu)
+    for draws, job in ((draws, job) for level in plan.levels for draws, jobs in level for job in jobs):
+        task, rows, mus = (
+            job.step.task,
+            0 if draws is None else draws.capacity or sum(part.capacity for part in draws.parts),
+            np.size(job.step.mu),
+        )
         like, inputs = params_like(task), input_size(task)
         width = parameters.float_type(like).itemsize
         scored = len(task.x_test) if isinstance(task, Dataset) else 0

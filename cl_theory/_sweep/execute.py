@@ -1,86 +1,41 @@
 """Carry out a plan, a chunk of seeds at a time."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from cl_theory._convex.staging import finished, with_fallback
 from cl_theory._core import parameters
 from cl_theory._core.parameters import Params
-from cl_theory._curriculum import step as steps
+from cl_theory._core.pytree import identity
+from cl_theory._curriculum.curves import within
+from cl_theory._curriculum.draws import Part
 from cl_theory._curriculum.step import (
+    Memory,
     Outcome,
-    Part,
     Step,
     Trained,
-    each,
-    first_anchor,
+    Underway,
+    blank_memory,
     is_looped,
-    part_key,
-    threefry,
+    outcome,
+    run_stage,
 )
 from cl_theory._runtime import sharding
+from cl_theory._runtime.behaviour import twin
 from cl_theory._runtime.executor import Executor, capped
+from cl_theory._solvers.descent import is_stepwise
 from cl_theory._store.layout import Arrays, Layout
+from cl_theory._sweep import programs
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.plan import Draw, Job, Plan
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import FromNormals, is_built_in, is_linear, normal_rows
-
-# The programs of a sweep. Each takes what all runs have in common, and then what differs by seed. They are
-# apart so that each is compiled once, whichever of the others it is used with.
-
-
-def start(common: tuple[Task, Params | None], seeds: Array) -> tuple[Array, Params]:
-    keys = jax.vmap(lambda seed: threefry(jax.random.key(seed)))(seeds)
-    return keys, jax.vmap(first_anchor, (None, None, 0))(*common, keys)
-
-
-@functools.cache
-def normals(rows: int, width: int) -> Callable[[int, Array], Array]:
-    def draw_normals(position: int, keys: Array) -> Array:
-        return jax.vmap(lambda key: normal_rows(part_key(key, position), rows, width))(keys)
-
-    return draw_normals
-
-
-def draw(common: tuple[Step, int], runs: tuple[Array, list[Array | None]]) -> Any:
-    source, position = common
-    return jax.vmap(lambda key, draws: source.draw(key, position, draws))(*runs)
-
-
-def train(
-    common: tuple[Step, int], runs: tuple[Any, Any, Array], first_order: bool = False
-) -> tuple[Trained, Any]:
-    step, position = common
-
-    def one(run: Any) -> tuple[Trained, Array | None]:
-        sample, (previous, curvature), key = run
-        return step.train(sample, previous, curvature, key, position, first_order)
-
-    return each(step.task, one, runs)
-
-
-def train_first_order(common: tuple[Step, int], runs: tuple[Any, Any, Array]) -> tuple[Trained, Any]:
-    return train(common, runs, first_order=True)
-
-
-def score(common: tuple[Task, int], runs: tuple[Params, Params]) -> Array:
-    """(seeds, values of μ, scores). Only the first `count` values of μ are scored."""
-    (task, count), (params, previous) = common, runs
-
-    def column(index: Array, scores: Array) -> Array:
-        pairs = jax.tree.map(lambda leaf: leaf[:, index], params), previous
-        return scores.at[:, index].set(jnp.stack(each(task, lambda pair: steps.score(task, *pair), pairs), 1))
-
-    shape = jax.tree.leaves(params)[0].shape[:2]
-    return lax.fori_loop(0, count, column, jnp.zeros((*shape, 4), parameters.float_type(previous)))
+from cl_theory.tasks._base import FromNormals, is_built_in, params_like
+from cl_theory.tasks._objective import is_linear
 
 
 def execute(
@@ -102,16 +57,17 @@ def execute(
     code = object() if plan.programs is None else plan.programs
 
     def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
-        compiled = sharding.sharded(_of_code(function, code) if code else function, devices, drawing)
+        compiled = sharding.sharded(twin(function, code), devices, drawing)
         return compiled(replicate(common), runs, tuned=linear or drawing)
 
     def work(positions: range, length: int) -> None:
         results, count, done = layout.empty(len(positions)), len(positions), 0
+        by_stage = {name: array for name, array in results.items() if name != "curve"}
         filled = np.resize(seeds[positions.start : positions.stop], length).astype(np.uint32)
         try:
-            for job, position, outcome in _outcomes(plan, filled, run):
-                for name, array in results.items():
-                    values = _joined(getattr(outcome, name))[:count, job.columns]
+            for job, position, found in _outcomes(plan, filled, run, results.get("curve")):
+                for name, array in by_stage.items():
+                    values = _joined(getattr(found, name))[:count, job.columns]
                     array[job.points, :, position] = values.swapaxes(0, 1)
                 done += 1
                 advance(count / len(jobs))
@@ -120,43 +76,93 @@ def execute(
         except Exception:
             advance(-done * count / len(jobs))  # The chunk may be dealt again.
             raise
-        _repeat_last_stages(plan, results)
+        _repeat_last_stages(plan, by_stage)
         deliver(positions, results)
 
     executor.run(work)
 
 
-@functools.lru_cache(maxsize=256)
-def _of_code(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
-    """A twin that JAX traces anew, since it would not notice that a global has changed."""
-    return functools.wraps(function)(lambda *arguments: function(*arguments))
-
-
-def _outcomes(plan: Plan, seeds: np.ndarray, run: Callable[..., Any]) -> Iterator[tuple[Job, int, Outcome]]:
-    starts = [run(start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
+def _outcomes(
+    plan: Plan, seeds: np.ndarray, run: Callable[..., Any], curve: np.ndarray | None = None
+) -> Iterator[tuple[Job, int, Outcome]]:
+    """`curve`, of shape (points, seeds, marks, tasks), is filled in along the way."""
+    starts = [run(programs.start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
     keys = starts[0][0]
-    anchors = {i: (_nudged(jax.device_get(params), plan.nudge), None) for i, (_, params) in enumerate(starts)}
+    anchors = {
+        i: (_nudged(jax.device_get(params), plan.nudge), Memory()) for i, (_, params) in enumerate(starts)
+    }
 
-    def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Any, Any]:
-        def attempt(first_order: bool) -> tuple[Trained, Any, Any]:
-            program, anchor = train_first_order if first_order else train, anchors[job.anchor]
-            trained, curvature = run(program, (job.step, position), (sample, anchor, keys))
-            return trained, curvature, run(score, (job.step.task, job.count), (trained.params, anchor[0]))
+    def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Memory, Any]:
+        step, (previous, memory) = job.step, anchors[job.anchor]
+        runs, span = (
+            (sample, (previous, _filled(memory, step, len(seeds))), keys),
+            within(plan.marks, job.start, step.updates),
+        )
 
-        if job.step.has_fallback:
-            return with_fallback(attempt, lambda found: finished(found[0]))
-        return jax.device_get(attempt(False))
+        def call(method: Any, *own: Any, shared: Any = (), **options: Any) -> Any:
+            return run(programs.over_seeds(method, **options), (step, position, *shared), (*runs, *own))
+
+        def record(mark: int, params: Params) -> None:
+            assert curve is not None
+            for task, points, columns, places in tasks:
+                errors = np.asarray(run(programs.score, (task, job.count), (params, previous)))[
+                    : curve.shape[1], :, 0
+                ]
+                curve[points, :, mark, places] = errors[:, columns].T
+
+        def descend(begin: Callable[[], Underway]) -> Underway:
+            underway, done = begin(), 0
+            for mark in span:
+                underway = call(
+                    Step.advance, underway, shared=(done, done := int(plan.marks[mark]) - job.start)
+                )
+                record(mark, run(programs.solutions, None, underway))
+            return call(Step.advance, underway, shared=(done, step.updates))
+
+        def attempt(first_order: bool) -> tuple[Trained, Memory, Any]:
+            pausing = len(plan.marks) and is_stepwise(step.solver)
+            trained, memory = (
+                run_stage(step, call, descend) if pausing else call(Step.train, first_order=first_order)
+            )
+            return trained, memory, run(programs.score, (step.task, job.count), (trained.params, previous))
+
+        tasks = _tasks_of(plan, job) if span else []
+        found = (
+            with_fallback(attempt, lambda found: finished(found[0]))
+            if step.has_fallback
+            else jax.device_get(attempt(False))
+        )
+        if span and not is_stepwise(step.solver):
+            record(span[0], found[0].params)
+        return found
 
     for position, level in enumerate(plan.levels):
         solutions: dict[int, Any] = {}
         for sample, jobs in _samples(level, position, keys, run):
             for job in jobs:
-                trained, curvature, scores = fit(job, position, sample)
+                trained, memory, scores = fit(job, position, sample)
                 for column in range(job.count):
                     pick = operator.itemgetter(np.s_[:, column])
-                    solutions[job.first + column] = jax.tree.map(pick, (trained.params, curvature))
-                yield job, position, steps.outcome(trained, np.moveaxis(scores, -1, 0))
+                    solutions[job.first + column] = jax.tree.map(pick, (trained.params, memory))
+                yield job, position, outcome(trained, np.moveaxis(scores, -1, 0))
         anchors = solutions
+
+
+def _filled(memory: Memory, step: Step, seeds: int) -> Memory:
+    """Zeros stand in for what no earlier stage has passed on, so that all stages share a program."""
+    blank = jax.tree.map(
+        lambda a: np.zeros((seeds, *a.shape), a.dtype), blank_memory([step], params_like(step.task))
+    )
+    return Memory(*(zeros if own is None else own for own, zeros in zip(memory, blank, strict=True)))
+
+
+def _tasks_of(plan: Plan, job: Job) -> list[tuple[Any, ...]]:
+    """Each distinct task of a job's points, with the points, columns and positions at which it stands."""
+    found: dict[Hashable, tuple[Task, list[tuple[int, int, int]]]] = {}
+    for point, column in zip(job.points, job.columns, strict=True):
+        for place, step in enumerate(plan.steps[point]):
+            found.setdefault(identity(step.task), (step.task, []))[1].append((point, column, place))
+    return [(task, *np.transpose(uses)) for task, uses in found.values()]
 
 
 def _nudged(params: Params, share: float) -> Params:
@@ -181,15 +187,16 @@ def _samples(
         return None
 
     longest: dict[tuple[int, int], int] = {}
-    for part in (part for source, _ in level for part in source.parts):
+    for part in (part for source, _ in level if source for part in source.parts):
         if (name := stream(part)) is not None:
             longest[name] = max(longest.get(name, 0), part.capacity)
     made: dict[Any, Array] = {
-        name: run(normals(rows, name[1]), name[0], keys, drawing=True) for name, rows in longest.items()
+        name: run(programs.normals(rows, name[1]), name[0], keys, drawing=True)
+        for name, rows in longest.items()
     }
     for source, jobs in level:
-        draws = [made.get(stream(part)) for part in source.parts]
-        yield run(draw, (source, position), (keys, draws)) if source.parts else None, jobs
+        draws = [made.get(stream(part)) for part in source.parts] if source else []
+        yield source and run(programs.draw, (source, position), (keys, draws)), jobs
 
 
 def _joined(field: Any) -> np.ndarray:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.curves import ends_of, stage_starts
 from cl_theory._curriculum.prepare import Sharing
-from cl_theory._curriculum.stage import Curriculum
 from cl_theory._solvers.base import Solver
+from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.exact import Exact
 from cl_theory._store.fingerprint import fingerprint, plain_repr
 from cl_theory._store.layout import Arrays, Layout, make_layout
@@ -18,6 +20,7 @@ from cl_theory._sweep.plan import Plan, make_plan
 
 MAX_RESULT_BYTES = 16 << 30
 _LONGEST_TEXT = 2000
+_FOR_CURVES = ("curve", "step", "task", "stage_start")
 
 
 class Experiment(NamedTuple):
@@ -25,6 +28,7 @@ class Experiment(NamedTuple):
     solver: Solver
     plan: Plan
     layout: Layout
+    every: int | None
 
     def parts(self) -> dict[str, Any]:
         """What a store takes a digest of."""
@@ -35,7 +39,7 @@ class Experiment(NamedTuple):
             "init": jax.tree.leaves(self.plan.init),
             "variables": (self.layout.variables["error"][0], "params" in self.layout.variables),
             "random": (jax.default_prng_impl.value, jax.threefry_partitionable.value),
-        }
+        } | ({} if self.every is None else {"every": self.every})
 
     def digests(self) -> dict[str, str]:
         return fingerprint(self.parts())
@@ -54,13 +58,44 @@ class Experiment(NamedTuple):
 
 
 def make_experiment(
-    build: Any, grid: Any, solver: Solver | None, init: Any, keep_params: bool, sharing: Sharing
+    build: Any,
+    grid: Any,
+    solver: Solver | None,
+    init: Any,
+    keep_params: bool,
+    sharing: Sharing,
+    every: int | None = None,
 ) -> Experiment:
-    axes, solver = read_axes(grid), Exact() if solver is None else solver
+    axes, solver = (
+        read_axes(grid, () if every is None else _FOR_CURVES),
+        Exact() if solver is None else solver,
+    )
     curricula = build_points(build, axes)
-    plan = make_plan(curricula, solver, sharing, init)
+    plan = make_plan(curricula, solver, sharing, init, every)
     labels = {name: axis.labels for name, axis in axes.items()}
-    return Experiment(curricula, solver, plan, make_layout(labels, plan.roots, len(plan.levels), keep_params))
+    layout = make_layout(labels, plan.roots, len(plan.levels), keep_params, _coordinates(plan, labels))
+    return Experiment(curricula, solver, plan, layout, every)
+
+
+def _coordinates(plan: Plan, axes: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The steps of any curves, and the points' numbers of updates if those differ."""
+
+    def over_grid(values: Any, *inner: str) -> tuple[list[str], np.ndarray]:
+        array = np.reshape(values, (*map(len, axes.values()), *np.shape(values)[1:]))
+        varies = [bool(np.ptp(array, axis=axis).any()) for axis in range(len(axes))]
+        names = [name for name, kept in zip(axes, varies, strict=True) if kept]
+        return [*names, *inner], array[tuple(slice(None) if kept else 0 for kept in varies)]
+
+    updates = over_grid(
+        [sum(s.solver.steps for s in steps if isinstance(s.solver, Descent)) for steps in plan.steps]
+    )
+    found = {"updates": updates} if updates[0] and "updates" not in axes else {}
+    if len(plan.marks):
+        found |= {"step": (["step"], plan.marks), "task": (["task"], np.arange(len(plan.levels)))}
+        found["stage_start"] = over_grid(
+            [stage_starts(ends_of(steps), plan.marks) for steps in plan.steps], "step"
+        )
+    return found
 
 
 def compute(

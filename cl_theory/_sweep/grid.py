@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from cl_theory._core import checks
-from cl_theory._curriculum.stage import Curriculum
+from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.step import Outcome
 
 MAX_POINTS = 100_000
@@ -23,18 +23,18 @@ class Axis(NamedTuple):
     labels: np.ndarray  # What the result is indexed by.
 
 
-def read_axes(grid: Mapping[str, Iterable[Any]] | None) -> dict[str, Axis]:
+def read_axes(grid: Mapping[str, Iterable[Any]] | None, taken: tuple[str, ...] = ()) -> dict[str, Axis]:
     if not isinstance(grid, Mapping | None):
         raise ValueError("grid must map names to values, as in grid={'mu': [0.1, 1.0]}.")
-    axes = {name: _read_axis(name, values) for name, values in (grid or {}).items()}
+    axes = {name: _read_axis(name, values, taken) for name, values in (grid or {}).items()}
     points = math.prod(len(axis.values) for axis in axes.values())
     if points > MAX_POINTS:
         raise ValueError(f"The grid has {points:,} points, above the limit of {MAX_POINTS:,}. Split it up.")
     return axes
 
 
-def _read_axis(name: str, given: Any) -> Axis:
-    if name in _RESERVED:
+def _read_axis(name: str, given: Any, taken: tuple[str, ...]) -> Axis:
+    if name in (*_RESERVED, *taken):
         raise ValueError(f"The result already uses the name {name!r}. Give that grid axis another one.")
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise ValueError(f"Grid axis {name!r} is {given!r}. Pass a list of values, such as [{given!r}].")

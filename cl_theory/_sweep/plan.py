@@ -13,8 +13,11 @@ import numpy as np
 
 from cl_theory._core import parameters
 from cl_theory._core.pytree import identity, signature
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.curves import marks_for
+from cl_theory._curriculum.draws import Draws
 from cl_theory._curriculum.prepare import Sharing, prepare
-from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._curriculum.stage import Stage
 from cl_theory._curriculum.step import Step, is_looped
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.exact import Exact
@@ -36,6 +39,7 @@ class Job:
     first: int
     points: np.ndarray
     columns: np.ndarray  # For each of the points, the index of its μ.
+    start: int  # The updates of the stages before.
 
     @property
     def count(self) -> int:
@@ -46,13 +50,14 @@ class Job:
 class Draw(NamedTuple):
     """Examples to draw, and the jobs that train on them."""
 
-    source: Step
+    source: Draws | None
     jobs: list[Job]
 
 
 class Plan(NamedTuple):
     """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length.
 
+    `steps` are each point's stages, whose tasks are scored after the numbers of updates in `marks`.
     `nudge` moves the first anchors by about this share, to show how far rounding can move a result.
     `programs` is a digest of the code, if one was taken. No other code's compiled programs are then used.
     """
@@ -61,6 +66,8 @@ class Plan(NamedTuple):
     levels: list[list[Draw]]
     init: Any
     lengths: np.ndarray
+    steps: list[list[Step]]
+    marks: np.ndarray
     nudge: float = 0.0
     programs: str | None = ""
 
@@ -74,28 +81,40 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    curricula: Sequence[Curriculum], solver: Solver | None, sharing: Sharing, init: Any = None
+    curricula: Sequence[Curriculum],
+    solver: Solver | None,
+    sharing: Sharing,
+    init: Any = None,
+    every: int | None = None,
 ) -> Plan:
     depth = max(map(len, curricula))
-    stages: list[Stage] = []
-    for curriculum in curricula:
-        # A shorter curriculum rests at its end, so that the last stage holds every point's final result.
-        stages += [
-            *curriculum,
-            *(Stage(curriculum.stages[-1].task, 0) for _ in range(depth - len(curriculum))),
-        ]
+    # A shorter curriculum rests at its end, so that the last stage holds every point's final result.
+    stages = [
+        [*each, *(Stage(each.stages[-1].task, 0) for _ in range(depth - len(each)))] for each in curricula
+    ]
     steps = prepare(stages, solver, sharing)
 
-    roots = {identity(step.task): step.task for step in steps[::depth]}
+    roots = {identity(first.task): first.task for first, *_ in steps}
     numbers = {key: number for number, key in enumerate(roots)}
-    anchors = np.array([numbers[identity(step.task)] for step in steps[::depth]])
+    anchors, starts = (
+        np.array([numbers[identity(first.task)] for first, *_ in steps]),
+        np.zeros(len(steps), int),
+    )
     levels = []
-    for position in range(depth):
-        level, anchors = _plan_level(steps[position::depth], anchors)
+    for column in zip(*steps, strict=True):
+        level, anchors = _plan_level(column, anchors, starts)
+        starts = starts + [step.updates for step in column]
         levels.append(level)
     for task in roots.values():
         init = None if init is None else check_params("init", init, [task])
-    plan = Plan(list(roots.values()), levels, init, np.array(list(map(len, curricula))))
+    plan = Plan(
+        list(roots.values()),
+        levels,
+        init,
+        np.array(list(map(len, curricula))),
+        steps,
+        marks_for(starts, every),
+    )
     # A skipped stage takes the shape of a trained one, so that one program scores them both.
     widths = {
         signature(j.step.task): np.size(j.step.mu) for j in plan.jobs() if isinstance(j.step.mu, np.ndarray)
@@ -106,7 +125,9 @@ def make_plan(
     return plan
 
 
-def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw], np.ndarray]:
+def _plan_level(
+    steps: Sequence[Step], anchors: np.ndarray, starts: np.ndarray
+) -> tuple[list[Draw], np.ndarray]:
     paths: dict[Hashable, list[int]] = defaultdict(list)
     for point, step in enumerate(steps):
         rest = dataclasses.replace(step, mu=None) if isinstance(step.mu, float) else step
@@ -116,12 +137,18 @@ def _plan_level(steps: Sequence[Step], anchors: np.ndarray) -> tuple[list[Draw],
     next_anchors, count = np.empty_like(anchors), 0
     for members in paths.values():
         step = steps[members[0]]
-        source = Step(step.task, step.capacity, step.parts)
-        draw = draws.setdefault(identity(source), Draw(source, []))
+        draw = draws.setdefault(identity(step.draws), Draw(step.draws, []))
         for mu, chosen, columns in _pieces(step, [steps[point].mu for point in members]):
             points = np.array(members)[chosen]
             draw.jobs.append(
-                Job(dataclasses.replace(step, parts=(), mu=mu), anchors[points[0]], count, points, columns)
+                Job(
+                    dataclasses.replace(step, draws=None, mu=mu),
+                    anchors[points[0]],
+                    count,
+                    points,
+                    columns,
+                    int(starts[points[0]]),
+                )
             )
             next_anchors[points] = count + columns
             count += draw.jobs[-1].count

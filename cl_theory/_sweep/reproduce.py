@@ -1,15 +1,11 @@
 """Judging a sweep's code by its behaviour: today's must give what a store already holds."""
 
-from collections.abc import Hashable
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from cl_theory._core.parameters import Params
-from cl_theory._core.pytree import signature
-from cl_theory._curriculum.step import Step, first_anchor, score
+from cl_theory._curriculum.digest import Digests
+from cl_theory._curriculum.step import Step
 from cl_theory._runtime import behaviour, sharding
 from cl_theory._runtime.behaviour import Rounding
 from cl_theory._solvers.exact import Exact
@@ -21,8 +17,8 @@ from cl_theory._store.lazy import lazy_dataset
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.experiment import Experiment, compute
 from cl_theory._sweep.plan import Plan
-from cl_theory.tasks import Task
-from cl_theory.tasks._base import is_built_in, is_linear, params_like, training_loss
+from cl_theory.tasks._base import is_built_in
+from cl_theory.tasks._objective import is_linear
 
 _SEEDS = 2
 _COMPARED = ("anchor_distance", "risk", "excess_risk", "error", "params")
@@ -33,40 +29,16 @@ def programs(plan: Plan) -> str | None:
     """A digest of what each point runs. It is empty if the settings say it all, and None if it is unknown."""
     if all(_is_ours(job.step) for job in plan.jobs()):
         return ""
-    traced: dict[Hashable, str | None] = {}
-
-    def digest(function: Any, *arguments: Any) -> str | None:
-        if (key := signature(arguments)) not in traced:
-            traced[key] = behaviour.program_digest(function, *arguments)
-        return traced[key]
-
-    parts: list[Any] = [digest(_start, task) for task in plan.roots]
-    for source, jobs in (draw for level in plan.levels for draw in level):
-        for job in jobs:
-            parts += [digest(_stage, source, job.step, params_like(job.step.task)), job.points.tolist()]
+    digests = Digests()
+    parts: list[Any] = list(map(digests.of_start, plan.roots))
+    for draws, jobs in (draw for level in plan.levels for draw in level):
+        parts += [part for job in jobs for part in (digests.of_stage(draws, job.step), job.points.tolist())]
     return behaviour.joined(parts)
 
 
 def _is_ours(step: Step) -> bool:
     task, plain = step.task, type(step.solver) in (type(None), Exact, SGD)
     return plain and is_built_in(task) and is_linear(task) and isinstance(task.loss, str)
-
-
-def _start(task: Task) -> Params:
-    return first_anchor(task, None, jax.random.key(0))
-
-
-def _stage(source: Step, step: Step, params: Params) -> Any:
-    key = jax.random.key(0)
-    sample, scores = source.draw(key, 0), score(step.task, params, params)
-    if type(step.solver) not in (Exact, SGD):
-        return scores, step.train(sample, params, None, key, 0)
-    (x, y, _), task = step.batch(sample, params), step.task
-
-    def loss(params: Params) -> Array:  # These solvers see no more of a task, and take long to trace.
-        return training_loss(task, params, x, y, key)[0].sum()
-
-    return scores, jax.value_and_grad(loss)(params)
 
 
 def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | None) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from cl_theory._core import checks
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory.tasks import Adversarial
-from cl_theory.tasks._base import Task, is_linear
+from cl_theory.tasks._base import Task
+from cl_theory.tasks._objective import is_linear
 
 _CONSTANTS = ("lipschitz", "smoothness", "optimal_loss")
 _POSITIVE = ("n", "dim", "accuracy", "failure", "loss_range")

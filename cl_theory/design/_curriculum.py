@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._core.parameters import is_array
 from cl_theory._core.programs import program
-from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.stage import Stage
 from cl_theory.design._allocation import allocate, check_prices
 from cl_theory.design._order import best_of_each_length, check_search
 from cl_theory.design._pilot import input_square, pilot_sweep, tune_each

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from cl_theory._core import checks
 from cl_theory._core.numerics import select
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.run import run
-from cl_theory._curriculum.stage import Curriculum, check_curriculum
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import ConvergenceWarning
 from cl_theory.design._pilot import for_validation, with_mus

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import as_array, assign
-from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.stage import Stage
 from cl_theory.design._ramp import MAX_STAGES, strengths
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import innermost, with_innermost

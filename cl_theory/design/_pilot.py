@@ -11,14 +11,16 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import assign
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.prepare import Sharing
-from cl_theory._curriculum.stage import Curriculum, Stage, check_curriculum
+from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import labelled
 from cl_theory._sweep.experiment import compute, make_experiment
-from cl_theory.tasks import Dataset
+from cl_theory.tasks import Dataset, FromLoss
 from cl_theory.tasks._base import innermost, with_innermost
 from cl_theory.tasks._dataset import split_rows
+from cl_theory.tasks._rows import count_rows, subset, take
 
 _FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
@@ -40,21 +42,34 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
     Every stage that draws from the same table, as those of a ramp do, loses that part.
     """
     target = innermost(curriculum.stages[-1].task)
-    if not isinstance(target, Dataset):
+    if not isinstance(target, Dataset | FromLoss):
         return curriculum
-    kept, held = split_rows(len(target.x) if checks.is_traced(target.rows) else target.rows, _VALIDATION, 0)
+    rows = target.x if isinstance(target, Dataset) else target.train
+    kept, held = split_rows(
+        count_rows("train", rows) if checks.is_traced(target.rows) else target.rows, _VALIDATION, 0
+    )
     kept = np.sort(kept)  # Paced stages rely on the order.
-    arrays = {"x": target.x[kept], "y": target.y[kept], "x_test": target.x[held], "y_test": target.y[held]}
+    if isinstance(target, Dataset):
+        arrays: dict[str, Any] = {
+            "x": target.x[kept],
+            "y": target.y[kept],
+            "x_test": target.x[held],
+            "y_test": target.y[held],
+        }
+        arrays["test_rows"] = len(held)
+    else:
+        arrays = {"train": subset(rows, kept), "test": take(rows, jax.numpy.asarray(held))}
 
     def without_held(stage: Stage) -> Stage:
-        table, replay = innermost(stage.task), tuple(map(without_held, stage.replay))
-        if not isinstance(table, Dataset) or table.x is not target.x:
+        table: Any = innermost(stage.task)
+        replay = tuple(map(without_held, stage.replay))
+        if table is not target and not (isinstance(table, Dataset) and table.x is rows):
             return dataclasses.replace(stage, replay=replay)
-        rows = len(kept) if checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
+        count = len(kept) if checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
         table = copy.copy(table)
-        assign(table, **arrays, rows=rows, test_rows=len(held))
+        assign(table, **arrays, rows=count)
         return dataclasses.replace(
-            stage, task=with_innermost(stage.task, table), n=min(stage.n, rows), replay=replay
+            stage, task=with_innermost(stage.task, table), n=min(stage.n, count), replay=replay
         )
 
     return Curriculum(map(without_held, curriculum))
@@ -66,6 +81,8 @@ def with_mus(curriculum: Curriculum, mus: Any) -> Curriculum:
 
 def input_square(task: Any) -> float:
     """The mean square of one feature, which sets the scale of a sensible μ."""
+    if isinstance(task, FromLoss):
+        return 1.0
     return float(np.mean(np.square(task.sample(jax.random.key(_FIRST_SEED), 256)[0]))) or 1.0
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._curriculum.stage import Curriculum, Stage
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.stage import Stage
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import Wrapper, check_task, rewrapped
 

@@ -4,6 +4,7 @@ from cl_theory._core.parameters import Variables
 from cl_theory.tasks._adversarial import Adversarial
 from cl_theory.tasks._base import Score, Task
 from cl_theory.tasks._dataset import Dataset
+from cl_theory.tasks._from_loss import FromLoss
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._linear_regression import LinearRegression
 from cl_theory.tasks._network import Network
@@ -12,6 +13,7 @@ from cl_theory.tasks._sphere_regression import SphereRegression
 __all__ = [
     "Adversarial",
     "Dataset",
+    "FromLoss",
     "GaussianMixture",
     "LinearRegression",
     "Network",

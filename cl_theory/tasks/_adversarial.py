@@ -15,25 +15,16 @@ from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.attacks._pgd import climb
 from cl_theory.attacks._region import Bounds, Region, check_bounds, check_norm
 from cl_theory.attacks._victim import log_odds
-from cl_theory.tasks._base import (
-    Score,
-    Task,
-    Wrapper,
-    check_task,
-    innermost,
-    is_linear,
-    params_like,
-    predict,
-    training_loss,
-)
+from cl_theory.tasks._base import Score, Task, Wrapper, check_task, innermost, params_like
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
+from cl_theory.tasks._objective import HasObjective, Objective, is_linear, labelled, objective_of
 from cl_theory.tasks._robust_mixture import RobustMixture
 from cl_theory.tasks._scoring import held_out, in_batches, score_predictions
 
 
 @pytree
-class Adversarial(Wrapper):
+class Adversarial(Wrapper, HasObjective):
     """Another task, with each example's loss replaced by its worst within a ball around the input.
 
     For a linear model with one output and no bounds, that worst case has a closed form (`exact` is True):
@@ -75,6 +66,10 @@ class Adversarial(Wrapper):
         check_task(task)
         if isinstance(task, Adversarial):
             raise ValueError("This task is already Adversarial. Wrap its own .task, with one budget.")
+        if objective_of(task).loss is None:
+            raise ValueError(
+                "An attack needs inputs and labels. Attack inside your loss, with cl.attacks.pgd."
+            )
         limits = check_bounds(bounds, *(() if bounds is None else _some_inputs(innermost(task))))
         assign(
             self,
@@ -121,12 +116,12 @@ class Adversarial(Wrapper):
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
         return self.task.sample(key, n)
 
-    def training_loss(self, params: Params, x: Array, y: Array, key: Array) -> tuple[Array, Params]:
+    def training_loss(self, params: Params, x: Array, y: Array, key: Array | None) -> tuple[Array, Params]:
+        attack_key, model_key = (jax.random.key(0), None) if key is None else jax.random.split(key)
         if self.exact:
             loss = get_loss(self.loss)
-            return loss.value(self._worst(params, x, y, key), loss.encode(y, params)), params
-        attack_key, model_key = jax.random.split(key)
-        return training_loss(self.task, params, self._attack(params, x, y, attack_key), y, model_key)
+            return loss.value(self._worst(params, x, y, attack_key), loss.encode(y, params)), params
+        return objective_of(self.task).losses(params, (self._attack(params, x, y, attack_key), y), model_key)
 
     def evaluate(self, params: Params) -> Score:
         if self._is_mixture():
@@ -137,6 +132,11 @@ class Adversarial(Wrapper):
             return self._worst(params, x, y, jax.random.fold_in(jax.random.key(0), batch))
 
         return score_predictions(get_loss(self.loss), in_batches(worst, examples.x, examples.y), examples)
+
+    def _objective(self) -> Objective:
+        return labelled(self)._replace(
+            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
+        )
 
     def _is_mixture(self) -> bool:
         return self.exact and isinstance(self.task, GaussianMixture)
@@ -149,8 +149,8 @@ class Adversarial(Wrapper):
     def _worst(self, params: Params, x: Array, y: Array, key: Array) -> Array:
         """The predictions at the worst inputs."""
         if not self.exact:
-            return predict(self.task, params, self._attack(params, x, y, key))
-        loss, p = get_loss(self.loss), predict(self.task, params, x)
+            return objective_of(self.task).predict(params, self._attack(params, x, y, key))
+        loss, p = get_loss(self.loss), objective_of(self.task).predict(params, x)
         return worst_predictions(loss, p, loss.encode(y, p), self.budget * dual_norm(params, self.norm))
 
     def _attack(self, params: Params, x: Array, y: Array, key: Array) -> Array:
@@ -161,7 +161,7 @@ class Adversarial(Wrapper):
 
         def badness(x: Array) -> Array:
             """Rises with the loss, but has a gradient where the loss is flat."""
-            p = predict(task, params, x)
+            p = objective_of(task).predict(params, x)
             target = loss.encode(y, p)
             if loss.labels == "classes":
                 return log_odds(p, target > 0)

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, SmoothLoss, get_loss
-from cl_theory._core.numerics import matmul
 from cl_theory._core.parameters import Params, is_array
 from cl_theory._core.programs import DRAWING, program
 from cl_theory._core.pytree import assign, signature
+from cl_theory.tasks._objective import is_linear, objective_of
 
 MAX_DIM = 10_000_000
 
@@ -58,47 +58,34 @@ class Task(Protocol):
         """Score parameters on examples that were not trained on, or exactly."""
 
 
-def is_linear(task: Task) -> bool:
-    return not hasattr(task, "predict")
-
-
-def has_plain_loss(task: Task) -> bool:
-    """Whether a stage of this task is a problem for `cl.solve`."""
-    return is_linear(task) and not hasattr(task, "training_loss")
-
-
-def predict(task: Task, params: Params, x: Array) -> Array:
-    return matmul(x, params) if is_linear(task) else task.predict(params, x)  # type: ignore[attr-defined]
-
-
-def training_loss(task: Task, params: Params, x: Array, y: Array, key: Array) -> tuple[Array, Params]:
-    if hasattr(task, "training_loss"):
-        return task.training_loss(params, x, y, key)
-    loss, p = get_loss(task.loss), predict(task, params, x)
-    return loss.value(p, loss.encode(y, p)), params
-
-
 def check_task(task: Any) -> None:
     checks.member("task", task, Task, "cl.tasks.GaussianMixture(dim=10)")
 
 
 def params_like(task: Task) -> Params:
     """The shapes and dtypes of the parameters."""
-    return _shapes(signature(task), jax.dtypes.canonicalize_dtype(float), "init")
+    return _shapes(signature(task), jax.dtypes.canonicalize_dtype(float), _init)
 
 
 def input_size(task: Task) -> int:
     """The number of entries in one input."""
     if is_linear(task) and is_array(like := params_like(task)):
         return like.shape[0]
-    return math.prod(_shapes(signature(task), jax.dtypes.canonicalize_dtype(float), "sample", 1)[0].shape)
+    return math.prod(_shapes(signature(task), jax.dtypes.canonicalize_dtype(float), _one_input).shape)
+
+
+def _init(task: Task) -> Params:
+    return task.init(jax.random.key(0))
+
+
+def _one_input(task: Task) -> Array:
+    return objective_of(task).draw(jax.random.key(0), 1)[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(task_signature: Any, default_float: Any, method: str, *arguments: Any) -> Any:
+def _shapes(task_signature: Any, default_float: Any, function: Any) -> Any:
     structure, leaves = task_signature
-    task = structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
-    return jax.eval_shape(lambda task: getattr(task, method)(jax.random.key(0), *arguments), task)
+    return jax.eval_shape(function, structure.unflatten([jax.ShapeDtypeStruct(*leaf) for leaf in leaves]))
 
 
 class Wrapper:

@@ -17,12 +17,12 @@ from cl_theory._core.numerics import matmul
 from cl_theory._core.padding import padded
 from cl_theory._core.pytree import as_array, assign, pytree, static
 from cl_theory.tasks._base import Constants, Score
-from cl_theory.tasks._scoring import HeldOut, score_predictions
+from cl_theory.tasks._scoring import HasTestRows, HeldOut, score_predictions
 from cl_theory.tasks._shuffle import shuffled_prefix
 
 
 @pytree
-class Dataset(Constants):
+class Dataset(Constants, HasTestRows):
     """Training rows that stages draw from without replacement, and held-out rows that score them.
 
     The best risk on new rows is unknown, so the excess risk is NaN. For `cl.bounds` and `cl.transfer`,

@@ -9,12 +9,13 @@ from jax import Array
 from cl_theory._core.losses import get_loss
 from cl_theory._core.parameters import Variables, count, float_type, is_array
 from cl_theory._core.pytree import assign, pytree, static
-from cl_theory.tasks._base import Score, Task, Wrapper, check_task, is_linear, params_like
-from cl_theory.tasks._scoring import HeldOut, held_out, in_batches, score_predictions
+from cl_theory.tasks._base import Score, Task, Wrapper, check_task, params_like
+from cl_theory.tasks._objective import HasObjective, Objective, has_plain_loss, is_linear, labelled
+from cl_theory.tasks._scoring import HasTestRows, HeldOut, held_out, in_batches, score_predictions
 
 
 @pytree
-class Network(Wrapper):
+class Network(Wrapper, HasObjective, HasTestRows):
     """Another task's examples and loss, with a Flax model in place of the linear one. Use `cl.Descent`.
 
     The parameters are `Variables`. Training runs the model with dropout and updates its batch statistics;
@@ -52,7 +53,7 @@ class Network(Wrapper):
                 f"A {type(task).__name__} already has a model. Give Network the plain task, and put any "
                 "Adversarial outside: Adversarial(Network(task, model), budget)."
             )
-        if hasattr(task, "training_loss"):
+        if not has_plain_loss(task):
             raise ValueError(
                 f"This {type(task).__name__}'s training_loss is written for its own linear model, so a "
                 "network cannot use it. Give the task a predict(params, x) that runs the network, or "
@@ -85,7 +86,9 @@ class Network(Wrapper):
         """
         return self.model.module(*params)
 
-    def training_loss(self, params: Variables, x: Array, y: Array, key: Array) -> tuple[Array, Variables]:
+    def training_loss(
+        self, params: Variables, x: Array, y: Array, key: Array | None
+    ) -> tuple[Array, Variables]:
         loss, (p, state) = get_loss(self.loss), self._apply(params, x, key)
         state = jax.tree.map(lambda old, new: new.astype(old.dtype), params.state, state)
         return loss.value(p, loss.encode(y, p)), params._replace(state=state)
@@ -94,6 +97,11 @@ class Network(Wrapper):
         examples = self._held_out()
         p = in_batches(lambda _, x: self.predict(params, x), examples.x)
         return score_predictions(get_loss(self.loss), p, examples)
+
+    def _objective(self) -> Objective:
+        return labelled(self)._replace(
+            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
+        )
 
     def _held_out(self) -> HeldOut:
         examples = held_out(self.task)

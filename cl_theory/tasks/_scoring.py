@@ -23,9 +23,16 @@ class HeldOut(NamedTuple):
     one_hot: bool = False
 
 
+class HasTestRows:
+    """A task that is scored on rows of its own."""
+
+    def _held_out(self) -> HeldOut:
+        raise NotImplementedError
+
+
 def held_out(task: Task) -> HeldOut:
     """A task's own test examples, or else a fixed draw that no run trains on."""
-    if hasattr(task, "_held_out"):
+    if isinstance(task, HasTestRows):
         return task._held_out()
     return HeldOut(*task.sample(jax.random.key(_SCORING_SEED), _DRAWN_ROWS), _DRAWN_ROWS)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cl_theory._core import checks
+from cl_theory._core.constants import with_constants_hidden
 from cl_theory._core.parameters import Params, is_array
 from cl_theory.tasks._base import Task, check_task, params_like
 
@@ -30,11 +31,17 @@ def check_params(name: str, params: Any, tasks: Sequence[Task], stacked: bool = 
     """Finite parameters, or a stack of them, in the tasks' shapes and dtypes."""
     like = common_params(tasks)
     if not is_array(like) and jax.tree.flatten(params)[1:] != jax.tree.flatten(like)[1:]:
+        found, wanted = (jax.tree.leaves_with_path(tree) for tree in (with_constants_hidden(params), like))
+        if type(params) is type(like) and [path for path, _ in found] == [path for path, _ in wanted]:
+            params = jax.tree.unflatten(jax.tree.structure(like), [leaf for _, leaf in found])
+    if not is_array(like) and jax.tree.flatten(params)[1:] != jax.tree.flatten(like)[1:]:
         raise ValueError(
             f"{name} is not laid out like the model's parameters. Pass a result's, or task.init's."
         )
 
     def check(like: Any, leaf: Any) -> jax.Array:
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return leaf
         leaf = checks.finite(name, leaf)
         if leaf.shape[stacked:] != like.shape or leaf.size == 0:
             wanted = (

@@ -23,17 +23,28 @@ def shuffled_prefix(key: Array, n: int, size: ArrayLike) -> Array:
     """
     size = jnp.asarray(size, jnp.uint32)
     pivots, salts = jax.random.bits(key, (2, _ROUNDS), jnp.uint32)
+    return _swap_or_not(jnp.arange(n, dtype=jnp.uint32) % size, size, pivots % size, salts)
 
+
+def in_epochs(key: Array, places: Array, size: ArrayLike) -> Array:
+    """The entries at these places of an endless series of permutations."""
+    size = jnp.asarray(size, jnp.uint32)
+    words = jax.random.bits(key, (2, _ROUNDS // 2, 1), jnp.uint32)
+    pivots, salts = _mix(words + _mix(places // size))
+    return _swap_or_not(places % size, size, pivots % size, salts).astype(jnp.int32)
+
+
+def _swap_or_not(index: Array, size: Array, pivots: Array, salts: Array) -> Array:
     def swap(index: Array, pivot_and_salt: tuple[Array, Array]) -> tuple[Array, None]:
         pivot, salt = pivot_and_salt
         partner = jnp.where(index <= pivot, pivot - index, pivot + size - index)
-        return jnp.where(_coin(jnp.maximum(index, partner) ^ salt), partner, index), None
+        return jnp.where(_mix(jnp.maximum(index, partner) ^ salt) >> 31 == 1, partner, index), None
 
-    return loops.scan(swap, jnp.arange(n, dtype=jnp.uint32) % size, (pivots % size, salts))[0]
+    return loops.scan(swap, index, (pivots, salts))[0]
 
 
-def _coin(word: Array) -> Array:
-    """The top bit of MurmurHash3's finaliser."""
+def _mix(word: Array) -> Array:
+    """MurmurHash3's finaliser."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word >> 31 == 1
+    return word ^ (word >> 16)

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._core.parameters import Params
-from cl_theory._curriculum.run import Result
-from cl_theory._curriculum.stage import Curriculum, check_curriculum
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
+from cl_theory._curriculum.result import Result
 from cl_theory.tasks import Task
 from cl_theory.transfer._estimate import estimate_radius
 

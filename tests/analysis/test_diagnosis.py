@@ -55,3 +55,19 @@ def test_stages_outside_the_assumptions_say_why():
     assert np.isfinite(table["radius"]).all()
     with pytest.raises(ValueError, match="plain anchored stages"):
         cl.diagnose(cl.Curriculum(stages).pooled())
+
+
+def test_it_shows_each_stage_alone_and_the_n_from_which_the_bound_says_something():
+    tasks = [cl.tasks.SphereRegression(np.full(5, level), noise=0.0, loss="absolute") for level in (4.0, 3.5)]
+    curriculum = cl.Curriculum(cl.Stage(task, 200, mu=0.02) for task in tasks)
+    table, alone = cl.diagnose(curriculum, seeds=8), cl.sweep(curriculum.target_only(), seeds=8)
+    assert table["target_only"][1] == pytest.approx(alone["excess_risk"][:, 1].mean().item(), rel=0.01)
+    last = {name: table[name][1].item() for name in ("radius", "n_needed", "untrained")}
+    given = {
+        "task": tasks[1],
+        "radius": last["radius"],
+        "alpha": 0.5,
+        "previous": table["measured"][0].item(),
+    }
+    at, before = (cl.bounds.lipschitz(**given, n=last["n_needed"] * share) for share in (1.01, 0.9))
+    assert at < last["untrained"] < before

@@ -8,7 +8,8 @@ import pytest
 from reference import objective
 
 import cl_theory as cl
-from cl_theory._solvers.leave_one_out import left_out_errors
+from cl_theory._core.losses import get_loss
+from cl_theory._solvers import tuning
 from cl_theory.tasks import Dataset, GaussianMixture, LinearRegression
 
 KEY = jax.random.key(3)
@@ -177,8 +178,13 @@ def test_padding_past_the_dimension_does_not_change_leave_one_out():
     x, y = jax.vmap(task.sample, (0, None))(jax.random.split(KEY, 64), 30)
 
     def chosen(rows):
-        batch = cl.Batch(x[:, :rows], y[:, :rows], jnp.tile(jnp.arange(rows) < 15, (64, 1)))
-        return jax.vmap(left_out_errors, (0, None, None))(batch, jnp.zeros(20), mus).argmin(axis=1)
+        def scores(x, y):
+            padded = tuning.Rows(x[:rows], y[:rows, None], 1.0 * (jnp.arange(rows) < 15), jnp.zeros(rows))
+            return tuning.path_scores(
+                get_loss("squared"), tuning.Plain(padded, jnp.zeros((20, 1)), None, mus), None
+            )
+
+        return jax.vmap(scores)(x, y).argmin(axis=1)
 
     np.testing.assert_array_equal(chosen(30), chosen(15))
 

@@ -1,5 +1,4 @@
 import functools
-import shutil
 import subprocess
 import sys
 import time
@@ -7,14 +6,12 @@ import time
 import filelock
 import jax
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
 from commands import COMMAND, invoke
 
 import cl_theory as cl
-from cl_theory._curriculum.resumable import train_stage
 from cl_theory._runtime.checkpoints import Checkpoints
 
 SMOKE = ["adversarial-mnist", "--preset", "smoke"]
@@ -71,28 +68,6 @@ def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
     assert len(table) == 3
     assert table["natural"].min() > 60
     assert (table["pgd"] < table["natural"] - 10).all()
-
-
-def test_a_stage_in_pieces_equals_run_with_dropout_and_batch_statistics(tmp_path):
-    model = functools.partial(cl.models.MLP, [3, 4, 1], dropout=0.2, batch_norm=True)
-    task = cl.tasks.Adversarial(cl.tasks.Network(cl.tasks.GaussianMixture(3), model), 0.1, steps=2)
-    stage = cl.Stage(task, 40, 0.1, cl.Descent(optax.sgd, 25, batch_size=8, learning_rate=0.05, momentum=0.9))
-    key, taken, checkpoint = jax.random.key(3), [], (Checkpoints(tmp_path), "stage", 10)
-    result = cl.run(cl.Curriculum([stage]), key)
-
-    def interrupt(steps):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        train_stage(stage, result.init, key, 0, interrupt, checkpoint)
-    (tmp_path / "stage" / "20.orbax-checkpoint-tmp").mkdir()  # What a kill in the middle of a save leaves.
-    fit = train_stage(stage, result.init, key, 0, taken.append, checkpoint)
-    assert sum(taken) == 15
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), fit.params, result.params)
-
-    shutil.rmtree(tmp_path / "stage" / "25" / "d")
-    with pytest.raises(ValueError, match="stage is damaged"):
-        train_stage(stage, result.init, key, 0, taken.append, checkpoint)
 
 
 def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(tmp_path, real_data, capsys):

@@ -254,7 +254,7 @@ def test_the_fingerprint_does_not_see_where_this_package_keeps_things(monkeypatc
 
 def test_a_newer_store_and_a_folder_of_other_files_are_left_alone(finished, tmp_path):
     store = shutil.copytree(finished[0], tmp_path / "newer")
-    (store / "sweep.json").write_text(json.dumps({"format": "cl-theory sweep", "format_version": 2}))
+    (store / "sweep.json").write_text(json.dumps({"format": "cl-theory sweep", "format_version": 3}))
     before = files(tmp_path)
     for folder, message in {store: "Upgrade", tmp_path: "not a sweep's store"}.items():
         with pytest.raises(ValueError, match=message):
@@ -288,11 +288,11 @@ def test_show_counts_every_jobs_seeds_and_sweep_its_own(tmp_path):
 def test_a_chunk_is_halved_until_it_fits(monkeypatch):
     whole, outcomes, lengths = sweep(chunk_size=64), execute._outcomes, []
 
-    def cramped(plan, seeds, run):
+    def cramped(plan, seeds, *more):
         lengths.append(len(seeds) // jax.local_device_count())
         if lengths[-1] > room:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while allocating")
-        return outcomes(plan, seeds, run)
+        return outcomes(plan, seeds, *more)
 
     monkeypatch.setattr(execute, "_outcomes", cramped)
     room = 64

@@ -18,6 +18,8 @@ import optax
 
 import cl_theory as cl
 from cl_theory._core.parameters import count, scaled
+from cl_theory._core.programs import DRAWING, program
+from cl_theory._runtime.behaviour import program_digest, twin
 from cl_theory._runtime.checkpoints import open_checkpoints
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.threads import with_this_threads_settings
@@ -78,8 +80,14 @@ def _experiment(
         "parameters": count(params_like(network)),
     }
     probed = network, validation[0][:4], validation[1][:4]
+    programs = program_digest(_probe, *probed)
     with (
-        open_checkpoints(folder, preset.fixed() | identity, _probe, *probed) as store,
+        open_checkpoints(
+            folder,
+            preset.fixed() | identity,
+            programs,
+            lambda: program(twin(_probe, programs or object()), DRAWING)(*probed),
+        ) as store,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", cl.attacks.MaskedGradientWarning)  # The table flags it.

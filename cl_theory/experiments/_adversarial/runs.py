@@ -15,9 +15,11 @@ from jax.tree_util import Partial
 import cl_theory as cl
 from cl_theory._core.parameters import distance
 from cl_theory._core.programs import DRAWING, program
-from cl_theory._curriculum.resumable import train_stage
-from cl_theory._curriculum.step import first_anchor
+from cl_theory._curriculum.draws import first_anchor
+from cl_theory._curriculum.prepare import Sharing, prepare
+from cl_theory._curriculum.step import Inputs, Memory, Step
 from cl_theory._runtime.checkpoints import Checkpoints
+from cl_theory._train.driver import Saving, compiled, drive
 from cl_theory.experiments._adversarial.presets import ANCHORED, DIRECT, RAMP, STAGES, Preset
 from cl_theory.tasks import Adversarial, Network, Variables
 from cl_theory.tasks._scoring import in_batches
@@ -116,9 +118,13 @@ class Runs:
                 peak=preset.learning_rate,
                 length=float(length),
             )
-            checkpoint = None if name is None else (self.store, f"{name}/{label}", preset.checkpoint_every)
+            saving = None if name is None else Saving(self.store, f"{name}/{label}", preset.checkpoint_every)
             described = cl.Stage(task, self.network.task.rows, mu, solver)  # type: ignore[attr-defined]
-            fit = train_stage(described, before.weights, key, len(before.distances), self.advance, checkpoint)
+            (step,), position = prepare([[described]], None, Sharing(1.0, 0.0))[0], len(before.distances)
+            inputs = Inputs(compiled(Step.draw)(step, key, position), before.weights, Memory(), key, position)
+            # The arms share a first stage, so this is `cl.train` a stage at a time. `_natural` finds
+            # collapses.
+            fit, _ = drive(step, inputs, self.advance, saving, may_collapse=True)
             distances = (*before.distances, float(_distance(fit.params, before.weights)))
             return Trained(fit.params, mu, before.diverged or not fit.converged, distances)
 

@@ -1,6 +1,10 @@
-"""The compiled programs that train every arm. Parameters are (d, k), with the intercept in row 0."""
+"""Validating a linear stage's μ and anchor on its own rows, for a `Stage` and for `compare`'s arms alike.
+
+Parameters are (d, k). A job with a `fresh` has its intercept in row 0.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +14,7 @@ from jax import Array, lax
 from cl_theory._convex import hessian
 from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
 from cl_theory._convex.path import fit_path
-from cl_theory._convex.problem import Bowl
+from cl_theory._convex.problem import Bowl, Fit
 from cl_theory._convex.quasi_newton import SMALL
 from cl_theory._convex.ridge import decompose
 from cl_theory._core import linalg
@@ -79,21 +83,38 @@ def has_fallback(loss: Loss, job: Plain | Curved) -> bool:
     return isinstance(loss, SmoothLoss) and loss.name != "squared" and job.rows.x.size <= SMALL
 
 
-def train(loss: Loss, job: Plain | Curved, first_order: bool = False) -> Tuned:
+def train(loss: Loss, job: Plain | Curved, first_order: bool = False, folds: int | None = None) -> Tuned:
     """With `first_order`, `converged` says whether every fit did, and not only the one that is kept."""
     if loss.name == "squared":
         return _curved_squares(loss, job) if isinstance(job, Curved) else _plain_squares(loss, job)
-    return _curved(loss, job, first_order) if isinstance(job, Curved) else _plain(loss, job, first_order)
+    kept, held = fold_weights(
+        job.rows.weights, job.rows.fold, folds or (1 if len(job.rows.x) > MANY_ROWS else FOLDS)
+    )
+    fit: Any = _curved if isinstance(job, Curved) else _plain
+    return fit(loss, job, jnp.vstack([kept, job.rows.weights]), held, first_order)
+
+
+def path_scores(loss: Loss, job: Plain, folds: int | None) -> Array:
+    """The validation loss for each μ. With no `folds`, the squared loss leaves one row out at a time."""
+    if loss.name == "squared" and folds is None:
+        return _left_out(job, job.anchor, standardised=False)[0]
+    return _in_folds(loss, job, *fold_weights(job.rows.weights, job.rows.fold, folds or FOLDS), False)[0]
+
+
+def curvature_penalty(anchor: Array, curvature: Array, decay: Array, rows: Array) -> Bowl:
+    return Bowl(decay / rows * curvature, anchor)
 
 
 @functools.partial(program, static_argnums=0)
 def summed_hessian(loss: Loss, rows: Rows, params: Array) -> Array:
-    y, w = (rows.y, params) if loss.name == "squared" else (rows.y[:, 0], _for_solver(loss, params))
+    y, w = rows.y if loss.name == "squared" else rows.y[:, 0], _for_solver(loss, params)
     return hessian.dense(loss, rows.x, loss.encode(y, w), rows.weights, w)
 
 
-def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, fresh: Array) -> Array:
+def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, fresh: Array | None) -> Array:
     """Add to the intercept `fresh` times the constant that fits these rows: a mean, or a base rate."""
+    if fresh is None:
+        return anchor
     if loss.labels == "real":
         return anchor.at[0].add(fresh * matmul(weights, rows.y) / jnp.sum(weights))
     classes = jnp.arange(max(anchor.shape[1], 2), dtype=rows.y.dtype)
@@ -109,19 +130,24 @@ def _mean_shift(rows: Rows) -> Array:
     return share / jnp.maximum(1 - share, 1e-6) * (jnp.sum(share * rows.y, axis=0) - rows.y)
 
 
-def _plain_squares(loss: Loss, job: Plain) -> Tuned:
-    (x, y, weights, fold), anchor = (
-        job.rows,
-        _centred(loss, job.rows, job.rows.weights, job.anchor, job.fresh),
-    )
-    ridge, residual = decompose(x, weights, standardised=True), y - matmul(x, anchor)
-    # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
-    left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
-    errors = left[:, :-1] - job.fresh * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
+def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Callable[[Array], Array]]:
+    """The leave-one-out loss for each μ, and a function from μ to the solution."""
+    x, y, weights, fold = job.rows
+    ridge, residual = decompose(x, weights, standardised), y - matmul(x, anchor)
+    if job.fresh is None:
+        errors = ridge.left_out(residual, job.mus)
+    else:
+        # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
+        left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
+        errors = left[:, :-1] - job.fresh * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
     scored = (fold >= 0).astype(x.dtype)
     scores = matmul(scored, jnp.sum(errors**2, axis=1)) / matmul(scored, ridge.root[:, 0] ** 2) / 2
-    mu = job.mus[jnp.argmin(scores)]
-    params = anchor + ridge.step(residual, mu)
+    return scores, lambda mu: anchor + ridge.step(residual, mu)
+
+
+def _plain_squares(loss: Loss, job: Plain) -> Tuned:
+    scores, solve = _left_out(job, _centred(loss, job.rows, job.rows.weights, job.anchor, job.fresh), True)
+    params = solve(mu := job.mus[jnp.argmin(scores)])
     return Tuned(params, jnp.min(scores), mu, jnp.all(jnp.isfinite(params)))
 
 
@@ -131,7 +157,7 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
 
     def one(candidate: tuple[Array, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
-        fresh, total = (1 - decay) * job.fresh, gram + decay * curvature
+        fresh, total = _faded(job.fresh, decay), gram + decay * curvature
         ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
         lower = hessian.cholesky(total, ridge, jnp.bool_(True))
         pull = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
@@ -139,7 +165,8 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
 
         def left_out() -> Array:
             solved = matmul(x, linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
-            errors = y - matmul(x, params) - fresh * ridge * _mean_shift(job.rows) * solved[:, :1]
+            errors = y - matmul(x, params)
+            errors -= 0 if fresh is None else fresh * ridge * _mean_shift(job.rows) * solved[:, :1]
             errors /= jnp.maximum(1 - weights * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
             return jnp.sum(scored[:, None] * errors**2) / jnp.sum(scored) / 2
 
@@ -149,25 +176,29 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
     return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))
 
 
-def _folds(rows: Rows) -> tuple[Array, Array]:
-    """The weights of each fold's fit and, last, of the fit to all rows; and those that score each fold."""
-    kept, held = fold_weights(rows.weights, rows.fold, 1 if len(rows.x) > MANY_ROWS else FOLDS)
-    return jnp.vstack([kept, rows.weights]), held
+def _faded(fresh: Array | None, decay: Array) -> Array | None:
+    return None if fresh is None else (1 - decay) * fresh
 
 
 def _for_solver(loss: Loss, params: Array) -> Array:
-    return params if loss.labels == "classes" else params[:, 0]
+    return params if loss.name in ("softmax", "squared") else params[:, 0]
 
 
-def _plain(loss: Loss, job: Plain, first_order: bool) -> Tuned:
-    x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
+def _in_folds(loss: Loss, job: Plain, kept: Array, held: Array, first_order: bool) -> tuple[Array, Fit]:
+    """The validation loss for each μ, and the fits with each row of `kept` as weights."""
+    x, y = job.rows.x, job.rows.y if loss.name == "squared" else job.rows.y[:, 0]
 
-    def fit(weights: Array) -> Any:
+    def fit(weights: Array) -> Fit:
         anchor = _for_solver(loss, _centred(loss, job.rows, weights, job.anchor, job.fresh))
         return fit_path(loss, x, y, weights, anchor, job.mus, None, None, first_order=first_order)
 
     fits = jax.vmap(fit)(kept)
-    scores = held_out_loss(loss, x, y, held, fits.params[:-1])
+    return held_out_loss(loss, x, y, held, fits.params[: len(held)]), fits
+
+
+def _plain(loss: Loss, job: Plain, kept: Array, held: Array, first_order: bool) -> Tuned:
+    """The last row of `kept` is for the fit to all rows."""
+    scores, fits = _in_folds(loss, job, kept, held, first_order)
     best = jnp.argmin(scores)
     params = fits.params[-1, best].reshape(job.anchor.shape)
     return Tuned(
@@ -175,8 +206,8 @@ def _plain(loss: Loss, job: Plain, first_order: bool) -> Tuned:
     )
 
 
-def _curved(loss: Loss, job: Curved, first_order: bool) -> Tuned:
-    x, y, (kept, held) = job.rows.x, job.rows.y[:, 0], _folds(job.rows)
+def _curved(loss: Loss, job: Curved, kept: Array, held: Array, first_order: bool) -> Tuned:
+    x, y = job.rows.x, job.rows.y[:, 0]
     # A stage that nothing scores is fitted once, to all its rows.
     first = jnp.where(any_lane(job.rows.fold >= 0), 0, len(held))
     past = job.curvature if isinstance(job.curvature, Past) else None
@@ -186,7 +217,7 @@ def _curved(loss: Loss, job: Curved, first_order: bool) -> Tuned:
 
         def bowl(count: Array) -> Any:
             if past is None:
-                return Bowl(decay / count * curvature, _for_solver(loss, anchor))
+                return curvature_penalty(_for_solver(loss, anchor), curvature, decay, count)
             weights, each = curvature
             return hessian.RowBowl(
                 loss, past.x, decay / count * weights, _for_solver(loss, each), _for_solver(loss, anchor)
@@ -195,7 +226,7 @@ def _curved(loss: Loss, job: Curved, first_order: bool) -> Tuned:
         def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             weights, count = kept[fold], jnp.sum(kept[fold])
             centre = _for_solver(
-                loss, _centred(loss, job.rows, weights, decay * anchor, (1 - decay) * job.fresh)
+                loss, _centred(loss, job.rows, weights, decay * anchor, _faded(job.fresh, decay))
             )
             mu = jnp.maximum(ridge / count, LEAST_MU)
             found = fit_path(

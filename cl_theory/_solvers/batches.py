@@ -1,0 +1,50 @@
+"""Which of a stage's rows an update sees."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._core.pytree import pytree, static
+from cl_theory._solvers.base import Batch
+from cl_theory.tasks import Task
+from cl_theory.tasks._shuffle import in_epochs
+
+
+@pytree
+class Source:
+    """A task's examples, of which updates draw from the first `examples`, by their weights if `weighted`."""
+
+    task: Task
+    batch: Batch
+    examples: Any
+    batch_size: int | None = static()
+    weighted: bool = static(default=False)
+
+    def positions(self, key: Array, number: Array, replace: bool) -> Array | None:
+        """Those of the update with this number. None is all."""
+        if self.batch_size is None:
+            return None
+        shape, draw = (self.batch_size,), jax.random.fold_in(key, number)
+        if self.weighted:
+            totals = jnp.cumsum(self.batch.weights)
+            return jnp.searchsorted(totals, totals[-1] * (1 - jax.random.uniform(draw, shape, totals.dtype)))
+        if replace:
+            return jax.random.randint(draw, shape, 0, self.examples)
+        return in_epochs(
+            key, jnp.uint32(number) * self.batch_size + jnp.arange(*shape, dtype=jnp.uint32), self.examples
+        )
+
+
+def only_first(batch: Batch, examples: Any) -> Batch:
+    """Other rows become copies of weight zero, which keeps them out of batch statistics too."""
+    places = jnp.arange(len(batch.x))
+    x, y = jax.tree.map(lambda array: array[places % examples], batch[:2])
+    return Batch(x, y, batch.weights * (places < examples))
+
+
+def turn(shares: Array, number: Array) -> Array:
+    """Whose turn an update is. Multiples of the golden ratio give each its share of any run of updates."""
+    point = (jnp.uint32(number) * jnp.uint32(0x9E3779B9)).astype(shares.dtype) / 2.0**32
+    return jnp.sum(jnp.cumsum(shares)[:-1] <= point * jnp.sum(shares))

@@ -1,0 +1,1 @@
+"""A curriculum driven from the host, with curves, a callback and checkpoints."""

@@ -1,0 +1,139 @@
+"""A task made of any loss, any parameters and any rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._core import parameters
+from cl_theory._core.constants import with_constants_hidden, with_constants_shown
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import assign, pytree, static
+from cl_theory.tasks._base import Score
+from cl_theory.tasks._objective import HasObjective, Objective, Rows
+from cl_theory.tasks._rows import HostRows, count_rows, on_device, stays_on_host, take
+from cl_theory.tasks._scoring import in_batches
+from cl_theory.tasks._shuffle import shuffled_prefix
+
+
+@pytree
+class FromLoss(HasObjective):
+    """Any model on any rows, for `cl.Descent`. Stages draw the training rows without replacement.
+
+    The risk is the mean loss on the test rows, and the excess risk is NaN.
+
+    Args:
+        loss: `loss(params, rows, key)` gives one loss for each of a batch of rows. `key` is None when
+            scoring.
+        init: `init(key)` gives the parameters: any pytree, such as an Equinox model. Its floating-point
+            arrays are trained and anchored, and all else stays as it is.
+        train: A pytree of arrays that share a leading axis. They keep their dtypes. Memory-mapped arrays,
+            and any that are too large for the device, stay on the host and are read a batch at a time.
+        test: The same, for scoring. These go to the device.
+        error: `error(params, rows)` gives one number a row, whose mean is the task's error. None is the loss.
+
+    Example:
+        >>> rows = {"x": jnp.arange(8.0), "y": 2 * jnp.arange(8.0)}
+        >>> loss = lambda w, rows, key: (w * rows["x"] - rows["y"]) ** 2
+        >>> stage = cl.Stage(cl.tasks.FromLoss(loss, lambda key: jnp.zeros(()), rows, rows), n=8, mu=0.0)
+        >>> print(cl.run(cl.Curriculum([stage]), jax.random.key(0), cl.Descent(optax.sgd(0.02), 50)).params)
+        2.0
+    """
+
+    train: Rows
+    test: Rows
+    rows: Any
+    loss: Any = static()
+    error: Any = static()
+    _init: Any = static()
+
+    def __init__(
+        self,
+        loss: Callable[[Params, Rows, Array | None], Array],
+        init: Callable[[Array], Params],
+        train: Rows,
+        test: Rows,
+        error: Callable[[Params, Rows], Array] | None = None,
+    ) -> None:
+        for name, function in {"loss": loss, "init": init, "error": loss if error is None else error}.items():
+            if not callable(function):
+                raise ValueError(
+                    f"{name} is a {type(function).__name__}. Pass functions: loss(params, rows, key), "
+                    "init(key) and error(params, rows). For given weights, use init=lambda key: weights."
+                )
+        rows, _ = count_rows("train", train), count_rows("test", test)
+        assign(
+            self, train=HostRows(train) if stays_on_host(train) else on_device(train), test=on_device(test)
+        )
+        assign(self, rows=rows, loss=loss, error=error, _init=init)
+        self._check_shapes()
+
+    def __repr__(self) -> str:
+        return f"FromLoss({getattr(self.loss, '__name__', self.loss)}, rows={self.rows})"
+
+    def init(self, key: Array) -> Params:
+        # One structure, though each call may make new functions, such as an activation.
+        leaves = jax.tree.leaves(with_constants_hidden(self._init(key)))
+        return jax.tree.unflatten(_structure(self._init), list(map(jnp.asarray, leaves)))
+
+    def sample(self, key: Array, n: int) -> tuple[Rows, None]:
+        return take(self.train, self._draw(key, n)[0]), None
+
+    def evaluate(self, params: Params) -> Score:
+        def scores(_: Array, positions: Array) -> Array:
+            model, rows = self.module(params), take(self.test, positions)
+            losses = self.loss(model, rows, None)
+            errors = losses if self.error is None else self.error(model, rows)
+            return jnp.stack([errors, losses], axis=1, dtype=parameters.float_type(params))
+
+        error, risk = jnp.mean(in_batches(scores, jnp.arange(count_rows("test", self.test))), axis=0)
+        return Score(error, risk, jnp.full_like(risk, jnp.nan))
+
+    def module(self, params: Params) -> Any:
+        """A result's parameters just as `init` would give them. A result wraps leaves that are no arrays."""
+        return with_constants_shown(params)
+
+    def _draw(self, key: Array, n: int) -> tuple[Array, None]:
+        """Only the rows' numbers, so that a stage copies none."""
+        return shuffled_prefix(key, n, self.rows), None
+
+    def _objective(self) -> Objective:
+        return Objective(
+            lambda params, rows, key: (self.loss(self.module(params), rows, key), params),
+            self._draw,
+            lambda numbers, _, positions: take(
+                self.train, numbers if positions is None else numbers[positions]
+            ),
+        )
+
+    def _check_shapes(self) -> None:
+        def trace(task: FromLoss) -> dict[str, Any]:
+            key, some = jax.random.key(0), jnp.zeros(3, int)
+            params, rows, test = task.init(key), take(task.train, some), take(task.test, some)
+            if not jax.tree.leaves(parameters.trainable(params)):
+                raise ValueError("init gives nothing to train. Return a pytree with floating-point arrays.")
+            model = task.module(params)
+            found = {"loss": task.loss(model, rows, key), "loss, when scoring,": task.loss(model, test, None)}
+            return found | ({} if task.error is None else {"error": task.error(model, test)})
+
+        for name, found in jax.eval_shape(trace, self).items():
+            if (shape := getattr(found, "shape", None)) != (3,):
+                what = "no array" if shape is None else f"shape {shape}" if shape else "a scalar"
+                raise ValueError(
+                    f"For a batch of 3 rows, {name} returns {what}. Return one number a row: average over "
+                    "tokens or outputs, but not over the rows."
+                )
+
+
+@functools.lru_cache(maxsize=256)
+def _structure(init: Callable[[Array], Params]) -> Any:
+    return jax.tree.structure(jax.eval_shape(lambda: with_constants_hidden(init(jax.random.key(0)))))
+
+
+def as_if_on_device(tree: Any) -> Any:
+    """With the mere shapes of any rows on the host, so that a trace has no call back into Python."""
+    is_host = HostRows.__instancecheck__
+    return jax.tree.map(lambda node: node.shapes if is_host(node) else node, tree, is_leaf=is_host)
