@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         models,
         optim,
         plot,
+        samplers,
         tasks,
         transfer,
     )
@@ -81,6 +82,7 @@ __all__ = [
     "paired_difference",
     "plot",
     "run",
+    "samplers",
     "solve",
     "solve_many",
     "solve_path",

@@ -13,7 +13,7 @@ ROWS = [
     "_version",
     "_core",
     "_runtime",
-    "losses _convex optim models data _tables",
+    "losses _convex optim models samplers data _tables",
     "attacks",
     "tasks",
     "bounds _solvers",

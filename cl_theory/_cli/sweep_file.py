@@ -41,7 +41,7 @@ _CONTROLS = (
     "shuffled",
     "unanchored",
 )
-_BY_CONTROLS = ("replay", "mixed", "updates_of", "position", "strengths")
+_BY_CONTROLS = ("replay", "mixed", "updates_of", "position", "strengths", "sampler")
 _ARRAYS = ("x", "y", "x_test", "y_test")
 
 

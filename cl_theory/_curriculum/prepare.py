@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cl_theory._core import checks
 from cl_theory._core.padding import padded_sizes, round_up
@@ -13,16 +15,18 @@ from cl_theory._core.pytree import identity, signature
 from cl_theory._curriculum.anchors import Curvature, Rescaled, curvature_size, recency
 from cl_theory._curriculum.draws import Draws, Part
 from cl_theory._curriculum.stage import Stage
-from cl_theory._curriculum.step import Step, Turn
+from cl_theory._curriculum.step import Sampling, Step, Turn
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.choices import CrossValidated
 from cl_theory._solvers.descent import Descent, any_length, is_stepwise, with_steps
+from cl_theory._solvers.descent_steps import held_count
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.optimizers import share_state
-from cl_theory.tasks import Adversarial, Dataset, FromLoss, Network, Task
+from cl_theory.tasks import Adversarial, Dataset, FromLoss, Network, SelfLabelled, Task
 from cl_theory.tasks._base import innermost, input_size, is_built_in, params_like, with_innermost
 from cl_theory.tasks._dataset import pad_rows
 from cl_theory.tasks._objective import has_plain_loss, is_linear
+from cl_theory.tasks._tables import table_length
 
 _FREE_ROWS = 32  # Padding up to this many rows costs less than the overhead of a stage.
 # In entries. Small examples are padded freely. Copying large ones on every call costs more than it saves.
@@ -97,10 +101,13 @@ def prepare(
         if isinstance(stage.mu, CrossValidated) or (is_stepwise(chosen) and chosen.validation):
             more |= {"own": stage.n, "most_own": draws.parts[-1].capacity}
         more["remembers"] = bool(curved) and (task.loss, curvature_size(task)) in curved
-        chosen = chosen if sharing.across is None else any_length(chosen)
-        return Step(
-            task, draws, mu=stage.mu, solver=chosen, anchor=stage.anchor, strengths=stage.strengths, **more
+        more["sampling"], anchor = (
+            None if stage.sampler is None else _sampling(stage, chosen),
+            _anchor_of(stage),
         )
+        if sharing.across is not None and (stage.sampler is None or is_built_in(stage.sampler)):
+            chosen = any_length(chosen)
+        return Step(task, draws, mu=stage.mu, solver=chosen, anchor=anchor, strengths=stage.strengths, **more)
 
     steps = map(step_of, stages, solvers, capacities)
     return [_carrying(list(itertools.islice(steps, len(curriculum)))) for curriculum in curricula]
@@ -112,6 +119,23 @@ def _solver_of(stage: Stage, usual: Solver) -> Solver:
     if not others or not isinstance(solver, Descent):
         return solver
     return with_steps(solver, solver.steps + sum(each.steps for each in others if isinstance(each, Descent)))
+
+
+def _anchor_of(stage: Stage) -> Any:
+    """A linear classifier already fits its own labels, so anchored to itself it would never turn."""
+    stuck = isinstance(stage.task, SelfLabelled) and is_linear(stage.task) and stage.task.loss != "squared"
+    return Rescaled(0.0) if stuck and stage.anchor is None else stage.anchor
+
+
+def _sampling(stage: Stage, solver: Descent) -> Sampling:
+    held, length = (
+        held_count(solver.validation, stage.n) if solver.validation else 0,
+        table_length(stage.task),
+    )
+    by_row = tuple(
+        not stage.replay and np.shape(leaf)[:1] == (length,) for leaf in jax.tree.leaves(stage.sampler)
+    )
+    return Sampling(stage.sampler, stage.position, stage.examples - held, by_row)
 
 
 def _shares(stage: Stage, usual: Solver) -> list[tuple[Stage, Any]]:
@@ -163,6 +187,8 @@ def check_stage(stage: Stage, solver: Solver) -> None:
     check(stage)
     if isinstance(stage.task, FromLoss) and not isinstance(solver, Descent):
         raise ValueError("A FromLoss task needs cl.Descent. Pass one, such as cl.Descent(optax.adam(1e-3)).")
+    if stage.sampler is not None:
+        _check_sampled(stage, solver)
     weighted = stage.mixed or stage.decay is not None or isinstance(stage.task, FromLoss)
     special = stage.strengths is not None or (weighted and stage.replay and isinstance(solver, Descent))
     if special and not is_stepwise(solver):
@@ -181,6 +207,30 @@ def check_stage(stage: Stage, solver: Solver) -> None:
         raise ValueError(
             "Choosing the anchor's scale needs a plain loss and cl.Exact with no radius, or else "
             "mu=cl.CrossValidated(…). Or give one scale, as in cl.Rescaled(0.5), and sweep it."
+        )
+
+
+def _check_sampled(stage: Stage, solver: Any) -> None:
+    if not is_stepwise(solver) or solver.batch_size is None:
+        raise ValueError(
+            f"A sampler chooses the rows of each update, and this {type(solver).__name__} draws no batches. "
+            "Use cl.Descent with a batch_size and no restarts, or for an exact solver cl.design.paced."
+        )
+    if solver.replace is not None or (stage.replay and isinstance(stage.task, FromLoss)):
+        raise ValueError(
+            "A sampler makes its own draws from one table. Leave out replace=False, and any pooling."
+        )
+
+
+def check_first(stages: Sequence[Stage], init: Any) -> None:
+    task = next((stage.task for stage in stages if stage.examples), None)
+    pretrained = (
+        isinstance(task, SelfLabelled) and isinstance(task.task, Network) and task.task.start is not None
+    )
+    if isinstance(task, SelfLabelled) and init is None and not pretrained:
+        raise ValueError(
+            "The first stage that trains is self-labelled, but has no model to label it. Put a labelled "
+            "stage before it, or pass a trained model as init."
         )
 
 

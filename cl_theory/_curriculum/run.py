@@ -14,7 +14,7 @@ from cl_theory._core.programs import DRAWING, is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.draws import first_anchor, threefry
-from cl_theory._curriculum.prepare import Sharing, prepare
+from cl_theory._curriculum.prepare import Sharing, check_first, prepare
 from cl_theory._curriculum.result import Result
 from cl_theory._curriculum.step import Inputs, Memory, Outcome, Step, blank_memory, outcome, score
 from cl_theory._solvers.base import Solver
@@ -89,4 +89,5 @@ def _scan(
 
 def check_run(curriculum: Curriculum, key: Array, init: Params | None) -> tuple[Array, Params | None]:
     tasks = [check_curriculum(curriculum).stages[0].task]
+    check_first(curriculum.stages, init)
     return threefry(checks.key(key)), None if init is None else check_params("init", init, tasks)

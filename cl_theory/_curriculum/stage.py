@@ -12,9 +12,11 @@ from cl_theory._core.pytree import as_array, as_leaf, assign, pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled, check_decay
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
-from cl_theory.tasks import Dataset, FromLoss, Task
+from cl_theory.samplers._base import Base, Sampler
+from cl_theory.tasks import Dataset, FromLoss, SelfLabelled, Task
 from cl_theory.tasks._base import check_task, innermost, input_size, params_like
 from cl_theory.tasks._objective import has_plain_loss, objective_of
+from cl_theory.tasks._tables import table_length
 
 MAX_ENTRIES = 2**31  # In one stage's examples: 8 GiB in float32.
 
@@ -35,6 +37,7 @@ class Stage:
         replay: Stages whose examples are trained on as well. The i-th draws just what the i-th stage of
             a curriculum would. This and the last four attributes are set by a `Curriculum`'s controls.
         anchor: `cl.Rescaled()` or `cl.Curvature()`. None is the paper's plain anchor.
+        sampler: Chooses and weighs the rows of each update of `cl.Descent`. See `cl.samplers`.
         strengths: For `cl.Descent`, a factor on μ for each trainable leaf: a prefix of their tree, holding
             numbers or arrays that broadcast, or a function from a leaf's path, such as "head/kernel", to one.
         decay: Weighs a replayed example by decay^(its stage's age).
@@ -49,6 +52,7 @@ class Stage:
     solver: Solver | None = None
     replay: tuple["Stage", ...] = _option(())
     anchor: Rescaled | Curvature | None = _option()
+    sampler: Sampler | None = _option()
     strengths: Any = _option()
     decay: Any = _option()
     mixed: bool | None = static(default=None, kw_only=True)
@@ -68,6 +72,7 @@ class Stage:
         )
         assign(self, strengths=None if self.strengths is None else _for_each_leaf(self.strengths, self.task))
         self._check_anchor()
+        self._check_rows()
 
         dim, data = input_size(self.task), innermost(self.task)
         rows = data.rows if isinstance(data, Dataset | FromLoss) else self.n
@@ -85,6 +90,30 @@ class Stage:
     def examples(self) -> int:
         """How many examples the stage trains on, replayed ones included."""
         return self.n + sum(stage.n for stage in self.replay)
+
+    def _check_rows(self) -> None:
+        unlabelled = any(isinstance(stage.task, SelfLabelled) for stage in (self, *self.replay))
+        if unlabelled and (
+            self.replay or self.sampler is not None or isinstance(self.mu, LeaveOneOut | CrossValidated)
+        ):
+            raise ValueError(
+                "A self-labelled stage has no true labels to pool, to sample by or to choose mu by. Give it "
+                "all the rows as one task, no sampler, and mu as a number."
+            )
+        if self.sampler is None:
+            return
+        checks.member("sampler", self.sampler, Sampler, "cl.samplers.SmallLoss()")
+        if isinstance(self.mu, CrossValidated) or self.mixed or self.decay is not None:
+            raise ValueError(
+                "A sampler cannot share a stage's rows with folds or weights. Leave one of them out."
+            )
+        if isinstance(self.sampler, Base) and any(map(np.ndim, jax.tree.leaves(self.sampler))):
+            if (rows := table_length(self.task)) is None or self.replay:
+                raise ValueError(
+                    "This sampler has an entry for each row, so the stage needs one table of fixed rows. Use "
+                    "a Dataset or a FromLoss, and no pooling."
+                )
+            jax.eval_shape(lambda sampler: sampler.init(rows, 1), self.sampler)
 
     def _check_anchor(self) -> None:
         if not isinstance(self.mu, LeaveOneOut | CrossValidated):

@@ -17,17 +17,19 @@ from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.choose import Choice, choose
-from cl_theory._curriculum.draws import Draws, solver_key
+from cl_theory._curriculum.draws import Draws, part_key, solver_key
 from cl_theory._solvers import optimizers, tuning
 from cl_theory._solvers.base import Batch, PathSolver
-from cl_theory._solvers.batches import Source
+from cl_theory._solvers.batches import Source, only_first
 from cl_theory._solvers.choices import CrossValidated
 from cl_theory._solvers.descent import is_stepwise
 from cl_theory._solvers.descent_steps import Descending, State, hold_out
 from cl_theory._solvers.exact import Exact
-from cl_theory.tasks import Task
+from cl_theory.tasks import SelfLabelled, Task
 from cl_theory.tasks._base import params_like
 from cl_theory.tasks._objective import has_plain_loss, is_linear
+from cl_theory.tasks._shuffle import shuffled_prefix
+from cl_theory.tasks._tables import table_of
 
 
 class Outcome(NamedTuple):
@@ -88,6 +90,26 @@ class Turn:
 
 
 @pytree
+class Sampling:
+    """A sampler for so many `rows`. The leaves marked in `by_row` follow a table, and so its draw."""
+
+    sampler: Any
+    position: Any
+    rows: int = static()
+    by_row: tuple[bool, ...] = static()
+
+    def in_order(self, task: Task, key: Array, position: ArrayLike) -> Any:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, self.sampler))
+        if any(self.by_row) and (table := table_of(task)) is not None:
+            own = part_key(key, position if self.position is None else self.position)
+            order = shuffled_prefix(own, self.rows, table.rows)
+            leaves = [
+                leaf[order] if follows else leaf for leaf, follows in zip(leaves, self.by_row, strict=True)
+            ]
+        return jax.tree.unflatten(structure, leaves)
+
+
+@pytree
 class Step:
     """A stage with its solver settled and its numbers of examples as leaves. A skipped one has no solver.
 
@@ -110,6 +132,7 @@ class Step:
     solver: Any = None
     anchor: Rescaled | Curvature | None = None
     strengths: Any = None
+    sampling: Sampling | None = None
     own: Any = None
     most_own: int = static(default=0)
     turns: tuple[Turn, ...] = ()
@@ -145,22 +168,29 @@ class Step:
 
     def begin(self, inputs: Inputs, choice: Choice | None = None) -> Underway:
         mus, scales, _ = jax.tree.map(lambda each: each[:, 0], choice or self.choose(inputs))
-        descending = self.descending(inputs)
+        descending = self.descending(inputs, rows := self._settled(inputs))
         return Underway(
-            each(self.task, lambda pair: self._begin(descending, inputs, *pair), (mus, scales)), scales
+            each(
+                self.task,
+                lambda pair: self._begin(descending, inputs, *pair)._replace(rows=rows),
+                (mus, scales),
+            ),
+            scales,
         )
 
     def advance(self, inputs: Inputs, underway: Underway, first: ArrayLike, last: ArrayLike) -> Underway:
-        descending = self.descending(inputs)
-        return underway._replace(
-            state=each(self.task, lambda s: descending.advance(s, first, last), underway.state)
-        )
+        def advance(state: State) -> State:
+            return self.descending(inputs, state.rows).advance(state, first, last)
+
+        return underway._replace(state=each(self.task, advance, underway.state))
 
     def finish(
         self, inputs: Inputs, underway: Underway, may_collapse: bool = False
     ) -> tuple[Trained, Memory]:
-        state, descending = underway.state, self.descending(inputs)
-        fits = each(self.task, lambda state: descending.finish(state, may_collapse), state)
+        state = underway.state
+        fits = each(
+            self.task, lambda state: self.descending(inputs, state.rows).finish(state, may_collapse), state
+        )
         memory = _for_each(state.mu, inputs.memory)
         memory = memory if self.fresh is None else memory._replace(optimizer_state=state.optimizer_state)
         if self.remembers:
@@ -198,16 +228,19 @@ class Step:
             if not is_stepwise(self.solver):
                 key = solver_key(inputs.key, inputs.position)
                 return self.solver.fit(self.task, batch, self._scaled(inputs.previous, scale), mu, key).params
-            descending = self.descending(inputs, batch)
+            descending = self.descending(inputs, None, batch)
             return descending.advance(self._begin(descending, inputs, mu, scale), 0, self.updates).solution
 
         return choose(self, self.batch(inputs), inputs.previous, inputs.memory.curvature, fit)
 
-    def batch(self, inputs: Inputs) -> Batch:
+    def batch(self, inputs: Inputs, labels: Any = None) -> Batch:
         """With `turns`, the stage's own rows alone."""
         batch = _batch(
             self.task, inputs.sample[-1] if self.turns else inputs.sample, self.examples, inputs.previous
         )
+        if isinstance(self.task, SelfLabelled):
+            order, y = labels or self.task._labels(inputs.previous, batch.x, batch.y, self.examples)
+            return only_first(Batch(batch.x[order], y, batch.weights), self.task._kept(self.examples))
         if not self.ends:
             return batch
         parts = jnp.sum(jnp.arange(len(batch.x))[:, None] >= jnp.stack(self.ends)[:-1], axis=1)
@@ -215,10 +248,12 @@ class Step:
         weights = jnp.maximum(jnp.stack(self.shares).astype(batch.weights.dtype), 1e-20)
         return batch._replace(weights=batch.weights * weights[parts])
 
-    def descending(self, inputs: Inputs, fold: Batch | None = None) -> Descending:
-        """`fold` takes the place of the stage's own batch."""
-        examples, held = self.examples if fold is None else jnp.sum(fold.weights > 0), None
-        own = Source(self.task, fold or self.batch(inputs), examples, self.solver.batch_size, bool(self.ends))
+    def descending(self, inputs: Inputs, rows: Any, fold: Batch | None = None) -> Descending:
+        """`rows` is what the stage settled at its start. `fold` takes the place of its own batch."""
+        sampler, labels = (None, rows) if self.sampling is None else (rows, None)
+        batch, held = fold or self.batch(inputs, labels), None
+        examples = self.examples if fold is None and labels is None else jnp.sum(batch.weights > 0)
+        own = Source(self.task, batch, examples, self.solver.batch_size, bool(self.ends))
         if self.solver.validation:
             own, held = hold_out(
                 own, self.solver.validation, self.own - (self.examples - examples), self.most_own
@@ -233,12 +268,24 @@ class Step:
             for turn, sample in zip(self.turns, inputs.sample, strict=False)
         )
         key, shares = solver_key(inputs.key, inputs.position), jnp.stack(self.shares) if self.turns else None
-        return Descending(self.solver, (*others, own), key, shares, held, self.strengths, self.sharding)
+        return Descending(
+            self.solver, (*others, own), key, shares, held, self.strengths, sampler, self.sharding
+        )
 
     def _begin(self, descending: Descending, inputs: Inputs, mu: Array, scale: Array) -> State:
         anchor = self._scaled(inputs.previous, scale)
         carried = None if self.fresh is None else inputs.memory.optimizer_state
-        return descending.begin(anchor, anchor, mu, carried, self.fresh)
+        state = descending.begin(anchor, anchor, mu, carried, self.fresh)
+        if self.sampling is None:
+            return state
+        first = jax.tree.map(jnp.asarray, descending.sampler.init(self.sampling.rows, self.updates))
+        return state._replace(sampler_state=first, idle=jnp.int32(0))
+
+    def _settled(self, inputs: Inputs) -> Any:
+        if isinstance(self.task, SelfLabelled):
+            x, y, _ = _batch(self.task, inputs.sample, self.examples, inputs.previous)
+            return self.task._labels(inputs.previous, x, y, self.examples)
+        return self.sampling and self.sampling.in_order(self.task, inputs.key, inputs.position)
 
     def _scaled(self, previous: Params, scale: Array) -> Params:
         return previous if self.anchor is None else parameters.scaled(previous, scale)

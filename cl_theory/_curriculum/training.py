@@ -10,10 +10,9 @@ from jax import Array
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
-from cl_theory._curriculum.curriculum import Curriculum
-from cl_theory._curriculum.draws import first_anchor
+from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
+from cl_theory._curriculum.draws import first_anchor, threefry
 from cl_theory._curriculum.prepare import Sharing, prepare
-from cl_theory._curriculum.run import check_run
 from cl_theory._curriculum.step import Inputs, Memory, Step
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.descent import is_stepwise
@@ -57,7 +56,7 @@ class Training:
     def __init__(
         self, curriculum: Curriculum, position: int, key: Array, solver: Solver | None = None
     ) -> None:
-        key, _ = check_run(curriculum, key, None)
+        curriculum, key = check_curriculum(curriculum), threefry(checks.key(key))
         position = checks.whole("position", position, 0, len(curriculum) - 1)
         stage = prepare([curriculum.stages], solver, Sharing(1.0, None))[0][position]
         if not is_stepwise(stage.solver):
@@ -75,7 +74,9 @@ class Training:
 
     def step(self, state: State) -> State:
         """The state after one more update."""
-        return self._stage.descending(self._inputs(state.anchor, Memory())).step(state, state.step)
+        return self._stage.descending(self._inputs(state.anchor, Memory()), state.rows).step(
+            state, state.step
+        )
 
     def _inputs(self, anchor: Params, memory: Memory) -> Inputs:
         return Inputs(self._sample, anchor, memory, self._key, self._position)

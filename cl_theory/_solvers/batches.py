@@ -1,15 +1,19 @@
 """Which of a stage's rows an update sees."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from cl_theory._core.pytree import pytree, static
 from cl_theory._solvers.base import Batch
+from cl_theory.samplers import Reducible, Sampler
 from cl_theory.tasks import Task
 from cl_theory.tasks._shuffle import in_epochs
+
+Weigh = Callable[[Array], tuple[Any, Any]]  # From losses to their weights, and a sampler's next state.
 
 
 @pytree
@@ -48,3 +52,27 @@ def turn(shares: Array, number: Array) -> Array:
     """Whose turn an update is. Multiples of the golden ratio give each its share of any run of updates."""
     point = (jnp.uint32(number) * jnp.uint32(0x9E3779B9)).astype(shares.dtype) / 2.0**32
     return jnp.sum(jnp.cumsum(shares)[:-1] <= point * jnp.sum(shares))
+
+
+def unchanged(weights: Array | None, state: Any = None) -> Weigh:
+    return lambda losses: (weights, state)
+
+
+def sampled(
+    sampler: Sampler, state: Any, key: Array, size: Any, score: Callable[[Array], Array]
+) -> tuple[Array, Weigh]:
+    """The positions that a sampler chooses. `score` gives the losses at some, without a gradient."""
+    chosen = sampler.sample(state, key, size)
+    if not isinstance(sampler, Reducible):
+        return chosen, lambda losses: lax.stop_gradient(sampler.update(state, chosen, losses))
+    weights, after = sampler.update(state, chosen, score(chosen))
+    weights, places = lax.top_k(weights, size)
+    return chosen[places], unchanged(weights, after)
+
+
+def weighted_mean(losses: Array, weights: Array | None) -> Array:
+    """Zero if no row has any weight."""
+    if weights is None:
+        return jnp.mean(losses)
+    total = jnp.sum(weights)
+    return jnp.sum(weights * losses) / jnp.where(total > 0, total, 1)

@@ -41,7 +41,8 @@ class Descent:
         tol: The gap that counts as converged. None asks only that the stage does not diverge, that is,
             end with an objective that is not finite or is more than double the anchor's (and, for a
             non-linear model, double that of predicting zero). Nor may a network collapse: give every
-            training row one class, firmly or whatever its input, though the labels differ.
+            training row one class, firmly or whatever its input, though the labels differ. Nor may a
+            sampler keep no row in most updates.
         radius: Projects each update onto the ball of this radius around the anchor.
         restarts: Extra descents, vectorised, from random points of the ball. The one that ends with the
             least objective is kept. For a non-convex model this only approximates the best in the ball.

@@ -16,7 +16,7 @@ from cl_theory._core.parameters import Params, float_type, squared_distance, tra
 from cl_theory._core.pytree import pytree, static
 from cl_theory._solvers import optimizers
 from cl_theory._solvers.base import Batch
-from cl_theory._solvers.batches import Source, only_first, turn
+from cl_theory._solvers.batches import Source, Weigh, only_first, sampled, turn, unchanged, weighted_mean
 from cl_theory._solvers.objective import PROBE_ROWS, StageObjective, held_out_loss
 from cl_theory.tasks._objective import has_plain_loss, objective_of
 
@@ -33,6 +33,9 @@ class State(NamedTuple):
         params: The point at which the next gradient is taken.
         optimizer_state: optax's.
         best: With validation, the best parameters so far and their loss.
+        sampler_state: With a sampler, its state.
+        idle: The updates in which it kept no row.
+        rows: What the stage settled at its start: its sampler, or the labels that it gave itself.
         anchor: Where the penalty pulls.
         mu: Its strength.
         step: The updates that this stage has made.
@@ -42,6 +45,9 @@ class State(NamedTuple):
     params: Params
     optimizer_state: optax.OptState
     best: Best | None
+    sampler_state: Any
+    idle: Array | None
+    rows: Any
     anchor: Params
     mu: Array
     step: Array
@@ -76,6 +82,7 @@ class Descending:
     shares: Array | None = None
     held_out: HeldOut | None = None
     strengths: Any = None
+    sampler: Any = None
     sharding: Any = static(default=None)
 
     def begin(
@@ -90,16 +97,16 @@ class Descending:
             carried = carried if self.solver.radius is None else (carried[0], state[1])
             w, state = select(fresh, (w, state), (optimizers.resumed(carried, w), carried))
         best = None if self.held_out is None else Best(start, self._validate(start))
-        return State(with_trainable(start, w), state, best, anchor, mu, jnp.int32(0), nan)
+        return State(with_trainable(start, w), state, best, None, None, None, anchor, mu, jnp.int32(0), nan)
 
     def step(self, state: State, number: Array) -> State:
         """One update. `number` is `state.step`, apart so that it can be the same in all lanes of a vmap."""
         updates = [functools.partial(self._update, source) for source in self.sources]
         if self.shares is None:
-            params, optimizer_state, loss = updates[0](state, number)
+            changes = updates[0](state, number)
         else:
-            params, optimizer_state, loss = loops.switch(turn(self.shares, number), updates, state, number)
-        state = state._replace(params=params, optimizer_state=optimizer_state, step=state.step + 1, loss=loss)
+            changes = loops.switch(turn(self.shares, number), updates, state, number)
+        state = state._replace(step=state.step + 1, **changes)
         if state.best is None:
             return state
 
@@ -118,6 +125,7 @@ class Descending:
         solver, objective, params = self.solver, self.objective(state), state.solution
         gap = objective.gap(params, solver.radius)
         sound = objective.stable(params) & (may_collapse or ~objective.collapsed(params))
+        sound &= state.idle is None or 2 * state.idle <= state.step
         return objective.finish(params, gap, sound if solver.tol is None else gap <= solver.tol, state.step)
 
     def objective(self, state: State) -> StageObjective:
@@ -127,25 +135,53 @@ class Descending:
         )
         return StageObjective(own.task, own.batch, state.anchor, state.mu, probe, self.strengths)
 
-    def _update(self, source: Source, state: State, number: Array) -> tuple[Params, optax.OptState, Array]:
+    def _update(self, source: Source, state: State, number: Array) -> dict[str, Any]:
+        """The fields of the state that an update changes."""
         objective, mu = objective_of(source.task), jnp.where(state.mu == jnp.inf, 1, state.mu)
         batch_key, _, model_key = jax.random.split(self.key, 3)
-        positions = source.positions(batch_key, number, self.solver.replace is None)
-        rows, weights = objective.rows(*source.batch[:2], positions), source.batch.weights
-        if self.sharding is not None:
-            rows = lax.with_sharding_constraint(rows, self.sharding)
 
-        def forward(w: Any) -> tuple[Array, tuple[Params, Array]]:
+        def rows_at(positions: Array | None) -> Any:
+            rows = objective.rows(*source.batch[:2], positions)
+            return rows if self.sharding is None else lax.with_sharding_constraint(rows, self.sharding)
+
+        if self.sampler is None:
+            positions = source.positions(batch_key, number, self.solver.replace is None)
+            weigh = unchanged(source.batch.weights if positions is None else None)
+        else:
+            key, size = jax.random.fold_in(batch_key, number), source.batch_size
+            positions, weigh = sampled(
+                self.sampler,
+                state.sampler_state,
+                key,
+                size,
+                lambda at: objective.losses(state.params, rows_at(at), None)[0],
+            )
+        rows = rows_at(positions)
+
+        def forward(w: Any, weigh: Weigh = weigh) -> tuple[Array, Any]:
             params = with_trainable(state.params, w)
             losses, after = objective.losses(params, rows, jax.random.fold_in(model_key, number))
-            loss = jnp.average(losses, weights=weights if positions is None else None)
-            return loss + mu / 2 * squared_distance(params, state.anchor, self.strengths), (after, loss)
+            weighed = weigh(lax.stop_gradient(losses))
+            loss = weighted_mean(losses, weighed[0])
+            return loss + mu / 2 * squared_distance(params, state.anchor, self.strengths), (
+                after,
+                loss,
+                weighed,
+            )
 
         w, optimizer = trainable(state.params), optimizers.made(self.solver, state.anchor)
-        (value, (params, loss)), grad = jax.value_and_grad(forward, has_aux=True)(w)
-        extra = optimizers.extra_arguments(state.optimizer_state, value, grad, lambda w: forward(w)[0])
+        (value, (params, loss, (weights, sampler_state))), grad = jax.value_and_grad(forward, has_aux=True)(w)
+        extra = optimizers.extra_arguments(
+            state.optimizer_state, value, grad, lambda w: forward(w, unchanged(weights))[0]
+        )
         updates, after = optimizer.update(*optimizers.differentiable(grad, state.optimizer_state), w, **extra)
-        return with_trainable(params, optax.apply_updates(w, updates)), after, loss.astype(state.loss.dtype)
+        changes = {
+            "params": with_trainable(params, optax.apply_updates(w, updates)),
+            "optimizer_state": after,
+        }
+        if state.idle is not None:
+            changes |= {"sampler_state": sampler_state, "idle": state.idle + ~jnp.any(weights > 0)}
+        return changes | {"loss": loss.astype(state.loss.dtype)}
 
     def _validate(self, params: Params) -> Array:
         assert self.held_out is not None
@@ -154,14 +190,21 @@ class Descending:
 
 def hold_out(source: Source, share: float, own: Any, most: int) -> tuple[Source, HeldOut]:
     """Set aside the last rows: this share of the stage's `own`, which are `most` at the most."""
-    count = jnp.clip(jnp.floor(share * own + 0.5).astype(int), 1, own - 1)
-    places, kept = jnp.arange(int(share * most) + 1), source.examples - count
+    count = held_count(share, own)
+    places, kept = jnp.arange(held_count(share, most)), source.examples - count
     held = HeldOut(source.batch, kept + jnp.minimum(places, count - 1), places < count)
     if source.batch_size is None:
         batch = only_first(source.batch, kept)
     else:
         batch = source.batch._replace(weights=source.batch.weights * (jnp.arange(len(source.batch.x)) < kept))
     return Source(source.task, batch, kept, source.batch_size, source.weighted), held
+
+
+def held_count(share: float, own: Any) -> Any:
+    """In whole numbers, so that the host and the device agree. The share is taken to a thousandth."""
+    parts = max(round(1000 * share), 1)
+    count = own // 1000 * parts + (own % 1000 * parts + 500) // 1000
+    return count + (count < 1) - (count >= own)
 
 
 def _iterate(state: State) -> Params:

@@ -115,7 +115,7 @@ def sweep(
         warnings.warn(
             f"{failed:,} of {results['converged'].size:,} stages did not converge; `converged` marks them. "
             "With Exact, standardise the features, raise mu or enable float64. Otherwise training diverged, "
-            "or a network collapsed to one class: tune the step size.",
+            "a network collapsed to one class, or a sampler mostly kept no row.",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -16,7 +16,7 @@ from cl_theory._core.pytree import identity, signature
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.curves import marks_for
 from cl_theory._curriculum.draws import Draws
-from cl_theory._curriculum.prepare import Sharing, prepare
+from cl_theory._curriculum.prepare import Sharing, check_first, prepare
 from cl_theory._curriculum.stage import Stage
 from cl_theory._curriculum.step import Step, is_looped
 from cl_theory._solvers.base import Solver
@@ -92,6 +92,8 @@ def make_plan(
     stages = [
         [*each, *(Stage(each.stages[-1].task, 0) for _ in range(depth - len(each)))] for each in curricula
     ]
+    for each in stages:
+        check_first(each, init)
     steps = prepare(stages, solver, sharing)
 
     roots = {identity(first.task): first.task for first, *_ in steps}

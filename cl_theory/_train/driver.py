@@ -87,7 +87,7 @@ def untuned(step: Step, previous: Params) -> Choice | None:
 def _kept(step: Step, underway: Underway, log: np.ndarray | None) -> dict[str, Any]:
     """What cannot be made again. Its names are part of the stored format."""
     state, scale = first(underway)
-    kept = state._replace(anchor=None, mu=None, step=None, loss=None)._asdict()
+    kept = state._replace(rows=None, anchor=None, mu=None, step=None, loss=None)._asdict()
     chosen = None if untuned(step, state.anchor) is None else np.array([state.mu, scale, 1])
     return kept | {"chosen": chosen, "log": log if log is not None and log.size else None}
 

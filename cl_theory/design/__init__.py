@@ -2,6 +2,7 @@
 
 from cl_theory.design._allocation import allocate
 from cl_theory.design._curriculum import curriculum, source_scores
+from cl_theory.design._difficulty import held_out_losses, learning_times, teacher_losses
 from cl_theory.design._gradient import Tuned, tune
 from cl_theory.design._order import Order, best_order
 from cl_theory.design._pacing import paced
@@ -15,8 +16,11 @@ __all__ = [
     "best_order",
     "choose_mu",
     "curriculum",
+    "held_out_losses",
+    "learning_times",
     "paced",
     "ramp",
     "source_scores",
+    "teacher_losses",
     "tune",
 ]

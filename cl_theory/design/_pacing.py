@@ -13,16 +13,10 @@ from cl_theory._core.pytree import as_array, assign
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.stage import Stage
 from cl_theory.design._ramp import MAX_STAGES, strengths
+from cl_theory.samplers._paced import PACINGS, check_pacing
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import innermost, with_innermost
 
-# The share of the rows in use, from the first stage's share and the progress from 0 to 1.
-_PACINGS: dict[str, Callable[[float, float], float]] = {
-    "linear": lambda start, t: start + (1 - start) * t,
-    "root": lambda start, t: (start**2 + (1 - start**2) * t) ** 0.5,
-    "quadratic": lambda start, t: start + (1 - start) * t**2,
-    "exponential": lambda start, t: start ** (1 - t),
-}
 _ORDERS = ("easy_first", "reversed", "shuffled")
 
 
@@ -47,8 +41,8 @@ def paced(
         difficulty: A score for each training row, in the order of the Dataset's own `x`. Lower is easier.
         stages: The number of stages.
         mu: Each stage's μ.
-        pacing: "linear", "root", "quadratic" or "exponential", from `start` to 1. Or your own function from
-            the progress, which runs from 0 at the first stage to 1 at the last, to the share.
+        pacing: "linear", "root", "quadratic", "exponential" or "step", from `start` to 1. Or your own
+            function from the progress, which runs from 0 at the first stage to 1 at the last, to the share.
         start: The first stage's share of the rows.
         order: "easy_first", or one of its controls with the same sizes: "reversed" or "shuffled".
         seed: Breaks ties, and decides the shuffled order.
@@ -97,12 +91,11 @@ def paced(
 
 def _shares(pacing: Any, start: float, stages: int) -> list[float]:
     stages = checks.whole("stages", stages, 1, MAX_STAGES)
-    if not callable(pacing) and pacing not in _PACINGS:
-        raise ValueError(f"Unknown pacing {pacing!r}. Pass a function, or one of: {', '.join(_PACINGS)}.")
+    check_pacing(pacing)
     if not 0 < start <= 1:
         raise ValueError(f"start is {start}. Pass a share above 0 and at most 1.")
     progress = np.linspace(0, 1, stages).tolist() if stages > 1 else [1.0]
-    shares = [float(pacing(t) if callable(pacing) else _PACINGS[pacing](start, t)) for t in progress]
+    shares = [float(pacing(t) if callable(pacing) else PACINGS[pacing](start, t)) for t in progress]
     if not all(0 < share <= 1 + 1e-9 for share in shares):
         raise ValueError(f"The pacing function gave the shares {shares}. Keep each above 0 and at most 1.")
     return shares

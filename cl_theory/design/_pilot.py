@@ -68,9 +68,12 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
         count = len(kept) if checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
         table = copy.copy(table)
         assign(table, **arrays, rows=count)
-        return dataclasses.replace(
-            stage, task=with_innermost(stage.task, table), n=min(stage.n, count), replay=replay
+        sampler = jax.tree.map(
+            lambda leaf: leaf[kept] if np.shape(leaf)[:1] == (count_rows("train", rows),) else leaf,
+            stage.sampler,
         )
+        task = with_innermost(stage.task, table)
+        return dataclasses.replace(stage, task=task, n=min(stage.n, count), replay=replay, sampler=sampler)
 
     return Curriculum(map(without_held, curriculum))
 

@@ -8,6 +8,7 @@ from cl_theory.tasks._from_loss import FromLoss
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._linear_regression import LinearRegression
 from cl_theory.tasks._network import Network
+from cl_theory.tasks._self_labelled import SelfLabelled
 from cl_theory.tasks._sphere_regression import SphereRegression
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "LinearRegression",
     "Network",
     "Score",
+    "SelfLabelled",
     "SphereRegression",
     "Task",
     "Variables",

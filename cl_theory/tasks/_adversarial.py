@@ -18,6 +18,7 @@ from cl_theory.attacks._victim import log_odds
 from cl_theory.tasks._base import Score, Task, Wrapper, check_task, innermost, params_like
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
+from cl_theory.tasks._network import Network
 from cl_theory.tasks._objective import HasObjective, Objective, is_linear, labelled, objective_of
 from cl_theory.tasks._robust_mixture import RobustMixture
 from cl_theory.tasks._scoring import held_out, in_batches, score_predictions
@@ -69,6 +70,10 @@ class Adversarial(Wrapper, HasObjective):
         if objective_of(task).loss is None:
             raise ValueError(
                 "An attack needs inputs and labels. Attack inside your loss, with cl.attacks.pgd."
+            )
+        if isinstance(task, Wrapper) and not isinstance(task, Network):
+            raise ValueError(
+                f"An attack needs true labels, which a {type(task).__name__} lacks. Wrap its .task."
             )
         limits = check_bounds(bounds, *(() if bounds is None else _some_inputs(innermost(task))))
         assign(

@@ -1,0 +1,113 @@
+"""Learning how much to draw from each group of rows."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._core.pytree import as_array, assign, pytree
+from cl_theory.samplers._base import Base, State, for_each_row, labelled, positive, share
+
+_SWITCHES = (
+    0.1  # Exp3.S passes about this share of the weight round over a run, so no group is lost for good.
+)
+
+
+class _Mixture(NamedTuple):
+    order: Array  # The rows' numbers, group by group.
+    sizes: Array
+    log_weights: Array
+    mean_loss: Array
+    seen: Array
+
+
+@pytree
+class Mixer(Base):
+    """Draw group g with probability π = (1 − explore) · softmax(w) + explore/groups, and learn w.
+
+    By default w follows Exp3.S on learning progress, [Graves et al. (2017)](https://arxiv.org/abs/1704.03003).
+    A group in the batch earns the fall of its moving mean loss, divided by its chance of being in a batch.
+    w rises by `rate` times that, and each group then shares 0.1/steps of its weight among the others.
+
+    With a `reference`, w rises by `rate` times the mean of max(ℓ − ℓ_reference, 0) over the group's rows in
+    the batch: the excess loss of [Xie et al. (2023)](https://arxiv.org/abs/2305.10429).
+
+    Attributes:
+        groups: Each training row's group, as numbers or text. They are numbered in sorted order.
+        reference: Each training row's loss under a reference model, to mix by excess loss.
+        rate: None is 5 for progress, and 1 for excess loss.
+        explore: The share of the draws that is spread evenly.
+        decay: Of the moving mean loss.
+        classes: Each training row's class, to keep them balanced.
+
+    Example:
+        >>> sampler = cl.samplers.Mixer(["a", "a", "b"], reference=[0.0, 0.0, 1.0], explore=0.0)
+        >>> _, state = sampler.update(sampler.init(3, 100), jnp.arange(3), jnp.ones(3))
+        >>> print(sampler.shares(state).round(2))
+        [0.73 0.27]
+    """
+
+    groups: Any
+    reference: Any = None
+    rate: Any = dataclasses.field(default=None, kw_only=True)
+    explore: Any = dataclasses.field(default=0.1, kw_only=True)
+    decay: Any = dataclasses.field(default=0.95, kw_only=True)
+    classes: Any = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.groups is None:
+            raise ValueError("groups is None. Give each training row's group.")
+        usual = 5.0 if self.reference is None else 1.0
+        assign(self, groups=labelled("groups", self.groups), classes=labelled("classes", self.classes))
+        assign(self, rate=positive("rate", usual if self.rate is None else self.rate))
+        assign(
+            self,
+            explore=share("explore", self.explore, zero=True),
+            decay=share("decay", self.decay, zero=True),
+        )
+        if self.reference is not None:
+            assign(self, reference=as_array(for_each_row("reference", self.reference)))
+
+    def shares(self, state: State) -> Array:
+        """π: how much is drawn from each group now."""
+        present = state.own.sizes > 0
+        learnt = jax.nn.softmax(state.own.log_weights, where=present)
+        return (1 - self.explore) * learnt + self.explore * present / jnp.sum(present)
+
+    def sample(self, state: State, key: Array, batch_size: int) -> Array:
+        (order, sizes, *_), totals = state.own, jnp.cumsum(self.shares(state))
+        group_key, row_key = jax.random.split(key)
+        points = totals[-1] * (1 - jax.random.uniform(group_key, (batch_size,)))
+        groups = jnp.searchsorted(totals, points, method="compare_all" if len(totals) <= 64 else "scan")
+        return order[
+            (jnp.cumsum(sizes) - sizes)[groups] + jax.random.randint(row_key, (batch_size,), 0, sizes[groups])
+        ]
+
+    def _start(self, rows: int) -> _Mixture:
+        sizes, zeros = (
+            jnp.bincount(self.groups.of_row, length=self.groups.count),
+            jnp.zeros(self.groups.count),
+        )
+        return _Mixture(jnp.argsort(self.groups.of_row), sizes, zeros, zeros, zeros > 0)
+
+    def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, _Mixture]:
+        mixture, groups, finite = state.own, self.groups.of_row[chosen], losses < jnp.inf
+        values = losses if self.reference is None else jnp.maximum(losses - self.reference[chosen], 0)
+        counts = jnp.bincount(groups, 1.0 * finite, length=self.groups.count)
+        means = jnp.bincount(groups, jnp.where(finite, values / counts[groups], 0), length=self.groups.count)
+        if self.reference is not None:
+            raised = mixture.log_weights + self.rate * means
+            return jnp.ones_like(losses), mixture._replace(log_weights=raised - jnp.max(raised))
+
+        drawn = counts > 0
+        fall = jnp.where(drawn & mixture.seen, (1 - self.decay) * (mixture.mean_loss - means), 0)
+        chance = jnp.maximum(1 - (1 - self.shares(state)) ** len(chosen), 1e-6)
+        weights = jax.nn.softmax(mixture.log_weights + self.rate * fall / chance, where=mixture.sizes > 0)
+        shared, others = _SWITCHES / state.steps, jnp.maximum(jnp.sum(mixture.sizes > 0) - 1, 1)
+        return jnp.ones_like(losses), mixture._replace(
+            log_weights=jnp.log((1 - shared) * weights + shared * (1 - weights) / others),
+            mean_loss=jnp.where(mixture.seen, mixture.mean_loss - fall, means),
+            seen=mixture.seen | drawn,
+        )

@@ -1,0 +1,205 @@
+"""One contract for all samplers, and each one's weights against its paper's formula in NumPy."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import cl_theory as cl
+from cl_theory.samplers import Mixer, Paced, Reducible, SelfPaced, SmallLoss, SuperLoss
+
+KEY, RNG, ROWS = jax.random.key(0), np.random.default_rng(0), 40
+SCORES, GROUPS, CLASSES = RNG.random(ROWS), np.arange(ROWS) % 4, (np.arange(ROWS) < 10).astype(int)
+ALL = {
+    "self-paced": lambda **more: SelfPaced(**more),
+    "soft": lambda **more: SelfPaced(soft=True, **more),
+    "small loss": lambda **more: SmallLoss(0.5, 0.0, **more),
+    "SuperLoss": lambda **more: SuperLoss(**more),
+    "paced": lambda **more: Paced(SCORES, **more),
+    "reducible": lambda **more: Reducible(SCORES, 2, **more),
+    "progress": lambda **more: Mixer(GROUPS, **more),
+    "excess": lambda **more: Mixer(GROUPS, SCORES, **more),
+}
+BATCHES = RNG.exponential(size=(11, 20)).astype(np.float32)
+update = jax.jit(lambda sampler, *given: sampler.update(*given))
+
+
+def history(sampler, chosen=np.arange(20)):  # noqa: B008
+    state, found = sampler.init(ROWS, len(BATCHES)), []
+    for losses in BATCHES:
+        weights, state = update(sampler, state, chosen, losses)
+        found.append((np.asarray(weights), state))
+    return found
+
+
+def test_the_contract_covers_every_sampler():
+    assert {type(make()).__name__ for make in ALL.values()} == set(cl.samplers.__all__) - {"Sampler"}
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_the_contract(name):
+    def steps(sampler, key, spoilt):
+        def step(state, key):
+            chosen = sampler.sample(state, key, 64)
+            # The small class has all the high losses.
+            losses = jax.random.uniform(key, chosen.shape) + 3 * jnp.asarray(CLASSES)[chosen]
+            losses = losses.at[:2].set(jnp.where(spoilt, jnp.array([jnp.nan, jnp.inf]), losses[:2]))
+            slope = jax.grad(lambda losses: sampler.update(state, chosen, losses)[0].sum())(losses)
+            weights, state = sampler.update(state, chosen, losses)
+            return state, (chosen, weights, slope)
+
+        return jax.lax.scan(step, sampler.init(ROWS, 5), jax.random.split(key, 5))
+
+    sampler = ALL[name](classes=CLASSES)
+    assert isinstance(sampler, cl.samplers.Sampler)
+    state, (chosen, weights, slopes) = jax.jit(jax.vmap(steps, (None, 0, 0)))(
+        sampler, jax.random.split(KEY), np.array([False, True])
+    )
+    assert chosen.shape[-1] % 64 == 0 <= chosen.min() <= chosen.max() < ROWS
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state, weights)))
+    assert (weights.min(), np.abs(slopes).max(), weights[1, :, :2].max()) == (0, 0, 0)
+    np.testing.assert_allclose((weights * CLASSES[chosen]).sum(-1) / weights.sum(-1), 0.25, rtol=1e-5)
+
+
+def test_self_paced_weights():
+    for soft in (False, True):
+        rule = (lambda losses, at: np.maximum(0, 1 - losses / at)) if soft else np.less
+        for t, (weights, _) in enumerate(history(SelfPaced(soft=soft, thresholds=(0.5, 4.0)))):
+            np.testing.assert_allclose(weights, rule(BATCHES[t], 0.5 * 8 ** (t / 10)), atol=1e-6)
+        for t, (weights, _) in enumerate(history(SelfPaced(soft=soft))):
+            np.testing.assert_allclose(
+                weights, rule(BATCHES[t], np.r_[np.sort(BATCHES[t]), np.inf][10 + t]), atol=1e-6
+            )
+
+
+def test_small_loss_weights():
+    for t, (weights, _) in enumerate(history(SmallLoss(keep=0.6, warmup=4 / 11))):
+        assert np.flatnonzero(weights).tolist() == sorted(np.argsort(BATCHES[t])[: 20 - 2 * min(t, 4)])
+
+
+@given(st.sampled_from([1e-3, 0.05, 1.0, 30.0]))
+def test_superloss_weights(regularization):
+    tau = BATCHES[0].mean(dtype=float)
+    for losses, (weights, _) in zip(BATCHES, history(SuperLoss(regularization)), strict=True):
+        tau = 0.9 * tau + 0.1 * losses.mean(dtype=float)
+        lambert = special.lambertw(np.maximum(-2 / np.e + 1e-15, (losses - tau) / regularization) / 2).real
+        np.testing.assert_allclose(weights, np.exp(-lambert), rtol=3e-4)
+
+
+def test_reducible_weights():
+    for losses, (weights, _) in zip(BATCHES, history(Reducible(SCORES, 4)), strict=True):
+        assert np.flatnonzero(weights).tolist() == sorted(np.argsort(SCORES[:20] - losses)[:5])
+
+
+@pytest.mark.parametrize(("order", "sign"), [("easy_first", 1), ("hard_first", -1)])
+def test_paced_draws_from_the_easiest_share_and_only_that(order, sign):
+    sampler = Paced(SCORES, "exponential", start=0.1, until=0.5, order=order)
+    for t, (_, state) in enumerate(history(sampler), start=1):
+        count = round(ROWS * 0.1 ** (1 - min(t / 5, 1)))
+        assert set(sampler.sample(state, KEY, 800).tolist()) == set(np.argsort(sign * SCORES)[:count])
+
+
+def test_the_mixer_follows_exp3s_and_excess_loss():
+    means, w, moving = BATCHES.reshape(11, 5, 4).mean(axis=1), np.zeros(4), None
+    for mean, (_, state) in zip(means, history(sampler := Mixer(GROUPS)), strict=True):
+        before, moving = (mean, mean) if moving is None else (moving, 0.95 * moving + 0.05 * mean)
+        raised, alpha = (
+            np.exp(w + 5 * (before - moving) / (1 - (1 - (0.9 * special.softmax(w) + 0.025)) ** 20)),
+            0.1 / 11,
+        )
+        w = np.log((1 - alpha) * raised + alpha / 3 * (raised.sum() - raised))
+        np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(w) + 0.025, rtol=1e-4)
+    drawn = np.bincount(GROUPS[sampler.sample(state, KEY, 20_000)]) / 20_000
+    np.testing.assert_allclose(drawn, sampler.shares(state), atol=0.015)
+
+    excess = np.maximum(BATCHES - SCORES[:20], 0).reshape(11, 5, 4).mean(axis=1).sum(axis=0)
+    state = history(sampler := Mixer(GROUPS, SCORES))[-1][1]
+    np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(excess) + 0.025, rtol=1e-4)
+
+
+def count_visits(w, rows, key):
+    return -w[rows]
+
+
+COUNTER = cl.tasks.FromLoss(count_visits, lambda key: jnp.zeros(ROWS), np.arange(ROWS), np.arange(ROWS))
+SGD = cl.Descent(optax.sgd(1.0), 30, batch_size=8)
+
+
+def visits(sampler, n=ROWS, solver=SGD, **more):
+    return cl.sweep(
+        cl.Curriculum([cl.Stage(COUNTER, n, 0.0, sampler=sampler)]),
+        seeds=2,
+        solver=solver,
+        keep_params=True,
+        **more,
+    )["params"].values[:, 0]
+
+
+def test_a_difficulty_follows_the_tables_rows_through_each_seeds_own_draw():
+    for seed, seen in enumerate(visits(Paced(SCORES, "step", start=0.25, until=1.0), n=20) > 1):
+        drawn = np.asarray(COUNTER.sample(jax.random.fold_in(jax.random.key(seed), 0), 20)[0])
+        assert set(np.flatnonzero(seen)) == set(drawn[np.argsort(SCORES[drawn])[:5]])
+
+
+def test_a_stage_trains_only_on_the_reducible_rows():
+    seen = visits(Reducible(1e3 * (1 - CLASSES), multiple=16))
+    assert (seen[:, 10:].max(), seen.sum(axis=1).tolist()) == (0, [30, 30])
+
+
+def test_a_sampler_from_outside_gets_its_rows_mapped_and_its_state_checkpointed(tmp_path):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class InTurn:
+        rank: jax.Array
+
+        def init(self, rows, steps):
+            return jnp.int32(0)
+
+        def sample(self, state, key, batch_size):
+            return jnp.full(batch_size, jnp.argsort(self.rank)[state])
+
+        def update(self, state, chosen, losses):
+            return jnp.ones_like(losses), state + 1
+
+    arguments = cl.Curriculum([cl.Stage(COUNTER, ROWS, 0.0, sampler=InTurn(np.arange(ROWS)))]), KEY, SGD
+    cl.train(*arguments, every=10, store=tmp_path, callback=lambda now: True)
+    assert cl.train(*arguments, every=10, store=tmp_path).result.params.tolist() == [1] * 30 + [0] * 10
+
+
+def test_a_sampler_that_keeps_no_row_says_so():
+    strict = SelfPaced(thresholds=(1e-6, 1e-6))
+    with pytest.warns(UserWarning, match="kept no row"):
+        strict.update(strict.init(ROWS, 5), np.arange(20), BATCHES[0])
+    stage = cl.Stage(cl.tasks.GaussianMixture(2), ROWS, sampler=strict)
+    with pytest.warns(cl.ConvergenceWarning, match="kept no row"):
+        assert cl.sweep(cl.Curriculum([stage]), seeds=1, solver=SGD)["anchor_distance"] == 0
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: SmallLoss(keep=0), "no row would be kept"),
+        (lambda: SelfPaced(start=1.2), "start is 1.2"),
+        (lambda: Paced([1.0, np.nan]), "difficulty holds NaN"),
+        (
+            lambda: cl.Stage(COUNTER, 10, sampler=Paced(SCORES[:10])),
+            "difficulty has 10 entries, but there are 40",
+        ),
+        (lambda: cl.Stage(cl.tasks.GaussianMixture(2), ROWS, sampler=Mixer(GROUPS)), "table of fixed rows"),
+        (
+            lambda: cl.run(
+                cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(2), 9, sampler=SuperLoss())]), KEY
+            ),
+            "Exact draws no batches",
+        ),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
