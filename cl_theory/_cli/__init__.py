@@ -37,5 +37,11 @@ for command in (tables.compare, tables.predict, tables.update):
     app.command(rich_help_panel="Your own table")(command)
 for action in (sweeps.sweep, sweeps.show):
     app.command(rich_help_panel="Sweeps")(action)
-for experiment in (experiments.gaussian, experiments.rotated_mnist, experiments.adversarial_mnist):
+for experiment in (
+    experiments.gaussian,
+    experiments.rotated_mnist,
+    experiments.adversarial_mnist,
+    experiments.samplers,
+    experiments.self_training,
+):
     app.command(rich_help_panel="Experiments")(experiment)

@@ -56,11 +56,53 @@ def adversarial_mnist(
     folder = out or Path("results", f"adversarial-{dataset}", preset)
     given = {"seeds": seeds, "short_runs": short_runs, "steps": steps, "budgets": budget or None}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    _resumable(
+        lambda: cl.experiments.adversarial_mnist(preset, dataset, out=folder, progress=True, **changes),
+        folder,
+    )
+
+
+def samplers(
+    preset: Annotated[
+        str, typer.Option(help="quick (four minutes on two cores) or full (a quarter of an hour).")
+    ] = "quick",
+    dataset: Annotated[str, typer.Option(help="mnist or fashion-mnist.")] = "mnist",
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The folder for results.", show_default="results/samplers-DATASET/PRESET"),
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(help="Runs of each arm.", show_default="the preset's")] = None,
+    steps: Annotated[int | None, typer.Option(help="Updates a run.", show_default="the preset's")] = None,
+) -> None:
+    """Every sampler against early stopping, on clean, noisy and imbalanced labels. Run it again to resume."""
+    folder = out or Path("results", f"samplers-{dataset}", preset)
+    _resumable(
+        lambda: cl.experiments.samplers(preset, dataset, out=folder, seeds=seeds, steps=steps, progress=True),
+        folder,
+    )
+
+
+def self_training(
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for results.", show_default="results/self-training")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Runs of each arm, at about two minutes each on one core.")] = 5,
+    pilot: Annotated[
+        bool, typer.Option("--pilot", help="Compare our candidates, on other angles and digits.")
+    ] = False,
+    epochs: Annotated[int, typer.Option(help="On the source, and on each window.")] = 10,
+) -> None:
+    """Follow rotating digits without their labels, as Kumar, Ma and Liang did. Run it again to resume."""
+    folder = out or Path("results", "self-training" + "-pilot" * pilot)
+    _resumable(
+        lambda: cl.experiments.self_training(seeds, out=folder, pilot=pilot, epochs=epochs, progress=True),
+        folder,
+    )
+
+
+def _resumable(experiment: Callable[[], "cl.experiments.Report"], out: Path) -> None:
     try:
-        _report(
-            lambda: cl.experiments.adversarial_mnist(preset, dataset, out=folder, progress=True, **changes),
-            folder,
-        )
+        _report(experiment, out)
     except KeyboardInterrupt:
         typer.echo("Stopped. The same command resumes from the last checkpoint.", err=True)
         raise typer.Exit(130) from None

@@ -100,7 +100,11 @@ def versus(gain: xr.Dataset, other: str) -> str:
 def _as_table(summary: xr.Dataset) -> Table:
     """The first axis gives the rows, and a second one the columns."""
     rows, *columns = summary["mean"].dims
-    headers = [f"{dim} = {label:g}" for dim in columns for label in summary[dim].values] or ["mean"]
+    headers = [
+        label if isinstance(label, str) else f"{dim} = {label:g}"
+        for dim in columns
+        for label in summary[dim].values
+    ] or ["mean"]
     table = Table(str(rows), box=box.SIMPLE_HEAD)
     for header in headers:
         table.add_column(header, justify="right")
