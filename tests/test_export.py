@@ -10,8 +10,9 @@ import optax
 import pytest
 
 import cl_theory as cl
-from cl_theory._compare import batching, kernels
+from cl_theory._compare import batching
 from cl_theory._core.losses import get_loss
+from cl_theory._solvers import tuning
 from cl_theory._sweep import execute
 from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.plan import make_plan
@@ -40,9 +41,9 @@ def sweep_chunk():
 
 
 def study(loss):
-    rows, one = kernels.Rows(X, Y[:, None], Y, np.arange(24) % 5), np.ones(2, np.float32)
-    plain = kernels.Plain(rows, np.zeros((4, 1), np.float32), one[0], one)
-    curved = kernels.Curved(
+    rows, one = tuning.Rows(X, Y[:, None], Y, np.arange(24) % 5), np.ones(2, np.float32)
+    plain = tuning.Plain(rows, np.zeros((4, 1), np.float32), one[0], one)
+    curved = tuning.Curved(
         rows, np.zeros((2, 4, 1), np.float32), one[0], one, one, np.zeros((2, 4, 4), np.float32)
     )
     jobs = jax.tree.map(lambda leaf: leaf[None], [plain, curved])

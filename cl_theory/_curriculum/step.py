@@ -253,7 +253,8 @@ class Step:
         sampler, labels = (None, rows) if self.sampling is None else (rows, None)
         batch, held = fold or self.batch(inputs, labels), None
         examples = self.examples if fold is None and labels is None else jnp.sum(batch.weights > 0)
-        own = Source(self.task, batch, examples, self.solver.batch_size, bool(self.ends))
+        totals = jnp.cumsum(batch.weights) if self.ends else None
+        own = Source(self.task, batch, examples, self.solver.batch_size, totals)
         if self.solver.validation:
             own, held = hold_out(
                 own, self.solver.validation, self.own - (self.examples - examples), self.most_own

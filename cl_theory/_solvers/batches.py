@@ -18,21 +18,20 @@ Weigh = Callable[[Array], tuple[Any, Any]]  # From losses to their weights, and 
 
 @pytree
 class Source:
-    """A task's examples, of which updates draw from the first `examples`, by their weights if `weighted`."""
+    """A task's examples. Updates draw from the first `examples`, or by `totals`, their weights' running sum."""
 
     task: Task
     batch: Batch
     examples: Any
     batch_size: int | None = static()
-    weighted: bool = static(default=False)
+    totals: Array | None = None
 
     def positions(self, key: Array, number: Array, replace: bool) -> Array | None:
         """Those of the update with this number. None is all."""
         if self.batch_size is None:
             return None
         shape, draw = (self.batch_size,), jax.random.fold_in(key, number)
-        if self.weighted:
-            totals = jnp.cumsum(self.batch.weights)
+        if (totals := self.totals) is not None:
             return jnp.searchsorted(totals, totals[-1] * (1 - jax.random.uniform(draw, shape, totals.dtype)))
         if replace:
             return jax.random.randint(draw, shape, 0, self.examples)

@@ -197,7 +197,8 @@ def hold_out(source: Source, share: float, own: Any, most: int) -> tuple[Source,
         batch = only_first(source.batch, kept)
     else:
         batch = source.batch._replace(weights=source.batch.weights * (jnp.arange(len(source.batch.x)) < kept))
-    return Source(source.task, batch, kept, source.batch_size, source.weighted), held
+    totals = None if source.totals is None else jnp.cumsum(batch.weights)
+    return Source(source.task, batch, kept, source.batch_size, totals), held
 
 
 def held_count(share: float, own: Any) -> Any:

@@ -45,6 +45,15 @@ class Plain(NamedTuple):
     mus: Any
 
 
+class Path(NamedTuple):
+    """As `Plain`, but nothing is validated or chosen: the result has a fit for each of `mus`."""
+
+    rows: Rows
+    anchor: Any
+    fresh: Any
+    mus: Any
+
+
 class Past(NamedTuple):
     """The curvature of earlier stages as their rows, with each candidate's weight and curvature for each."""
 
@@ -68,6 +77,9 @@ class Curved(NamedTuple):
     curvature: Any
 
 
+Job = Plain | Path | Curved
+
+
 class Tuned(NamedTuple):
     """`score` is the validation loss. `curvature` is what a curved stage passes on."""
 
@@ -78,13 +90,15 @@ class Tuned(NamedTuple):
     curvature: Any = None
 
 
-def has_fallback(loss: Loss, job: Plain | Curved) -> bool:
+def has_fallback(loss: Loss, job: Job) -> bool:
     """Whether to try a first-order solver, which saves compiling but wastes its time if it fails."""
     return isinstance(loss, SmoothLoss) and loss.name != "squared" and job.rows.x.size <= SMALL
 
 
-def train(loss: Loss, job: Plain | Curved, first_order: bool = False, folds: int | None = None) -> Tuned:
+def train(loss: Loss, job: Job, first_order: bool = False, folds: int | None = None) -> Tuned:
     """With `first_order`, `converged` says whether every fit did, and not only the one that is kept."""
+    if isinstance(job, Path):
+        return _path(loss, job, first_order)
     if loss.name == "squared":
         return _curved_squares(loss, job) if isinstance(job, Curved) else _plain_squares(loss, job)
     kept, held = fold_weights(
@@ -99,6 +113,14 @@ def path_scores(loss: Loss, job: Plain, folds: int | None) -> Array:
     if loss.name == "squared" and folds is None:
         return _left_out(job, job.anchor, standardised=False)[0]
     return _in_folds(loss, job, *fold_weights(job.rows.weights, job.rows.fold, folds or FOLDS), False)[0]
+
+
+@functools.partial(program, static_argnums=0)
+def fold_scores(loss: Loss, rows: Rows, params: Array) -> Array:
+    """The validation loss of each candidate, for parameters of shape (folds, candidates, d, k)."""
+    y = rows.y if loss.name == "squared" else rows.y[:, 0]
+    params = jax.vmap(jax.vmap(functools.partial(_for_solver, loss)))(params)
+    return held_out_loss(loss, rows.x, y, fold_weights(rows.weights, rows.fold, len(params))[1], params)
 
 
 def curvature_penalty(anchor: Array, curvature: Array, decay: Array, rows: Array) -> Bowl:
@@ -143,6 +165,18 @@ def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Cal
     scored = (fold >= 0).astype(x.dtype)
     scores = matmul(scored, jnp.sum(errors**2, axis=1)) / matmul(scored, ridge.root[:, 0] ** 2) / 2
     return scores, lambda mu: anchor + ridge.step(residual, mu)
+
+
+def _path(loss: Loss, job: Path, first_order: bool) -> Tuned:
+    x, y, weights, _ = job.rows
+    anchor = _centred(loss, job.rows, weights, job.anchor, job.fresh)
+    if loss.name == "squared":
+        step = functools.partial(decompose(x, weights, True).step, y - matmul(x, anchor))
+        params = anchor + jax.vmap(step)(job.mus)
+        return Tuned(params, None, job.mus, jnp.isfinite(params).all(axis=(1, 2)))
+    start = _for_solver(loss, anchor)
+    fits = fit_path(loss, x, y[:, 0], weights, start, job.mus, None, None, first_order=first_order)
+    return Tuned(fits.params.reshape(-1, *anchor.shape), None, job.mus, fits.converged)
 
 
 def _plain_squares(loss: Loss, job: Plain) -> Tuned:

@@ -10,9 +10,8 @@ from jax import Array
 from cl_theory._core.pytree import as_array, assign, pytree
 from cl_theory.samplers._base import Base, State, for_each_row, labelled, positive, share
 
-_SWITCHES = (
-    0.1  # Exp3.S passes about this share of the weight round over a run, so no group is lost for good.
-)
+# Exp3.S passes about this share of the weight round over a run, so no group is lost for good.
+_SWITCHES = 0.1
 
 
 class _Mixture(NamedTuple):
@@ -28,8 +27,9 @@ class Mixer(Base):
     """Draw group g with probability π = (1 − explore) · softmax(w) + explore/groups, and learn w.
 
     By default w follows Exp3.S on learning progress, [Graves et al. (2017)](https://arxiv.org/abs/1704.03003).
-    A group in the batch earns the fall of its moving mean loss, divided by its chance of being in a batch.
-    w rises by `rate` times that, and each group then shares 0.1/steps of its weight among the others.
+    A group in the batch earns the relative fall of its moving mean loss, 2(m − m′)/(|m| + |m′|), divided by
+    its chance of being in a batch. w rises by `rate` times that, and each group then shares 0.1/steps of its
+    weight among the others.
 
     With a `reference`, w rises by `rate` times the mean of max(ℓ − ℓ_reference, 0) over the group's rows in
     the batch: the excess loss of [Xie et al. (2023)](https://arxiv.org/abs/2305.10429).
@@ -104,7 +104,10 @@ class Mixer(Base):
         drawn = counts > 0
         fall = jnp.where(drawn & mixture.seen, (1 - self.decay) * (mixture.mean_loss - means), 0)
         chance = jnp.maximum(1 - (1 - self.shares(state)) ** len(chosen), 1e-6)
-        weights = jax.nn.softmax(mixture.log_weights + self.rate * fall / chance, where=mixture.sizes > 0)
+        # A neglected group's loss is large and noisy. Its absolute swings would win it the weight back.
+        size = (jnp.abs(mixture.mean_loss) + jnp.abs(mixture.mean_loss - fall)) / 2
+        reward = fall / jnp.where(size > 0, size, 1) / chance
+        weights = jax.nn.softmax(mixture.log_weights + self.rate * reward, where=mixture.sizes > 0)
         shared, others = _SWITCHES / state.steps, jnp.maximum(jnp.sum(mixture.sizes > 0) - 1, 1)
         return jnp.ones_like(losses), mixture._replace(
             log_weights=jnp.log((1 - shared) * weights + shared * (1 - weights) / others),

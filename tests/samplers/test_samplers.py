@@ -109,10 +109,8 @@ def test_the_mixer_follows_exp3s_and_excess_loss():
     means, w, moving = BATCHES.reshape(11, 5, 4).mean(axis=1), np.zeros(4), None
     for mean, (_, state) in zip(means, history(sampler := Mixer(GROUPS)), strict=True):
         before, moving = (mean, mean) if moving is None else (moving, 0.95 * moving + 0.05 * mean)
-        raised, alpha = (
-            np.exp(w + 5 * (before - moving) / (1 - (1 - (0.9 * special.softmax(w) + 0.025)) ** 20)),
-            0.1 / 11,
-        )
+        chance, alpha = 1 - (1 - (0.9 * special.softmax(w) + 0.025)) ** 20, 0.1 / 11
+        raised = np.exp(w + 5 * 2 * (before - moving) / (before + moving) / chance)
         w = np.log((1 - alpha) * raised + alpha / 3 * (raised.sum() - raised))
         np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(w) + 0.025, rtol=1e-4)
     drawn = np.bincount(GROUPS[sampler.sample(state, KEY, 20_000)]) / 20_000
