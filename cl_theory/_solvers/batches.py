@@ -18,7 +18,7 @@ Weigh = Callable[[Array], tuple[Any, Any]]  # From losses to their weights, and 
 
 @pytree
 class Source:
-    """A task's examples. Updates draw from the first `examples`, or by `totals`, their weights' running sum."""
+    """Updates draw from the first `examples`, or else by `totals`, the running sum of the weights."""
 
     task: Task
     batch: Batch
