@@ -11,7 +11,8 @@ from cl_theory._core.pytree import as_array, assign, pytree
 from cl_theory.samplers._base import Base, State, for_each_row, labelled, positive, share
 
 # Exp3.S passes about this share of the weight round over a run, so no group is lost for good.
-_SWITCHES = 0.1
+# At 0.1, noise leaks back in once the useful groups stop improving, and then takes over.
+_SWITCHES = 0.001
 
 
 class _Mixture(NamedTuple):
@@ -28,8 +29,8 @@ class Mixer(Base):
 
     By default w follows Exp3.S on learning progress, [Graves et al. (2017)](https://arxiv.org/abs/1704.03003).
     A group in the batch earns the relative fall of its moving mean loss, 2(m − m′)/(|m| + |m′|), divided by
-    its chance of being in a batch. w rises by `rate` times that, and each group then shares 0.1/steps of its
-    weight among the others.
+    its chance of being in a batch. w rises by `rate` times that, and each group then shares 0.001/steps of
+    its weight among the others.
 
     With a `reference`, w rises by `rate` times the mean of max(ℓ − ℓ_reference, 0) over the group's rows in
     the batch: the excess loss of [Xie et al. (2023)](https://arxiv.org/abs/2305.10429).

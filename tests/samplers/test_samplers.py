@@ -109,7 +109,7 @@ def test_the_mixer_follows_exp3s_and_excess_loss():
     means, w, moving = BATCHES.reshape(11, 5, 4).mean(axis=1), np.zeros(4), None
     for mean, (_, state) in zip(means, history(sampler := Mixer(GROUPS)), strict=True):
         before, moving = (mean, mean) if moving is None else (moving, 0.95 * moving + 0.05 * mean)
-        chance, alpha = 1 - (1 - (0.9 * special.softmax(w) + 0.025)) ** 20, 0.1 / 11
+        chance, alpha = 1 - (1 - (0.9 * special.softmax(w) + 0.025)) ** 20, 0.001 / 11
         raised = np.exp(w + 5 * 2 * (before - moving) / (before + moving) / chance)
         w = np.log((1 - alpha) * raised + alpha / 3 * (raised.sum() - raised))
         np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(w) + 0.025, rtol=1e-4)
@@ -201,3 +201,18 @@ def test_a_sampler_that_keeps_no_row_says_so():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_mixer_stays_with_a_group_that_has_stopped_improving():
+    """Noise has large, erratic losses while it is neglected, and falling ones as soon as it is drawn."""
+    groups, steps = np.arange(800) % 8, 3000
+    sampler = Mixer(groups)
+
+    def step(state, key):
+        chosen, useful = sampler.sample(state, key, 64), sampler.shares(state)[0]
+        clean = 0.3 + 2 * jnp.exp(-state.step / 60) + 2 * (0.9 - useful) ** 2
+        noise = 2.3 + 2 * useful * jax.random.exponential(jax.random.fold_in(key, 1), (64,))
+        return sampler.update(state, chosen, jnp.where(chosen % 8 == 0, clean, noise))[1], useful
+
+    _, useful = jax.lax.scan(step, sampler.init(800, steps), jax.random.split(KEY, steps))
+    assert useful[500:].min() > 0.8
