@@ -69,12 +69,12 @@ class Cells:
     """
 
     def __init__(self, text: pa.Array) -> None:
-        text = _edit(trim(text.fill_null("")), r"[^\x00-\x7f]", tidy)
+        text = edit(trim(text.fill_null("")), r"[^\x00-\x7f]", tidy)
         self.text = text
         self.missing = np.asarray(pc.is_in(text, MISSING))
         self.filler = matches(text, _FILLER)
 
-        text = _edit(text, "[０-９]", lambda cell: unicodedata.normalize("NFKC", cell))
+        text = edit(text, "[０-９]", lambda cell: unicodedata.normalize("NFKC", cell))
         text = pc.ascii_lower(text)
         bare, percent = _bare(text)
         self.digits = [_digits(bare, mark) for mark in MARKS]
@@ -112,7 +112,7 @@ def _needed(fails: np.ndarray, choices: tuple[str, str]) -> set[str]:
     return {choice for i, choice in enumerate(choices) if (~fails[i] & fails[1 - i]).any()}
 
 
-def _edit(text: pa.Array, pattern: str, change: Callable[[str], str]) -> pa.Array:
+def edit(text: pa.Array, pattern: str, change: Callable[[str], str]) -> pa.Array:
     """Apply a Python function to just the cells that need it."""
     mask = matches(text, pattern)
     if not mask.any():

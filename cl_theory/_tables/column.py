@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -81,9 +81,7 @@ class Column:
         if is_numeric(self.array):
             values = np.array(self.array.cast(pa.float64(), safe=False))
         elif (kind := self.kind()) == "date":
-            values = ((self._dates(strict=True) - np.datetime64(0, "us")) / np.timedelta64(1, "D"))[
-                self._codes
-            ]
+            values = _days(self._dates(strict=True))[self._codes]
         elif kind == "text" and self._cells.is_word.any():
             raise ValueError(
                 f"{self._cite(self._cells.is_word)}, where a number is needed. Correct it, or choose a "
@@ -115,6 +113,37 @@ class Column:
         place = {level: i for i, level in enumerate(levels)}
         codes = [-1 if gone else place[level] for level, gone in zip(spellings, absent, strict=True)]
         return Categories(np.array(codes, np.int32)[self._codes], levels, ordered)
+
+    def text(self) -> list[str]:
+        distinct = cells.trim(self._encoded.dictionary.cast(pa.large_string()).fill_null(""))
+        # A float from a workbook carries an exponent that nobody typed.
+        floats = r"^-?\d" if is_numeric(self.array) else r"^-?\d+\.\d+e0$"
+        spelt = cells.edit(distinct, floats, cells.spell_number)
+        if is_numeric(self.array):
+            spelt = pc.replace_substring(spelt, "nan", "")
+        return list(spelt.take(self._encoded.indices).to_pylist())
+
+    def below(self, typed: Sequence[str]) -> "Column":
+        """What a user typed, and then the column's own text, so that 01/02/2024 means what it does there."""
+        own = [self._encoded.dictionary.cast(pa.large_string())] if is_text(self.array) else []
+        return Column(self.name, pa.chunked_array([typed, *own], pa.large_string()), self.rows, self.habits)
+
+    def settled(self) -> dict[Kind, np.ndarray]:
+        """Each row as a number and as a date in days, NaN where it is none or has two readings."""
+        numbers, dates = self._numbers(strict=False)[0], _days(self._dates(strict=False))
+        return {"number": numbers[self._codes], "date": dates[self._codes]}
+
+    def equals(self, codes: Sequence[str]) -> np.ndarray:
+        """Which rows hold one of `codes`: the same number or date, or the same word in any case."""
+        both, count = self.below(codes), len(codes)
+        if is_numeric(self.array):
+            values, wanted = np.asarray(self.array), both.settled()["number"]
+            return np.isin(values, wanted.astype(values.dtype) if values.dtype == np.float32 else wanted)
+        words = pc.utf8_lower(both._cells.text).take(both._codes)
+        found = np.asarray(pc.is_in(words[count:], words[:count]))
+        for values in both.settled().values():
+            found = found | np.isin(values[count:], values[:count])
+        return np.asarray(found[self._codes])
 
     def spellings(self, strict: bool) -> tuple[list[str], list[float]]:
         """Each distinct cell's level and sort key. Unless `strict`, an unsettled cell stays as written."""
@@ -226,6 +255,10 @@ class Column:
         value = str(self.array[i].as_py()).strip()
         value = value if len(value) <= 60 else value[:57] + "..."
         return f"Column {self.name!r} has {value!r} in row {self.rows[i]}"
+
+
+def _days(dates: np.ndarray) -> np.ndarray:
+    return np.asarray((dates - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
 
 
 def _natural(level: str) -> tuple[list[tuple[int, str]], str]:

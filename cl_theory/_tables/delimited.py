@@ -42,8 +42,12 @@ def read_delimited(open_bytes: Opener, format: Format) -> Table:
     first = format.header or (2 if declared else 1)
     with open_at(first) as stream:
         lines = list(itertools.islice(stream, layout.HEAD))
-        delimiter = format.delimiter or (declared[1] if declared else _delimiter(lines))
-        head = list(_records(lines, stream, delimiter, first))
+    delimiter = format.delimiter or (declared[1] if declared else _delimiter(lines))
+    with open_at(first) as stream:
+        quoted = delimiter != "\t" or not _has_bare_quotes(stream.read())
+    notes += ["Quotation marks were read as text, with one row on each line."] * (not quoted)
+    with open_at(first + len(lines)) as stream:
+        head = list(_records(lines, stream, delimiter, first, quoted))
     check_size(rows=length - layout.HEAD, columns=max((len(row) for _, row in head), default=0))
     top = layout.find_top(head, format.header)
     body = [row for number, row in head if number >= top.start and layout.filled(row)]
@@ -53,7 +57,7 @@ def read_delimited(open_bytes: Opener, format: Format) -> Table:
 
     def blocks(remarks: list[int], empty: list[np.ndarray]) -> Iterator[tuple[np.ndarray, pa.Table]]:
         with open_at(top.start) as stream:
-            for numbers, block in _blocks(stream, delimiter, width, top.start, remarks):
+            for numbers, block in _blocks(stream, delimiter, width, top.start, remarks, quoted):
                 blank = _blank_rows(block)
                 empty.append(numbers[blank])
                 yield (numbers[~blank], block.filter(~blank)) if blank.any() else (numbers, block)
@@ -152,7 +156,18 @@ def _delimiter(lines: list[str]) -> str:
     return best if score(best) else ","
 
 
-def _records(lines: list[str], rest: Iterable[str], delimiter: str, first: int) -> Iterator[Record]:
+def _has_bare_quotes(text: str) -> bool:
+    """Whether a quote that starts a tab-separated cell is left open, or would join lines that are rows."""
+    opened = re.findall(r'(?<![^\t\n]) *"((?:[^"]|"")*+" *(?![^\t\n]))?', text) if '"' in text else []
+    if not all(opened):
+        return True
+    joins = any("\n" in cell for cell in opened)
+    return joins and len({line.count("\t") for line in text.split("\n") if line.strip()}) == 1
+
+
+def _records(
+    lines: list[str], rest: Iterable[str], delimiter: str, first: int, quoted: bool
+) -> Iterator[Record]:
     """The rows that start in `lines`. The last may run on into `rest`, inside quotes."""
     taken: list[str] = []
 
@@ -161,7 +176,8 @@ def _records(lines: list[str], rest: Iterable[str], delimiter: str, first: int) 
             taken.append(line)
             yield line
 
-    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, quoting=quoting)
     while reader.line_num < len(lines):
         number = first + reader.line_num
         try:
@@ -178,19 +194,19 @@ def _records(lines: list[str], rest: Iterable[str], delimiter: str, first: int) 
 
 
 def _blocks(
-    stream: IO[str], delimiter: str, width: int, number: int, remarks: list[int]
+    stream: IO[str], delimiter: str, width: int, number: int, remarks: list[int], quoted: bool
 ) -> Iterator[tuple[np.ndarray, pa.Table]]:
     """Blocks of rows as text, with their numbers. Comments and closing remarks go to `remarks`."""
     names = [str(i) for i in range(width)]
     closing: Record | None = None
     while text := stream.read(max(_BLOCK, width * 2**12)):
         text = (text + stream.readline()).removesuffix("\n") + "\n"
-        if not closing and (block := _split_quickly(text, delimiter, names)) is not None:
+        if quoted and not closing and (block := _split_quickly(text, delimiter, names)) is not None:
             yield np.arange(number, number + len(block)), block
             number += len(block)
             continue
         numbers, rows = [], []
-        for start, row in _records(io.StringIO(text).readlines(), stream, delimiter, number):
+        for start, row in _records(io.StringIO(text).readlines(), stream, delimiter, number, quoted):
             number = start + 1 + "".join(row).count("\n")
             if (len(row) == 1 < width and layout.is_remark(row)) or _is_comment(row, width):
                 remarks.append(start)

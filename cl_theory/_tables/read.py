@@ -98,8 +98,5 @@ def _read_parquet(stream: IO[bytes], format: Format) -> Table:
         return pd.DataFrame({i: a.to_pandas(integer_object_nulls=True) for i, a in enumerate(data.columns)})
 
     arrays = [frames.from_arrow(array) for array in data.columns]
-    table = Table(data.column_names, arrays, np.arange(1, len(data) + 1), written, format)
-    table.ranks = frames.ranks(
-        {i: a.to_pandas() for i, a in enumerate(data.columns) if pa.types.is_dictionary(a.type)}
-    )
-    return table
+    ranks = frames.ranks({i: a.to_pandas() for i, a in enumerate(data) if pa.types.is_dictionary(a.type)})
+    return Table(data.column_names, arrays, np.arange(1, len(data) + 1), written, format, ranks=ranks)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cl_theory._tables import cells, frames
 from cl_theory._tables.column import Categories, Column, Habits, Kind, is_numeric, is_text
@@ -27,6 +28,7 @@ class Table:
         written: Gives the same columns as they were written.
         marks: The decimal marks of the columns that a reader has already turned into numbers.
         usual_mark: How to read 1.234 when nothing in the table tells, or None to refuse it.
+        ranks: For each array whose type gives an order, each row's place in it.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Table:
         notes: Iterable[str] = (),
         marks: Iterable[str] = (),
         usual_mark: str | None = ".",
+        ranks: dict[int, np.ndarray] | None = None,
     ) -> None:
         if not len(rows):
             raise ValueError(
@@ -51,9 +54,10 @@ class Table:
             raise ValueError("The table has no columns of data. Choose another file.")
         self.names = list(named.values())
         self._kept, self._written = list(named), written
-        self._arrays = kept = [arrays[i] for i in named]
+        kept = [arrays[i] for i in named]
+        self._arrays = list(kept)  # A cell that is blanked here still shows the table's habits.
         self._habits = Habits(format, functools.cache(lambda: _shown(kept).union(marks)), usual_mark)
-        self.ranks: dict[int, np.ndarray] = {}  # For a column whose type gives an order, each row's place.
+        self.ranks = ranks or {}
         self._last: tuple[int, Column] | None = None
         self._places: dict[str, list[int]] = {}
         for i, name in enumerate(self.names):
@@ -70,9 +74,8 @@ class Table:
         header = [" ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name in frame]
         arrays = [frames.from_series(series) for _, series in frame.items()]
         written = functools.partial(frame.reset_index, drop=True)
-        table = cls(header, arrays, np.arange(1, len(frame) + 1), written, format or Format())
-        table.ranks = frames.ranks(dict(enumerate(series for _, series in frame.items())))
-        return table
+        ranks = frames.ranks(dict(enumerate(series for _, series in frame.items())))
+        return cls(header, arrays, np.arange(1, len(frame) + 1), written, format or Format(), ranks=ranks)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,6 +93,10 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """A new float64 array, NaN where a value is missing. Dates are days since 1970-01-01."""
         return self._column(name).numbers()
+
+    def text(self, name: str) -> list[str]:
+        """Each row's cell as stripped text, "" where it is empty."""
+        return self._column(name).text()
 
     def categories(self, name: str) -> Categories:
         """Also adds to `notes` if two levels look like one value typed in two ways."""
@@ -112,11 +119,7 @@ class Table:
         levels = column.categories().levels
         if typed in levels:
             return typed
-        # Read beside the column's own cells, "01/02/2024" means what it does in the file.
-        cell = pa.array([typed], pa.large_string())
-        own = column.array.unique().cast(cell.type) if is_text(column.array) else cell
-        beside = Column(column.name, pa.chunked_array([cell, own]), self.rows, self._habits)
-        meant = beside.spellings(strict=False)[0][0]
+        meant = column.below([typed]).spellings(strict=False)[0][0]
         if meant in levels:
             return meant
         found = [level for level in levels if _loose(level) in (_loose(meant), _loose(typed))]
@@ -127,6 +130,26 @@ class Table:
         raise ValueError(
             f"Column {column.name!r} has no value {typed!r}. {_suggest(meant, levels, 'values')}"
         )
+
+    def number(self, name: str, typed: str) -> float:
+        """The number, or the date in days since 1970-01-01, that a user means by `typed` in a column."""
+        column, typed = self._column(name), str(typed)
+        if (kind := column.kind()) == "text":
+            raise ValueError(f"Column {column.name!r} holds text. Choose a column of numbers or dates.")
+        if not np.isfinite(value := column.below([typed]).settled()[kind][0]):
+            raise ValueError(
+                f"Column {column.name!r} holds {kind}s, but {typed!r} is no {kind} or can be read in two "
+                f"ways. Write it like {'2024-01-31' if kind == 'date' else '1234.5'}."
+            )
+        return float(value)
+
+    def blank(self, name: str, codes: Sequence[str]) -> int:
+        """From now on, a column's cells that equal one of `codes` are missing. Returns how many there are."""
+        column = self._column(name)
+        found = column.equals([codes] if isinstance(codes, str) else list(map(str, codes)))
+        if found.any():
+            self._arrays[self._place(name)], self._last = pc.if_else(found, None, column.array), None
+        return int(found.sum())
 
     def ranking(self, name: str) -> list[str] | None:
         """A column's levels in their own order, if they have one, as an ordered pandas Categorical's do."""

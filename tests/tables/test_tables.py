@@ -342,6 +342,62 @@ def test_names_and_levels_are_found_as_typed(read):
         read("1,5\n3,4\n").find("x")
 
 
+def test_cells_are_given_as_text(read):
+    for content in COPIES["clean"], COPIES["excel"], COPIES["parquet"]:
+        table = read(content)
+        assert table.text("site") == CLEAN["site"][1]
+        assert table.text("price") == ["1234.5", "-0.25", "", "1.125"]
+        assert table.text("count") == ["1200", "7", "3", "15000"]
+    assert column(" a b ", None, "NA", "007").text("x") == ["a b", "", "NA", "007"]
+
+
+def test_a_typed_number_or_date_is_read_as_the_column_is(read):
+    table = read("x;day;word\n0,5;1/13/1970;a\n2;1/14/1970;b\n")
+    assert [table.number("x", typed) for typed in ("1.234", "2,5", "2.5", "-1e3")] == [1234, 2.5, 2.5, -1000]
+    assert [table.number("day", typed) for typed in ("02/01/1970", "1970-01-03 12:00")] == [31, 2.5]
+    for name, typed, remedy in (("x", "1970-01-03", "1234.5"), ("day", "7", "2024-01-31"), ("word", "1", "")):
+        with pytest.raises(ValueError, match=f"'{name}' holds.*{remedy}"):
+            table.number(name, typed)
+    with pytest.raises(ValueError, match="two ways"):
+        read("day\n2024-01-31\n").number("day", "01/02/2024")
+
+
+def test_missing_value_codes_are_blanked(read):
+    table = read("a;b;c;d\n-200;-200,0;Unknown;1.234\n-200.0;UNKNOWN;x;-200\n200;2,5;-200;1\n")
+    assert [table.blank(name, ["-200", "unknown"]) for name in "abcd"] == [2, 2, 2, 1]
+    assert [values(table, name) for name in "abc"] == [
+        [None, None, 200],
+        [None, None, 2.5],
+        [None, "x", None],
+    ]
+    assert table.as_written()["b"].tolist() == ["-200,0", "UNKNOWN", "2,5"]
+    assert (table.blank("a", ["-200"]), table.blank("c", [])) == (0, 0)
+    frame = pd.DataFrame({"f": np.float32([-9.99, 1]), "i": [2, -1], "t": ["1 Jan 1900", "1970-01-02"]})
+    table = Table.from_frame(frame)
+    assert [table.blank(name, ["-9.99", "-1", "2.5", "1900-01-01"]) for name in frame] == [1, 1, 1]
+    assert [values(table, name) for name in frame] == [[None, 1], [2, None], [None, 1]]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['" It opens, and stays open.', "Good.", 'A "fine" film, too.', "Bad."],
+        ['"It opens here', "Good, or so.", 'and ends here"', "Bad."],
+        ['"Great" is the word, yes.', "Good."],
+        ["Good, or so.", "Fine."] * 100 + ['"Late'],
+    ],
+)
+def test_bare_quotes_between_tabs_are_text(read, sentences):
+    table = read("".join(f"{sentence}  \t{i % 2}\n" for i, sentence in enumerate(sentences)))
+    assert (table.names, table.text("1")) == (["1", "2"], sentences)
+    assert read("\n".join(sentences), delimiter="tab", header=0).text("1") == sentences
+
+
+def test_proper_quotes_between_tabs_are_quotes(read):
+    cells = ['"Great" is the word', "two\nlines", "a\ttab", "plain"]
+    assert read(saved([["x", "y"], *([cell, 1] for cell in cells)], delimiter="\t")).text("x") == cells
+
+
 REFUSED = {
     "is empty": b"",
     "no rows of data": "a,b\n",
