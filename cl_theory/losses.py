@@ -52,14 +52,14 @@ def smooth(
     smoothness = float(checks.size("smoothness", smoothness))
     lipschitz = float(checks.non_negative("lipschitz", checks.scalar("lipschitz", lipschitz)))
     slope = _derivative(value)
-    bend = _derivative(slope)
+    second_derivative = _derivative(slope)
     loss = SmoothLoss(
         name,
         labels,
         value,
         lipschitz,
         slope,
-        lambda p, slope, y: jnp.maximum(bend(p, y), 0),
+        lambda p, slope, y: jnp.maximum(second_derivative(p, y), 0),
         smoothness,
         definition=("smooth", name, value, smoothness, lipschitz, labels),
     )
@@ -111,18 +111,18 @@ def _check_smooth(loss: SmoothLoss) -> None:
         curvature = np.asarray(loss.curvature(p, slopes, y))  # type: ignore[arg-type]
     # Differences of slopes also see a kink, which a derivative does not.
     with np.errstate(invalid="ignore"):
-        bends = np.diff(slopes) / np.diff(points)
+        secants = np.diff(slopes) / np.diff(points)
     slack = _ROUNDING * (loss.smoothness + np.abs(slopes[:, 1:]))
     faults = {
         "is not finite, or has a derivative that is not. Write it in a stable form": (
             ~np.isfinite([values, slopes, curvature])
         ),
         "is negative somewhere. Add a constant": values < -_ROUNDING,
-        "is not convex. Give a task a training_loss instead, and use cl.Descent": bends < -slack,
-        f"has a second derivative of up to {bends.max():.3g}, above its smoothness. Raise that if the "
-        "derivative is bounded; for a kink, use cl.losses.kinked": bends > loss.smoothness + slack,
+        "is not convex. Give a task a training_loss instead, and use cl.Descent": secants < -slack,
+        f"has a second derivative of up to {secants.max():.3g}, above its smoothness. Raise that if the "
+        "derivative is bounded; for a kink, use cl.losses.kinked": secants > loss.smoothness + slack,
         f"has a slope of up to {np.abs(slopes).max():.3g}. Raise lipschitz, or leave it out": (
-            np.abs(slopes) > loss.steepness * (1 + _ROUNDING)
+            np.abs(slopes) > loss.lipschitz * (1 + _ROUNDING)
         ),
     }
     for fault, found in faults.items():

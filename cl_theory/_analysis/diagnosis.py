@@ -1,4 +1,4 @@
-"""What the theory promises at each stage of a curriculum, beside what happens."""
+"""What the theory guarantees at each stage of a curriculum, beside what happens."""
 
 import contextlib
 import dataclasses
@@ -67,10 +67,10 @@ def diagnose(
             for pair in ((source, anchors), (target, anchors), (target, params))
         )
         radius = float(root_mean_square(source, target, anchors, jnp.asarray(alpha, anchors.dtype)).upper)
-        # The guarantees are rounded up by the doubt about each least risk.
-        carried = max(float(previous.mean() + source.doubt), 0.0)
+        # The guarantees are rounded up by the uncertainty in each minimum risk.
+        carried = max(float(previous.mean() + source.uncertainty), 0.0)
         nearby = _envelope(target, anchors, mu) if mu < np.inf else untrained.mean()
-        promises = _promises(stage, alpha, radius, carried, float(nearby + target.doubt))
+        guarantees = _guarantees(stage, alpha, radius, carried, float(nearby + target.uncertainty))
         summary = summarize(xr.DataArray(after, dims="seed"), level=level)
         rows.append(
             {"n": stage.n, "mu": mu, "radius": radius, "measured": float(summary["mean"])}
@@ -81,7 +81,7 @@ def diagnose(
                 "target_only": float(np.mean(excess_risks(target, alone))),
                 "n_needed": _n_needed(stage, alpha, radius, carried, float(untrained.mean())),
             }
-            | promises
+            | guarantees
         )
         anchors, source = params, target
 
@@ -122,15 +122,17 @@ def _n_needed(stage: Stage, alpha: float, radius: float, previous: float, untrai
 
 @program
 def _envelope(target: Landscape, anchors: Array, mu: Array) -> Array:
-    def least(a: Array) -> Array:
+    def minimum(a: Array) -> Array:
         strength = jnp.asarray(mu, a.dtype)
         v, _ = target.proximal(a, strength, a, 1e-4 * jnp.abs(target.excess(a)[0]), jnp.bool_(True))
         return sum(target.excess(v)) + strength / 2 * jnp.sum((v - a) ** 2)
 
-    return jnp.mean(map_runs(least, anchors))
+    return jnp.mean(map_runs(minimum, anchors))
 
 
-def _promises(stage: Stage, alpha: float, radius: float, previous: float, envelope: float) -> dict[str, Any]:
+def _guarantees(
+    stage: Stage, alpha: float, radius: float, previous: float, envelope: float
+) -> dict[str, Any]:
     """The best of the guarantees that apply to a stage."""
     nothing = dict.fromkeys(("bound", "envelope", "theorem", "theorem_mu"), np.nan)
     if stage.n == 0:

@@ -13,6 +13,7 @@ from cl_theory._convex.problem import Fit
 from cl_theory._convex.staging import Arrays, Padding, padded_path, with_fallback
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, get_loss, output_shape
+from cl_theory._core.numerics import at_index
 from cl_theory._core.programs import is_eager
 
 _SMALL = 1 << 18  # Entries. A solve of this size takes far less time than compiling, so it is padded freely.
@@ -43,7 +44,7 @@ def solve(
         loss: "logistic", "hinge", "squared_hinge", "softmax", "squared", "absolute", "huber", or
             one from `cl.losses`.
         mu: The strength of the anchor. Infinity returns the anchor, and zero needs a radius.
-        anchor: Where the penalty pulls, shaped like the parameters. None is zero.
+        anchor: The centre of the penalty, shaped like the parameters. None is zero.
         weights: The non-negative sᵢ, (n,). None weighs all rows alike.
         radius: Minimise over ‖w − anchor‖ ≤ radius only.
         tol: The gap to reach. None is 1e-5, or 16 roundings of the objective if that is more.
@@ -98,7 +99,7 @@ def _solve(
     # Arrays that the caller has put on certain devices stay there, as they are.
     if not is_eager() or any(isinstance(array, jax.Array) and array.committed for array in arrays):
         given = jax.tree.map(lambda array: jnp.asarray(array, dtype), (*arrays, mus.reshape(-1), radius, tol))
-        return jax.tree.map(lambda stacked: stacked[wanted], fit_path(loss, *given))
+        return at_index(fit_path(loss, *given), wanted)
 
     rows, columns = arrays.x.shape
     padding = Padding.of(rows, columns, 1 if arrays.x.size <= _SMALL else 1 / 8)

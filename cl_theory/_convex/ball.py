@@ -14,9 +14,8 @@ from jax import Array
 from cl_theory._convex import certificate
 from cl_theory._convex.problem import Fit, Problem, Solution
 from cl_theory._convex.unconstrained import solve_one
-from cl_theory._core import loops
-from cl_theory._core.bracket import Bracket, End
-from cl_theory._core.numerics import any_lane, select
+from cl_theory._core.bracket import Bracket, End, run_trials
+from cl_theory._core.numerics import select
 
 _MAX_TRIALS = 50
 
@@ -36,8 +35,8 @@ class _State(NamedTuple):
 def _candidate(bracket: Bracket, anchor: Array, radius: Array) -> Array:
     """Where the line between the two ends leaves the ball, or the inner end if none lies outside."""
     inner, step = bracket.above.params - anchor, bracket.below.params - bracket.above.params
-    along, room = jnp.sum(inner * step), jnp.maximum(radius**2 - jnp.sum(inner**2), 0)
-    share = room / (along + jnp.sqrt(along**2 + jnp.sum(step**2) * room))
+    along, slack = jnp.sum(inner * step), jnp.maximum(radius**2 - jnp.sum(inner**2), 0)
+    share = slack / (along + jnp.sqrt(along**2 + jnp.sum(step**2) * slack))
     return (
         bracket.above.params
         + jnp.where(jnp.isfinite(bracket.below.position), jnp.clip(jnp.nan_to_num(share), 0, 1), 0) * step
@@ -51,8 +50,8 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
 
     def attempt(state: _State, passes: Array) -> _State:
         # Below this, the lower bound is already within a third of the tolerance of its limit.
-        least = jnp.maximum(mu, state.tol / 1.5 / radius**2)
-        m = jnp.maximum(jnp.exp(state.position), least)
+        floor = jnp.maximum(mu, state.tol / 1.5 / radius**2)
+        m = jnp.maximum(jnp.exp(state.position), floor)
         fit = solve_one(dataclasses.replace(problem, tol=state.tol / 4), m, state.active, state.latest).fit
         w = fit.params
         distance = jnp.linalg.norm(w - anchor)
@@ -77,8 +76,8 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
 
         outside = jnp.isfinite(bracket.below.position)
         # Inside the ball, a smaller m is of no use at its limit or once rounding defeats the solver.
-        spent = ~outside & (((m <= least) & (tol > state.tol / 2)) | (fit.gap > 30 * tol))
-        active = ~best.converged & ~spent & (bracket.width > 8 * problem.eps)
+        exhausted = ~outside & (((m <= floor) & (tol > state.tol / 2)) | (fit.gap > 30 * tol))
+        active = ~best.converged & ~exhausted & (bracket.width > 8 * problem.eps)
         new = _State(bracket, bracket.next_position(passes), w, m, best, lower, upper, tol, active)
         return select(state.active, new, state)
 
@@ -98,10 +97,6 @@ def solve_in_ball(problem: Problem, mu: Array, radius: Array, wanted: Array) -> 
         tol,
         wanted,
     )
-    end, _ = loops.while_loop(
-        lambda carry: any_lane(carry[0].active) & (carry[1] < _MAX_TRIALS),
-        lambda carry: (attempt(*carry), carry[1] + 1),
-        (start, jnp.int32(0)),
-    )
-    touching = (end.bracket.above.sign < 1e-3) & (end.multiplier > mu)
+    end = run_trials(attempt, start, _MAX_TRIALS)
+    touching = (end.bracket.above.residual < 1e-3) & (end.multiplier > mu)
     return Solution(end.best, end.multiplier, jnp.isfinite(end.bracket.below.position) | touching)

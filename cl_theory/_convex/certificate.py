@@ -19,8 +19,8 @@ from cl_theory._core.losses import KinkedLoss, SmoothLoss
 from cl_theory._core.numerics import matmul, totals
 
 
-def pull_error(problem: Problem, slope_square: Array) -> Array:
-    """The size of the rounding error in `problem.pull` of slopes that have this mean square."""
+def gradient_error(problem: Problem, slope_square: Array) -> Array:
+    """The size of the rounding error in `problem.gradient` of slopes that have this mean square."""
     return problem.eps * jnp.sqrt(problem.row_square * slope_square)
 
 
@@ -35,8 +35,8 @@ def mean_loss(problem: Problem, w: Array) -> tuple[Array, Array]:
     value = problem.mean(problem.loss.terms(p, problem.y))
     # The mean square of the slopes. A smooth, non-negative loss has slope² ≤ 2Hℓ.
     bounded = 2 * problem.loss.smoothness * value if isinstance(problem.loss, SmoothLoss) else jnp.inf
-    steepness = jnp.minimum(problem.loss.steepness**2, bounded)
-    error = 2 * problem.eps * value + jnp.sqrt(steepness * predict_error(problem, w)) / 2
+    slope_square = jnp.minimum(problem.loss.lipschitz**2, bounded)
+    error = 2 * problem.eps * value + jnp.sqrt(slope_square * predict_error(problem, w)) / 2
     return value, jax.lax.stop_gradient(error)
 
 
@@ -46,7 +46,7 @@ def smooth_slack(problem: Problem, p_error: Array) -> Array:
 
 
 def gap_from(problem: Problem, slack: Array, gradient: Array, slopes: Array, mu: Array) -> Array:
-    return gap_of(slack, jnp.sum(gradient**2), pull_error(problem, problem.mean(slopes**2)), mu)
+    return gap_of(slack, jnp.sum(gradient**2), gradient_error(problem, problem.mean(slopes**2)), mu)
 
 
 def gap_of(slack: Array, gradient_square: Array, error: Array, mu: Array) -> Array:
@@ -54,7 +54,7 @@ def gap_of(slack: Array, gradient_square: Array, error: Array, mu: Array) -> Arr
 
 
 class KinkedGap(NamedTuple):
-    """A gap, the least that rounding lets it be, and the pieces that an algorithm can use again."""
+    """A gap, the floor that rounding sets for it, and the pieces that an algorithm can use again."""
 
     gap: Array
     floor: Array
@@ -67,14 +67,16 @@ def kinked_gap(problem: Problem, w: Array, slopes: Array, mu: Array) -> KinkedGa
     low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
     p = problem.predict(w)
     residual = p - problem.y
-    gradient = problem.pull(slopes) + mu * (w - problem.anchor)
+    gradient = problem.gradient(slopes) + mu * (w - problem.anchor)
     # Unlike a smooth loss, a kink feels the rounding of p in the first order. Take its worse side.
-    blur = problem.eps * jnp.sum(jnp.abs(problem.x * w), axis=1)
-    slacks = jnp.maximum((high - slopes) * (residual + blur), (low - slopes) * (residual - blur))
-    slack, slope_square, blur, loss = problem.means(slacks, slopes**2, blur, problem.loss.terms(p, problem.y))
+    p_error = problem.eps * jnp.sum(jnp.abs(problem.x * w), axis=1)
+    slacks = jnp.maximum((high - slopes) * (residual + p_error), (low - slopes) * (residual - p_error))
+    slack, slope_square, p_error, loss = problem.means(
+        slacks, slopes**2, p_error, problem.loss.terms(p, problem.y)
+    )
     gradient_square, offset_square = totals(gradient**2, (w - problem.anchor) ** 2)
-    gap = gap_of(slack, gradient_square, pull_error(problem, slope_square), mu)
-    return KinkedGap(gap, 4 * blur, loss + mu / 2 * offset_square, residual, gradient)
+    gap = gap_of(slack, gradient_square, gradient_error(problem, slope_square), mu)
+    return KinkedGap(gap, 4 * p_error, loss + mu / 2 * offset_square, residual, gradient)
 
 
 def gap_at(problem: Problem, w: Array, mu: Array, radius: Array | None) -> Array:
@@ -85,13 +87,13 @@ def gap_at(problem: Problem, w: Array, mu: Array, radius: Array | None) -> Array
         slopes = jnp.where(p > problem.y, high, low)
     else:
         slopes = cast(SmoothLoss, problem.loss).slope(p, problem.y)
-    pull, offset, outer = problem.pull(slopes), w - problem.anchor, 0.0
+    gradient, offset, outer = problem.gradient(slopes), w - problem.anchor, 0.0
     if radius is not None:
         # In a ball any larger μ gives a bound too, and for these slopes this one gives the best.
-        raised = jnp.maximum(mu, jnp.linalg.norm(pull) / radius)
-        room = jnp.abs(radius**2 - jnp.sum(offset**2)) + 4 * problem.eps * radius**2
-        outer, mu = jnp.where(raised > mu, (raised - mu) / 2 * room, 0), raised  # type: ignore[assignment]
+        raised = jnp.maximum(mu, jnp.linalg.norm(gradient) / radius)
+        slackness = jnp.abs(radius**2 - jnp.sum(offset**2)) + 4 * problem.eps * radius**2
+        outer, mu = jnp.where(raised > mu, (raised - mu) / 2 * slackness, 0), raised  # type: ignore[assignment]
     if isinstance(problem.loss, KinkedLoss):
         return outer + kinked_gap(problem, w, slopes, mu).gap
     slack = smooth_slack(problem, predict_error(problem, w))
-    return outer + gap_from(problem, slack, pull + mu * offset, slopes, mu)
+    return outer + gap_from(problem, slack, gradient + mu * offset, slopes, mu)

@@ -32,7 +32,7 @@ class Newton(NamedTuple):
 
 def applies(problem: Problem) -> bool:
     side = hessian.size(problem.loss, problem.anchor.shape)
-    return problem.bowl is None and side**2 <= max(problem.x.size, _MAX_SIDE**2)
+    return problem.quadratic is None and side**2 <= max(problem.x.size, _MAX_SIDE**2)
 
 
 @jax.jit
@@ -66,16 +66,16 @@ def newton(problem: Problem, w: Array, p: Array, p_error: Array, mu: Array, want
     terms = 1.0 if classes > 1 else curvature[:, 0] + (jnp.abs(slopes) if loss.name == "logistic" else 0)
     slope_size, slack = jnp.sqrt(problem.means(slopes**2)[0]), certificate.smooth_slack(problem, p_error)
     mean_slope = jnp.sqrt(jnp.sum(matmul(problem.weights, slopes) ** 2))
-    pull_error = slope_size * jnp.sqrt(matmul(problem.weights, centred**2)) + mean_slope * jnp.abs(centre)
+    gradient_error = slope_size * jnp.sqrt(matmul(problem.weights, centred**2)) + mean_slope * jnp.abs(centre)
     # The rows, and the rounding in each column of X and of the gradient. All are wanted in the norm of H⁻¹.
     probes = jnp.concatenate(
-        [z, *(eps * size[:, None] * basis for size in (problem.column_size, pull_error))]
+        [z, *(eps * size[:, None] * basis for size in (problem.column_size, gradient_error))]
     )
 
     def attempt(carry: tuple[Array, Array, Newton, Array]) -> tuple[Array, Array, Newton, Array]:
         weights, active, found, passes = carry
         root = linalg.inverse_root(hessian.summed(loss, z, weights, curvature) + ridge)
-        white = matmul(root, gradient.reshape(len(root), -1))
+        whitened = matmul(root, gradient.reshape(len(root), -1))
 
         def add(squares: Array, block: Array) -> tuple[Array, None]:
             return squares + matmul(matmul(probes, block) ** 2, jnp.ones(len(root), w.dtype)), None
@@ -87,15 +87,15 @@ def newton(problem: Problem, w: Array, p: Array, p_error: Array, mu: Array, want
             jnp.sqrt(jnp.sum(squares[len(z) :].reshape(2, dim), axis=1)),
         )
         trace = matmul(leverage, weights * terms)
-        sound = (32 * eps * trace < 1) & (noise * loss.smoothness**0.5 < 0.05)
-        decrement = jnp.sqrt(totals(white**2)[0]) + error + eps * jnp.sqrt(trace)
+        reliable = (32 * eps * trace < 1) & (noise * loss.smoothness**0.5 < 0.05)
+        decrement = jnp.sqrt(totals(whitened**2)[0]) + error + eps * jnp.sqrt(trace)
         steady = _steady(problem, p, 2 * decrement * jnp.sqrt(leverage)) | (weights == 0)
         holds = count_of(~steady) == 0
 
-        gap = jnp.where(active & sound & holds, (decrement + jnp.sqrt(slack)) ** 2 + rest, found.gap)
-        step = -matmul(basis, matmul(root.T, white).reshape(w.shape)) - common
-        found = Newton(gap, *select(passes == 0, (step, sound), found[1:]))
-        return weights * steady, active & sound & ~holds, found, passes + 1
+        gap = jnp.where(active & reliable & holds, (decrement + jnp.sqrt(slack)) ** 2 + rest, found.gap)
+        step = -matmul(basis, matmul(root.T, whitened).reshape(w.shape)) - common
+        found = Newton(gap, *select(passes == 0, (step, reliable), found[1:]))
+        return weights * steady, active & reliable & ~holds, found, passes + 1
 
     start = problem.weights, wanted, no_newton(w), jnp.int32(0)
     found = loops.while_loop(lambda carry: any_lane(carry[1]) & (carry[3] < _PASSES), attempt, start)[2]
@@ -113,24 +113,24 @@ def _separated(problem: Problem, p: Array) -> tuple[Array, Array, Array]:
     Each row keeps the classes of its own group, which lowers its loss. This gives the matrix that averages
     over groups, the predictions without the other classes, and the loss that is given up.
     """
-    chances, classes = jax.nn.softmax(p), p.shape[1]
-    confused = matmul(problem.y.T * problem.weights, chances) > problem.tolerance(0.0) / 4 / classes**2
+    probabilities, classes = jax.nn.softmax(p), p.shape[1]
+    confused = matmul(problem.y.T * problem.weights, probabilities) > problem.tolerance(0.0) / 4 / classes**2
     linked = (confused | confused.T | jnp.eye(classes, dtype=bool)).astype(p.dtype)
     for _ in range((classes - 2).bit_length()):
         linked = jnp.minimum(matmul(linked, linked), 1)
     apart = matmul(problem.y, 1 - linked) > 0
-    given_up = -problem.mean(jnp.log1p(-jnp.sum(chances * apart, axis=1) * (problem.weights > 0)))
-    return linked / jnp.sum(linked, axis=1), jnp.where(apart, -jnp.inf, p), given_up
+    dropped_loss = -problem.mean(jnp.log1p(-jnp.sum(probabilities * apart, axis=1) * (problem.weights > 0)))
+    return linked / jnp.sum(linked, axis=1), jnp.where(apart, -jnp.inf, p), dropped_loss
 
 
-def _steady(problem: Problem, p: Array, reach: Array) -> Array:
-    """The rows that keep their curvature while their predictions move by up to `reach`."""
+def _steady(problem: Problem, p: Array, distance: Array) -> Array:
+    """The rows that keep their curvature while their predictions move by up to `distance`."""
     loss = cast(SmoothLoss, problem.loss)
     if loss.labels == "classes":
-        return jnp.exp(-2 * reach) >= _KEPT
+        return jnp.exp(-2 * distance) >= _KEPT
     if loss.name == "squared":
         return jnp.ones(len(p), bool)
-    # The curvature of each of our losses has one peak, so it is least at an end.
-    moved = p + jnp.stack([0 * reach, reach, -reach])
+    # The curvature of each of our losses has one peak, so its minimum is at an end.
+    moved = p + jnp.stack([0 * distance, distance, -distance])
     curvature = loss.curvature(moved, loss.slope(moved, problem.y), problem.y)
     return jnp.minimum(curvature[1], curvature[2]) >= _KEPT * curvature[0]

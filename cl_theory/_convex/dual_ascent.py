@@ -17,7 +17,9 @@ from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane, count_of
 
 _SHARE = 0.8  # Of the tolerance. The rest is left for the certificate's allowance for rounding.
-_RELAXING = 0.9  # The step grows while it can, since only the rows near their kink limit it in the end.
+_LIPSCHITZ_DECAY = (
+    0.9  # The step grows while it can, since only the rows near their kink limit it in the end.
+)
 
 
 class _Dual(NamedTuple):
@@ -29,7 +31,7 @@ class _Iterate(NamedTuple):
     now: _Dual
     before: _Dual
     lipschitz: Array
-    run: Array  # Steps since the momentum was last restarted.
+    since_restart: Array  # Steps since the momentum was last restarted.
     active: Array
     steps: Array
     passes: Array
@@ -43,27 +45,33 @@ def dual_ascent(problem: Problem) -> Method:
 
     def solve(state: tuple[_Dual, Array], mu: Array, wanted: Array) -> tuple[tuple, Solution]:
         def iterate(state: _Iterate) -> _Iterate:
-            now, momentum = state.now, state.run / (state.run + 3)
-            ahead = _Dual(*(a + momentum * (a - b) for a, b in zip(now, state.before, strict=True)))
-            slopes = jnp.clip(ahead.slopes + (mu * at_anchor - ahead.shift) / state.lipschitz, low, high)
+            now, momentum = state.now, state.since_restart / (state.since_restart + 3)
+            lookahead = _Dual(*(a + momentum * (a - b) for a, b in zip(now, state.before, strict=True)))
+            slopes = jnp.clip(
+                lookahead.slopes + (mu * at_anchor - lookahead.shift) / state.lipschitz, low, high
+            )
             slopes = jnp.where(state.active, slopes, now.slopes)
-            shift = problem.predict(problem.pull(slopes))
+            shift = problem.predict(problem.gradient(slopes))
 
-            move, residual = slopes - ahead.slopes, at_anchor - shift / mu
+            move, residual = slopes - lookahead.slopes, at_anchor - shift / mu
             losses = jnp.maximum(high * residual, low * residual)
-            terms = losses - slopes * residual, losses, move * (shift - ahead.shift), move**2
-            slack, loss, bend, size, onward = problem.means(*terms, move * (slopes - now.slopes))
-            lipschitz = jnp.fmin(jnp.fmax(_RELAXING * state.lipschitz, bend / size), problem.row_square)
+            terms = losses - slopes * residual, losses, move * (shift - lookahead.shift), move**2
+            slack, loss, curvature, size, alignment = problem.means(*terms, move * (slopes - now.slopes))
+            lipschitz = jnp.fmin(
+                jnp.fmax(_LIPSCHITZ_DECAY * state.lipschitz, curvature / size), problem.row_square
+            )
             lipschitz = jnp.where(state.active, lipschitz, state.lipschitz)
-            run = jnp.where(onward < 0, 0, state.run + 1)
+            since_restart = jnp.where(alignment < 0, 0, state.since_restart + 1)
             active = state.active & (slack > _SHARE * problem.tolerance(loss))
             steps = state.steps + state.active
-            return _Iterate(_Dual(slopes, shift), now, lipschitz, run, active, steps, state.passes + 1)
+            return _Iterate(
+                _Dual(slopes, shift), now, lipschitz, since_restart, active, steps, state.passes + 1
+            )
 
-        hopeful, none = wanted & (4 * problem.row_square < mu * max_steps**2), jnp.int32(0)
-        first = _Iterate(state[0], state[0], state[1], jnp.zeros_like(mu), hopeful, none, none)
+        tractable, none = wanted & (4 * problem.row_square < mu * max_steps**2), jnp.int32(0)
+        first = _Iterate(state[0], state[0], state[1], jnp.zeros_like(mu), tractable, none, none)
         end = loops.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, first)
-        w = problem.anchor - problem.pull(end.now.slopes) / mu
+        w = problem.anchor - problem.gradient(end.now.slopes) / mu
         found = certificate.kinked_gap(problem, w, end.now.slopes, mu)
         fit = Fit(w, found.gap, found.gap <= problem.tolerance(found.objective), end.steps)
         return (end.now, end.lipschitz), Solution(fit, mu)

@@ -42,16 +42,18 @@ class History(NamedTuple):
         changes = self.changes + mu * self.moves
         columns = jnp.concatenate([changes, gradient[None], diagonal * self.moves[:1]])
         products = matmul(self.moves[:, None] * columns, jnp.ones_like(gradient))
-        shares = _solve(products[:, :-1])
+        coefficients = _solve(products[:, :-1])
         # What the moves leave of the gradient is taken to meet the latest move's curvature.
-        reach = products[0, -1] / products[0, 0] / diagonal
-        step = reach * gradient + sum(shares[i] * (self.moves[i] - reach * changes[i]) for i in range(_MOVES))
-        usable = (products[0, 0] > 0) & jnp.isfinite(shares[0])
+        step_size = products[0, -1] / products[0, 0] / diagonal
+        step = step_size * gradient + sum(
+            coefficients[i] * (self.moves[i] - step_size * changes[i]) for i in range(_MOVES)
+        )
+        usable = (products[0, 0] > 0) & jnp.isfinite(coefficients[0])
         return -jnp.where(usable, step, gradient / diagonal).reshape(shape)
 
 
 def _solve(rows: Array) -> Array:
-    """Gauss–Jordan on [A | b]: at this size a call to LAPACK costs more. Moves of zero get no share."""
+    """Gauss–Jordan on [A | b]: at this size a call to LAPACK costs more. Moves of zero get no weight."""
     identity = jnp.eye(_MOVES, _MOVES + 1, dtype=bool)
     rows = jnp.where(identity, jnp.where(rows > 0, (1 + _RIDGE) * rows, 1), rows)
     for i in range(_MOVES):

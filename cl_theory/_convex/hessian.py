@@ -40,8 +40,8 @@ def summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
     side = dim * classes
 
     def add(total: Array, block: list[Array]) -> tuple[Array, None]:
-        x, weights, chances = block
-        spread = (x[:, :, None] * chances[:, None, :]).reshape(len(x), side)
+        x, weights, probabilities = block
+        spread = (x[:, :, None] * probabilities[:, None, :]).reshape(len(x), side)
         own = (
             matmul(spread.T * weights, x).reshape(dim, classes, dim, 1)
             * jnp.eye(classes, dtype=x.dtype)[:, None]
@@ -55,8 +55,8 @@ def summed(loss: Loss, x: Array, weights: Array, curvature: Array) -> Array:
 
 
 @pytree
-class RowBowl:
-    """A `Bowl` whose matrix is the Hessian of some rows, kept as those rows.
+class FactoredPenalty:
+    """A `QuadraticPenalty` whose matrix is the Hessian of some rows, kept as those rows.
 
     With few rows and many classes that makes a product far cheaper, above all if problems share the rows.
     """
@@ -164,9 +164,9 @@ def _centred(v: Array) -> Array:
 @jax.jit
 def preconditioner(problem: Problem, w: Array, slopes: Array, mu: Array, wanted: Array) -> Preconditioner:
     """For a smooth loss, at the point w, where it has these slopes."""
-    if problem.bowl is not None:
+    if problem.quadratic is not None:
         own = dense(problem.loss, problem.x, problem.y, problem.weights, w)
-        return Preconditioner(cholesky(own + problem.bowl.matrix, mu, wanted), None)
+        return Preconditioner(cholesky(own + problem.quadratic.matrix, mu, wanted), None)
 
     space = _counted_space(problem.x, problem.weights > 0)
     curvature = cast(SmoothLoss, problem.loss).curvature(problem.predict(w), slopes, problem.y)

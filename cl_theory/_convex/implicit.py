@@ -71,7 +71,7 @@ def _smooth_response(problem: Problem, mu: Array, w: Array) -> _Response:
     loss = cast(SmoothLoss, problem.loss)
 
     def gradient(problem: Problem, mu: Array, w: Array) -> Array:
-        return problem.pull(loss.slope(problem.predict(w), problem.y)) + problem.spring(w, mu)
+        return problem.gradient(loss.slope(problem.predict(w), problem.y)) + problem.penalty_gradient(w, mu)
 
     curvature = jax.linearize(lambda w: gradient(problem, mu, w), w)[1]
     fixed, m, slopes = lax.stop_gradient((problem, mu, loss.slope(problem.predict(w), problem.y)))
@@ -105,7 +105,9 @@ def _kinked_response(problem: Problem, mu: Array, w: Array, slopes: Array, at_ki
     reciprocal = jnp.where(used, 1 / jnp.where(used, singular, 1), 0)
 
     def conditions(problem: Problem, mu: Array) -> tuple[Array, Array]:
-        return problem.pull(slopes) + mu * (w - problem.anchor), (problem.predict(w) - problem.y) * at_kink
+        return problem.gradient(slopes) + mu * (w - problem.anchor), (
+            problem.predict(w) - problem.y
+        ) * at_kink
 
     def unconstrained_part(v: Array) -> Array:
         if len(right) == len(v):  # The basis is complete, so no subtraction is needed.
@@ -113,7 +115,9 @@ def _kinked_response(problem: Problem, mu: Array, w: Array, slopes: Array, at_ki
         return v - matmul(right.T, used * matmul(right, v))
 
     def response(dproblem: Problem, dmu: Array) -> Array:
-        force, slip = jax.jvp(conditions, (problem, mu), (dproblem, dmu))[1]
-        return -unconstrained_part(force) / mu - matmul(right.T, reciprocal * matmul(left.T, slip))
+        d_stationarity, d_feasibility = jax.jvp(conditions, (problem, mu), (dproblem, dmu))[1]
+        return -unconstrained_part(d_stationarity) / mu - matmul(
+            right.T, reciprocal * matmul(left.T, d_feasibility)
+        )
 
     return response

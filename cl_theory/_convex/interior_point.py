@@ -24,10 +24,10 @@ _TO_BOUNDARY = 0.9  # The usual 0.99 saves a step or two, but makes float32 fail
 
 
 class _Point(NamedTuple):
-    """Axis 0 of `room` is (high − β, β − low), and that of `excess` is (above, below)."""
+    """Axis 0 of `slack` is (high − β, β − low), and that of `excess` is (above, below)."""
 
     w: Array
-    room: Array
+    slack: Array
     excess: Array
 
 
@@ -45,48 +45,48 @@ class _State(NamedTuple):
 def _slopes(problem: Problem, point: _Point) -> Array:
     low, high = cast(KinkedLoss, problem.loss).slopes(problem.y)
     # The smaller of the two distances is the one held more accurately.
-    return jnp.where(point.room[0] < point.room[1], high - point.room[0], low + point.room[1])
+    return jnp.where(point.slack[0] < point.slack[1], high - point.slack[0], low + point.slack[1])
 
 
-def _mean_product(problem: Problem, point: _Point) -> Array:
-    return problem.mean(jnp.mean(point.room * point.excess, axis=0))
+def _complementarity(problem: Problem, point: _Point) -> Array:
+    return problem.mean(jnp.mean(point.slack * point.excess, axis=0))
 
 
 def _at_kink(problem: Problem, state: _State, after: _Point) -> Array:
-    """Tapia's indicator, which needs no threshold: at a kink, the excess shrinks faster than the room."""
+    """Tapia's indicator, which needs no threshold: at a kink, the excess shrinks faster than the slack."""
     before = state.point
-    shrinking = jnp.all(after.excess / before.excess < after.room / before.room, axis=0)
+    shrinking = jnp.all(after.excess / before.excess < after.slack / before.slack, axis=0)
     # A step that barely shrinks their product tells nothing new.
-    telling = _mean_product(problem, after) < 0.7 * _mean_product(problem, before)
-    return jnp.where(telling, shrinking & (problem.weights > 0), cast(Array, state.best.at_kink))
+    informative = _complementarity(problem, after) < 0.7 * _complementarity(problem, before)
+    return jnp.where(informative, shrinking & (problem.weights > 0), cast(Array, state.best.at_kink))
 
 
 def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -> _Point:
     point = state.point
-    room, excess, counted = point.room, point.excess, problem.weights > 0
-    curvature = 1 / jnp.sum(excess / room, axis=0)
+    slack, excess, counted = point.slack, point.excess, problem.weights > 0
+    curvature = 1 / jnp.sum(excess / slack, axis=0)
     lower = hessian.factor(space, problem.weights * curvature, mu, state.active)
 
     def newton(target: Array) -> _Point:
-        """The move after which room·excess would equal the target, were that product linear."""
-        shift = state.residual - target[0] / room[0] + target[1] / room[1]
-        dw = -hessian.apply_inverse(space.basis, lower, state.gradient + problem.pull(curvature * shift))
+        """The move after which slack·excess would equal the target, were that product linear."""
+        shift = state.residual - target[0] / slack[0] + target[1] / slack[1]
+        dw = -hessian.apply_inverse(space.basis, lower, state.gradient + problem.gradient(curvature * shift))
         dslopes = curvature * (problem.predict(dw) + shift)
-        droom = jnp.stack([-dslopes, dslopes])
-        dexcess = (target - excess * droom) / room - excess
-        return _Point(dw, droom * counted, dexcess * counted)
+        dslack = jnp.stack([-dslopes, dslopes])
+        dexcess = (target - excess * dslack) / slack - excess
+        return _Point(dw, dslack * counted, dexcess * counted)
 
     def advance(move: _Point, fraction: float) -> _Point:
-        shrink = jnp.max(jnp.maximum(-move.room / room, -move.excess / excess), axis=0)
+        shrink = jnp.max(jnp.maximum(-move.slack / slack, -move.excess / excess), axis=0)
         t = fraction / jnp.maximum(jnp.max(shrink), fraction)
         return jax.tree.map(lambda old, change: old + t * change, point, move)
 
-    predictor = newton(jnp.zeros_like(room))
-    now = _mean_product(problem, point)
-    centre = now * (_mean_product(problem, advance(predictor, 1.0)) / now) ** 3
-    # Going far below the tolerance gains nothing, and makes the Newton systems too stiff for float32.
+    predictor = newton(jnp.zeros_like(slack))
+    now = _complementarity(problem, point)
+    centre = now * (_complementarity(problem, advance(predictor, 1.0)) / now) ** 3
+    # Going far below the tolerance gains nothing, and makes the Newton systems singular in float32.
     centre = jnp.maximum(centre, jnp.minimum(state.tol / 8, now))
-    return advance(newton(centre - predictor.room * predictor.excess), _TO_BOUNDARY)
+    return advance(newton(centre - predictor.slack * predictor.excess), _TO_BOUNDARY)
 
 
 def interior_point(problem: Problem) -> Method:

@@ -63,7 +63,7 @@ def solve_many(
         >>> print(cl.solve_many(x, y, loss="squared", mus=[2.5]).params[:, 0, 0].round(4))
         [0.5 1. ]
     """
-    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # It loads Rich.
 
     loss, mus, tol = get_loss(loss), api.check_path(mus), api.check_tol(tol)
     if chunk_size is not None:

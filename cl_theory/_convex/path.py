@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.ball import solve_in_ball
-from cl_theory._convex.hessian import RowBowl
+from cl_theory._convex.hessian import FactoredPenalty
 from cl_theory._convex.implicit import differentiable
-from cl_theory._convex.problem import Bowl, Fit, Solution, make_problem
+from cl_theory._convex.problem import Fit, QuadraticPenalty, Solution, make_problem
 from cl_theory._convex.unconstrained import solve_each
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import per_row
@@ -27,13 +27,13 @@ def fit_path(
     mus: Array,
     radius: Array | None,
     tol: Array | None,
-    bowl: Bowl | RowBowl | None = None,
+    quadratic: QuadraticPenalty | FactoredPenalty | None = None,
     *,
     first_order: bool = False,
 ) -> Fit:
     """`first_order` factorises nothing. That compiles in half the time, but may leave a fit unconverged."""
     problem, valid = make_problem(loss, x, y, weights, anchor, tol)
-    problem = dataclasses.replace(problem, bowl=bowl)
+    problem = dataclasses.replace(problem, quadratic=quadratic)
     pinned, bounded = mus == jnp.inf, mus > 0
     if radius is not None:
         pinned, bounded = pinned | (radius == 0), (radius >= 0) & (mus >= 0) & (bounded | (radius < jnp.inf))

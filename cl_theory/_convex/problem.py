@@ -57,7 +57,7 @@ class Method(NamedTuple):
     solve: Callable[[Any, Array, Array], tuple[Any, Solution]]
 
 
-class Bowl(NamedTuple):
+class QuadraticPenalty(NamedTuple):
     """A further penalty ½ (w − centre)ᵀ matrix (w − centre), for a smooth loss with no ball."""
 
     matrix: Array
@@ -78,7 +78,7 @@ class Problem:
     anchor: Array
     tol: Array | None
     column_size: Array
-    bowl: Any = None  # A `Bowl`, or a `hessian.RowBowl`.
+    quadratic: Any = None  # A `QuadraticPenalty`, or a `hessian.FactoredPenalty`.
 
     @property
     def eps(self) -> float:
@@ -99,20 +99,22 @@ class Problem:
     def predict(self, w: Array) -> Array:
         return matmul(self.x, w)
 
-    def pull(self, slopes: Array) -> Array:
+    def gradient(self, slopes: Array) -> Array:
         """Xᵀ(sβ): the gradient of the mean loss, if β are its slopes."""
         return matmul((per_row(self.weights, slopes) * slopes).T, self.x).T
 
     def penalty(self, w: Array, mu: Array) -> Array:
         plain = mu / 2 * jnp.sum((w - self.anchor) ** 2)
-        if self.bowl is None:
+        if self.quadratic is None:
             return plain
-        return plain + jnp.sum((w - self.bowl.centre) * self.bowl.times(w - self.bowl.centre)) / 2
+        return (
+            plain + jnp.sum((w - self.quadratic.centre) * self.quadratic.times(w - self.quadratic.centre)) / 2
+        )
 
-    def spring(self, w: Array, mu: Array) -> Array:
+    def penalty_gradient(self, w: Array, mu: Array) -> Array:
         """The penalty's gradient."""
         plain = mu * (w - self.anchor)
-        return plain if self.bowl is None else plain + self.bowl.times(w - self.bowl.centre)
+        return plain if self.quadratic is None else plain + self.quadratic.times(w - self.quadratic.centre)
 
     def objective(self, w: Array, p: Array, mu: Array) -> Array:
         return self.mean(self.loss.terms(p, self.y)) + self.penalty(w, mu)

@@ -33,13 +33,17 @@ class _Point(NamedTuple):
     p: Array
     slopes: Array
     loss_gradient: Array
-    bowl_gradient: Any  # None without a bowl.
+    quadratic_gradient: Any  # None without a quadratic penalty.
     p_error: Array  # The mean square by which rounding has moved p away from Xw.
 
     @property
     def gradient(self) -> Array:
         """Of all but the anchor's penalty."""
-        return self.loss_gradient if self.bowl_gradient is None else self.loss_gradient + self.bowl_gradient
+        return (
+            self.loss_gradient
+            if self.quadratic_gradient is None
+            else self.loss_gradient + self.quadratic_gradient
+        )
 
 
 class _Iterate(NamedTuple):
@@ -55,15 +59,17 @@ class _Iterate(NamedTuple):
 class _Round(NamedTuple):
     state: _Iterate
     done: Array
-    least: Array  # The least objective so far.
-    stalls: Array  # The rounds since. A problem that needs no Newton's steps starts out of patience.
+    best_objective: Array
+    stalls: Array  # Rounds since that fell. A problem that needs no Newton's steps starts out of patience.
     number: Array
 
 
 def _point_at(rows: RowsLast, w: Array) -> _Point:
-    p, bowl = rows.predict(w), rows.problem.bowl
+    p, quadratic = rows.predict(w), rows.problem.quadratic
     slopes, error = rows.slopes(p), certificate.predict_error(rows.problem, w.T)
-    return _Point(w, p, slopes, rows.gradient(slopes), bowl and bowl.times(w.T - bowl.centre).T, error)
+    return _Point(
+        w, p, slopes, rows.gradient(slopes), quadratic and quadratic.times(w.T - quadratic.centre).T, error
+    )
 
 
 def _gradient(rows: RowsLast, point: _Point, mu: Array) -> Array:
@@ -71,14 +77,18 @@ def _gradient(rows: RowsLast, point: _Point, mu: Array) -> Array:
 
 
 def _move(rows: RowsLast, state: _Iterate, mu: Array) -> tuple[_Point, Array, Array]:
-    """The least point along the direction, the step to it, and the mean square of its slopes."""
-    point, direction, bowl = state.point, jnp.where(state.active, state.direction, 0), rows.problem.bowl
+    """The minimiser along the direction, the step to it, and the mean square of its slopes."""
+    point, direction, quadratic = (
+        state.point,
+        jnp.where(state.active, state.direction, 0),
+        rows.problem.quadratic,
+    )
     penalty_gradient, penalty_change = mu * (point.w - rows.anchor), mu * direction
-    if bowl is not None:
-        bowl_change = bowl.times(direction.T).T
+    if quadratic is not None:
+        quadratic_change = quadratic.times(direction.T).T
         penalty_gradient, penalty_change = (
-            penalty_gradient + point.bowl_gradient,
-            penalty_change + bowl_change,
+            penalty_gradient + point.quadratic_gradient,
+            penalty_change + quadratic_change,
         )
     terms = penalty_gradient, penalty_change, _gradient(rows, point, mu)
     line = Line(point.p, rows.predict(direction), *totals(*(term * direction for term in terms)))
@@ -87,10 +97,10 @@ def _move(rows: RowsLast, state: _Iterate, mu: Array) -> tuple[_Point, Array, Ar
     t, p, slopes, slope_square = line_search(rows, line, point.slopes, moves)
 
     step = t * direction
-    w, bowl_gradient = point.w + step, bowl and point.bowl_gradient + t * bowl_change
+    w, quadratic_gradient = point.w + step, quadratic and point.quadratic_gradient + t * quadratic_change
     p_error = point.p_error + certificate.predict_error(rows.problem, (jnp.abs(w) + jnp.abs(step)).T)
     p_error = jnp.where(moves, p_error, point.p_error)
-    return _Point(w, p, slopes, rows.gradient(slopes), bowl_gradient, p_error), step, slope_square
+    return _Point(w, p, slopes, rows.gradient(slopes), quadratic_gradient, p_error), step, slope_square
 
 
 def _descend(
@@ -110,13 +120,13 @@ def _descend(
 
         # Shanno's (1978) direction, or the gradient's where the step showed no curvature.
         along_s = yg / sy - 2 * (sg / sy) * (yy / sy)
-        turn = jnp.where((sy > 0) & jnp.isfinite(along_s), sg / sy * scaled_y + along_s * s, 0)
+        correction = jnp.where((sy > 0) & jnp.isfinite(along_s), sg / sy * scaled_y + along_s * s, 0)
 
-        error = certificate.pull_error(rows.problem, slope_square)
+        error = certificate.gradient_error(rows.problem, slope_square)
         gap = certificate.gap_of(certificate.smooth_slack(rows.problem, point.p_error), square, error, mu)
         active = state.active & (gap > tol) & (jnp.sqrt(square) > error / 4)
         gap, steps = jnp.where(state.active, gap, state.gap), state.steps + state.active
-        return _Iterate(point, scaled, turn - scaled, gap, active, steps, state.passes + 1)
+        return _Iterate(point, scaled, correction - scaled, gap, active, steps, state.passes + 1)
 
     return loops.while_loop(lambda s: any_lane(s.active) & (s.passes < max_steps), iterate, start)
 
@@ -124,7 +134,7 @@ def _descend(
 def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) -> Method:
     """`first_order` leaves out the preconditioned rounds, which take as long to compile as all the rest."""
     rows = RowsLast(problem)
-    rank = min(problem.x.shape) if problem.bowl is None else hessian.size(problem.loss, start.shape)
+    rank = min(problem.x.shape) if problem.quadratic is None else hessian.size(problem.loss, start.shape)
     # Factorising costs about as much as rank/8 iterations, and a Newton method needs several.
     # A small problem's iterations cost less than the calls to LAPACK would.
     plain_steps = (200 if problem.x.size <= SMALL else 40) + rank // 2
@@ -133,7 +143,7 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
     tol = problem.tolerance(0.0)
     # Parameters are only as good as the root of the gap. In float64 a tight tolerance asks for them,
     # as in a check of gradients, so go on for as many digits again while that is cheap.
-    aim = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
+    target_gap = tol * jnp.minimum(tol / DEFAULT_TOL, 1) if problem.eps < 1e-10 else tol
 
     def objective(point: _Point, mu: Array) -> Array:
         return jnp.sum(problem.weights * rows.loss.terms(point.p, rows.y)) + problem.penalty(point.w.T, mu)
@@ -165,7 +175,7 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
 
         def by_newton(last: _Round) -> _Round:
             state, point, value = last.state, last.state.point, objective(last.state.point, mu)
-            stalls = jnp.where(value < last.least * (1 - 4 * problem.eps), 0, last.stalls + 1)
+            stalls = jnp.where(value < last.best_objective * (1 - 4 * problem.eps), 0, last.stalls + 1)
             wanted, w = state.active & (last.stalls < _PATIENCE), point.w.T
             gap, step, has_step = loops.cond(
                 any_lane(wanted),
@@ -181,7 +191,9 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
                 active=state.active & ~(wanted & (gap <= problem.tolerance(value))),
             )
             return last._replace(
-                state=state, least=jnp.fmin(value, last.least), stalls=jnp.where(wanted, stalls, _PATIENCE)
+                state=state,
+                best_objective=jnp.fmin(value, last.best_objective),
+                stalls=jnp.where(wanted, stalls, _PATIENCE),
             )
 
         def next_round(last: _Round) -> _Round:
@@ -192,15 +204,17 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
                 return loops.cond(plain, lambda: gradient / diagonal, lambda: inverse.apply(gradient.T).T)
 
             limit = jnp.where(plain, plain_steps, round_steps)
-            state = _descend(rows, last.state._replace(passes=jnp.int32(0)), mu, aim, limit, precondition)
+            state = _descend(
+                rows, last.state._replace(passes=jnp.int32(0)), mu, target_gap, limit, precondition
+            )
             done = last.done | (wanted & converged(state, mu, wanted))
             going = plain | state.active | drifted(state.point) | (last.stalls < _PATIENCE)
             return last._replace(
                 state=state._replace(active=wanted & ~done & going), done=done, number=last.number + 1
             )
 
-        swamped = certificate.pull_error(problem, jnp.ones_like(mu)) ** 2 / (2 * mu) > tol / 1000
-        stalls = jnp.where(swamped & decrement.applies(problem), 0, jnp.int32(_PATIENCE))
+        noisy = certificate.gradient_error(problem, jnp.ones_like(mu)) ** 2 / (2 * mu) > tol / 1000
+        stalls = jnp.where(noisy & decrement.applies(problem), 0, jnp.int32(_PATIENCE))
         point = first.point
         like = hessian.preconditioner.eval_shape(problem, point.w.T, point.slopes.T, mu, first.active)
         unused = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
@@ -217,7 +231,7 @@ def quasi_newton(problem: Problem, start: Array, first_order: bool, path: bool) 
             point, gradient / diagonal, direction, jnp.full_like(mu, jnp.inf), wanted, none, none
         )
         if first_order:
-            end = _descend(rows, first, mu, aim, plain_steps, lambda gradient: gradient / diagonal)
+            end = _descend(rows, first, mu, target_gap, plain_steps, lambda gradient: gradient / diagonal)
             done = converged(end, mu, wanted)
         else:
             end, done = in_rounds(first, mu, diagonal)

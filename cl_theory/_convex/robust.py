@@ -2,7 +2,7 @@
 
 A new variable t ≥ ‖w‖_* makes each row's error linear in z = (w, t). The rows' kinks and that cone get
 multipliers and a quadratic penalty, which leaves a function of z with a continuous gradient. Newton's
-method minimises it; then the multipliers move, and the penalty stiffens.
+method minimises it; then the multipliers move, and the penalty grows.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from jax import Array, lax
 from cl_theory._convex.problem import Fit, Problem, make_problem
 from cl_theory._convex.robust_loss import dual_norm, into_ball, next_slopes, robust_gap
 from cl_theory._core import linalg, loops
+from cl_theory._core.bracket import bisect
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import any_lane, change_in, matmul, norm, select
 from cl_theory._core.programs import program
@@ -24,7 +25,7 @@ from cl_theory._core.pytree import pytree, static
 MAX_FEATURES = 4096  # Each step factorises a square matrix of this size.
 _MAX_STEPS, _PATIENCE = 400, 60
 _STEPS_A_ROUND = 15  # The most Newton steps before the multipliers move.
-_STIFFENING = 3.0
+_PENALTY_GROWTH = 3.0
 _HALVINGS = 16
 _DERIVATIVE_ROUNDS = 200
 
@@ -39,18 +40,18 @@ class _Lagrangian:
     problem: Problem
     mu: Array
     budget: Array
-    stiffness: Array
+    penalty: Array
     ball: str = static()
 
     @property
-    def cone_stiffness(self) -> Array:
-        return self.stiffness * lax.stop_gradient(self.mu + jnp.mean(self.problem.column_size**2) / 10)
+    def cone_penalty(self) -> Array:
+        return self.penalty * lax.stop_gradient(self.mu + jnp.mean(self.problem.column_size**2) / 10)
 
     def rows(self, p: Array, t: Array, old: _Multipliers) -> Array:
-        return next_slopes(self.problem.loss, p, self.problem.y, self.budget * t, old.slopes, self.stiffness)
+        return next_slopes(self.problem.loss, p, self.problem.y, self.budget * t, old.slopes, self.penalty)
 
     def cone(self, z: Array, old: _Multipliers) -> Array:
-        moved = old.cone + self.cone_stiffness * _mirrored(z)
+        moved = old.cone + self.cone_penalty * _mirrored(z)
         vector, radius = moved[:-1], moved[-1]
         if self.ball == "l2":
             radius = jnp.maximum(radius, (radius + norm(vector)) / 2)
@@ -67,7 +68,7 @@ class _Lagrangian:
         return _Multipliers(self.rows(self.problem.predict(z[:-1]), z[-1], old), self.cone(z, old))
 
     def gradient(self, z: Array, new: _Multipliers) -> Array:
-        in_w = self.problem.pull(new.slopes[0]) + self.mu * (z[:-1] - self.problem.anchor)
+        in_w = self.problem.gradient(new.slopes[0]) + self.mu * (z[:-1] - self.problem.anchor)
         return jnp.append(in_w, self.budget * self.problem.mean(new.slopes[1])) + _mirrored(new.cone)
 
     def factor(self, z: Array, old: _Multipliers) -> Array:
@@ -76,7 +77,7 @@ class _Lagrangian:
         _, change = jax.linearize(lambda p, t: self.rows(p, t, old), p, z[-1])
         by_p, by_t = change(jnp.ones_like(p), 0 * z[-1]), change(jnp.zeros_like(p), jnp.ones_like(z[-1]))
         block = matmul(problem.x.T * (problem.weights * by_p[0]), problem.x)
-        edge, corner = problem.pull(by_t[0]), self.budget * problem.mean(by_t[1])
+        edge, corner = problem.gradient(by_t[0]), self.budget * problem.mean(by_t[1])
         hessian = jnp.block([[block, edge[:, None]], [edge, corner]])
         hessian += jax.jacfwd(lambda z: _mirrored(self.cone(z, old)))(z)
         # t has no curvature of its own, and rounding must not make the matrix indefinite.
@@ -96,11 +97,8 @@ class _Lagrangian:
             rest = _mirrored(self.cone(at, old)).at[:-1].add(self.mu * (at[:-1] - problem.anchor))
             return problem.mean(b * dp + c * self.budget * move[-1]) + jnp.sum(rest * move)
 
-        def halve(_: int, ends: Array) -> Array:
-            middle = jnp.mean(ends)
-            return ends.at[(slope(jnp.exp(middle)) > 0).astype(int)].set(middle)
-
-        return jnp.exp(jnp.mean(loops.fori_loop(0, _HALVINGS, halve, jnp.array([-24, 1], z.dtype))))
+        ends = bisect(lambda log: slope(jnp.exp(log)) > 0, jnp.array([-24, 1], z.dtype), _HALVINGS)
+        return jnp.exp(jnp.mean(ends))
 
 
 def _mirrored(z: Array) -> Array:
@@ -110,7 +108,7 @@ def _mirrored(z: Array) -> Array:
 class _Point(NamedTuple):
     z: Array
     multipliers: _Multipliers
-    stiffness: Array
+    penalty: Array
 
 
 class _State(NamedTuple):
@@ -126,8 +124,8 @@ def _solve(lagrangian: _Lagrangian, wanted: Array) -> tuple[Fit, _Point]:
     problem, ball = lagrangian.problem, lagrangian.ball
 
     def iterate(state: _State) -> _State:
-        z, old, stiffness = state.point
-        now = dataclasses.replace(lagrangian, stiffness=stiffness)
+        z, old, penalty = state.point
+        now = dataclasses.replace(lagrangian, penalty=penalty)
         gradient = now.gradient(z, now.updated(z, old))
         move = -linalg.cho_solve(now.factor(z, old), gradient)
         failed = ~jnp.all(jnp.isfinite(move))
@@ -135,28 +133,28 @@ def _solve(lagrangian: _Lagrangian, wanted: Array) -> tuple[Fit, _Point]:
         new = now.updated(z, old)
 
         # This w, unlike z's own, has its zeros exactly.
-        w = (old.cone + now.cone_stiffness * z - new.cone)[:-1] / now.cone_stiffness
+        w = (old.cone + now.cone_penalty * z - new.cone)[:-1] / now.cone_penalty
         gap, tol = robust_gap(problem, w, new.slopes, now.mu, now.budget, ball)
         better = state.active & (gap < state.best.gap)
-        found = Fit(w, gap, gap <= tol, state.steps + 1), _Point(z, new, stiffness)
+        found = Fit(w, gap, gap <= tol, state.steps + 1), _Point(z, new, penalty)
         best, best_point = select(better, found, (state.best, state.best_point))
 
-        shift = jnp.sum((new.cone - old.cone) ** 2) / now.cone_stiffness
-        shift += problem.mean(jnp.sum((new.slopes - old.slopes) ** 2, axis=0)) / stiffness
+        shift = jnp.sum((new.cone - old.cone) ** 2) / now.cone_penalty
+        shift += problem.mean(jnp.sum((new.slopes - old.slopes) ** 2, axis=0)) / penalty
         solved = -jnp.sum(gradient * move) <= shift / 10
         moves = solved | (state.in_round >= _STEPS_A_ROUND)
-        # A round that Newton's method could not finish was too stiff for this precision.
-        stiffness = jnp.where(
-            solved, stiffness * _STIFFENING, jnp.where(moves | failed, stiffness / _STIFFENING, stiffness)
+        # A round that Newton's method could not finish was too ill-conditioned for this precision.
+        penalty = jnp.where(
+            solved, penalty * _PENALTY_GROWTH, jnp.where(moves | failed, penalty / _PENALTY_GROWTH, penalty)
         )
-        point = _Point(z, select(moves, new, old), jnp.minimum(stiffness, problem.eps**-0.5))
+        point = _Point(z, select(moves, new, old), jnp.minimum(penalty, problem.eps**-0.5))
         active = state.active & ~best.converged & (state.steps - best.steps < _PATIENCE)
         return _State(
             point, best, best_point, active, jnp.where(moves, 0, state.in_round + 1), state.steps + 1
         )
 
     z, none = jnp.append(problem.anchor, dual_norm(problem.anchor, ball)), jnp.int32(0)
-    start = _Point(z, _Multipliers(jnp.zeros((2, len(problem.x)), z.dtype), 0 * z), lagrangian.stiffness)
+    start = _Point(z, _Multipliers(jnp.zeros((2, len(problem.x)), z.dtype), 0 * z), lagrangian.penalty)
     unsolved = Fit(problem.anchor, jnp.full((), jnp.inf, z.dtype), jnp.bool_(False), none)
     first = _State(start, unsolved, start, wanted, none, none)
     end = loops.while_loop(lambda s: any_lane(s.active) & (s.steps < _MAX_STEPS), iterate, first)
@@ -177,7 +175,7 @@ def _derivative_jvp(primals: tuple[_Lagrangian, _Point], tangents: Any) -> tuple
 
 def _further_rounds(lagrangian: _Lagrangian, point: _Point) -> Array:
     """Rounds that stay at the solution, so that their derivative converges to the solution's."""
-    now, fixed = dataclasses.replace(lagrangian, stiffness=point.stiffness), (point.z, point.multipliers)
+    now, fixed = dataclasses.replace(lagrangian, penalty=point.penalty), (point.z, point.multipliers)
     inverse = linalg.cho_solve(
         lax.stop_gradient(now).factor(*fixed), jnp.eye(len(point.z), dtype=point.z.dtype)
     )

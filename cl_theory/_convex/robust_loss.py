@@ -18,7 +18,7 @@ from cl_theory._convex.problem import Problem
 from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import norm
 
-# ψ*(c) = quadratic·c²/2 + linear·c, from zero up to the loss's steepness. The logistic loss's is an entropy.
+# ψ*(c) = quadratic·c²/2 + linear·c, from zero to the Lipschitz constant. The logistic loss's is an entropy.
 _CONJUGATES = {
     "hinge": (0.0, -1.0),
     "squared_hinge": (0.5, -1.0),
@@ -33,26 +33,26 @@ def dual_norm(w: Array, ball: str) -> Array:
     return jnp.sum(w * jnp.sign(w)) if ball == "linf" else norm(w)
 
 
-def worst_predictions(loss: Loss, p: Array, y: Array, reach: Array) -> Array:
-    """Move each prediction by `reach`: towards the wrong class, or away from its target."""
+def worst_predictions(loss: Loss, p: Array, y: Array, shift: Array) -> Array:
+    """Move each prediction by `shift`: towards the wrong class, or away from its target."""
     away = -y if loss.labels == "binary" else jnp.where(p >= y, 1, -1)
-    return p + away * jnp.where(reach >= 0, reach, jnp.nan)
+    return p + away * jnp.where(shift >= 0, shift, jnp.nan)
 
 
-def next_slopes(loss: Loss, p: Array, y: Array, reach: Array, slopes: Array, stiffness: Array) -> Array:
+def next_slopes(loss: Loss, p: Array, y: Array, shift: Array, slopes: Array, penalty: Array) -> Array:
     """The rows' (b, c), stacked: a proximal step from `slopes`, or the derivative where there is no kink."""
     if loss.labels == "binary":
         if isinstance(loss, SmoothLoss):
-            c = -y * loss.slope(p - y * reach, y)
+            c = -y * loss.slope(p - y * shift, y)
         else:
-            c = jnp.clip(slopes[1] + stiffness * (1 + reach - y * p), 0, 1)
+            c = jnp.clip(slopes[1] + penalty * (1 + shift - y * p), 0, 1)
         return jnp.stack([-y * c, c])
-    b, c, curved = (
-        slopes[0] + stiffness * (p - y),
-        slopes[1] + stiffness * reach,
-        stiffness * _CONJUGATES[loss.name][0],
+    b, c, curvature = (
+        slopes[0] + penalty * (p - y),
+        slopes[1] + penalty * shift,
+        penalty * _CONJUGATES[loss.name][0],
     )
-    c = jnp.clip(jnp.maximum(c / (1 + curved), (c + jnp.abs(b)) / (2 + curved)), 0, loss.steepness)
+    c = jnp.clip(jnp.maximum(c / (1 + curvature), (c + jnp.abs(b)) / (2 + curvature)), 0, loss.lipschitz)
     return jnp.stack([jnp.clip(b, -c, c), c])
 
 
@@ -77,7 +77,7 @@ def robust_gap(
     loss, y, (b, c) = problem.loss, problem.y, slopes
     p, size = problem.predict(w), dual_norm(w, ball)
     worst = worst_predictions(loss, p, y, budget * size)
-    values, steep = jax.jvp(lambda p: loss.terms(p, y), (worst,), (jnp.ones_like(p),))
+    values, worst_slopes = jax.jvp(lambda p: loss.terms(p, y), (worst,), (jnp.ones_like(p),))
     if loss.name == "logistic":
         conjugate = xlogy(c, c) + xlogy(1 - c, 1 - c)
     else:
@@ -86,13 +86,15 @@ def robust_gap(
     error = p if loss.labels == "binary" else p - y
     rows = problem.mean(jnp.maximum(values + conjugate - b * error - c * budget * size, 0))
 
-    pull, radius = problem.pull(b), budget * problem.mean(c)
-    push = into_ball(mu * problem.anchor - pull, radius, ball)
-    cone = jnp.maximum(radius * size - jnp.sum(push * w), 0)
-    blur = problem.eps * (jnp.sum(jnp.abs(problem.x * w), axis=1) + 2 * budget * size)
-    rounding = problem.mean((c + jnp.abs(steep)) * blur + 2 * problem.eps * (values + jnp.abs(conjugate)))
+    gradient, radius = problem.gradient(b), budget * problem.mean(c)
+    subgradient = into_ball(mu * problem.anchor - gradient, radius, ball)
+    cone = jnp.maximum(radius * size - jnp.sum(subgradient * w), 0)
+    p_error = problem.eps * (jnp.sum(jnp.abs(problem.x * w), axis=1) + 2 * budget * size)
+    rounding = problem.mean(
+        (c + jnp.abs(worst_slopes)) * p_error + 2 * problem.eps * (values + jnp.abs(conjugate))
+    )
     gap = certificate.gap_from(
-        problem, rows + cone + rounding, pull + push + mu * (w - problem.anchor), b, mu
+        problem, rows + cone + rounding, gradient + subgradient + mu * (w - problem.anchor), b, mu
     )
     tol = problem.tolerance(problem.objective(w, worst, mu))
     return gap, jnp.maximum(tol, 4 * rounding) if problem.tol is None else tol

@@ -34,8 +34,8 @@ class RowsLast:
             return self.loss.slope(p, self.y)
         # `jax.nn.softmax` takes twice as long on a CPU, mostly for a maximum that looks out for NaN.
         largest = lax.reduce(p, -jnp.inf, lambda a, b: jnp.where(a > b, a, b), (0,))
-        odds = jnp.exp(p - largest)
-        return odds * (1 / matmul(jnp.ones(len(p), p.dtype), odds)) - self.y
+        unnormalised = jnp.exp(p - largest)
+        return unnormalised * (1 / matmul(jnp.ones(len(p), p.dtype), unnormalised)) - self.y
 
     def along(self, p: Array, slopes: Array, q: Array, *terms: Array) -> tuple[Array, ...]:
         """The mean loss's second derivative along q, and the weighted means of any further terms."""

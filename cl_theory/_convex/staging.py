@@ -10,7 +10,7 @@ from cl_theory._core.numerics import per_row
 from cl_theory._core.padding import padded, round_up
 
 T = TypeVar("T")
-_LEAST_PATH = 16
+_MIN_PATH = 16
 _SMALL_PATH = 1 << 20  # Entries. Room for more values of μ costs only memory.
 
 
@@ -43,7 +43,7 @@ class Padding(NamedTuple):
 
 def padded_path(mus: np.ndarray, entries: int, dtype: Any) -> np.ndarray:
     """Lengthen a path with μ = ∞, which takes no iteration. `entries` are those of one solution."""
-    length = round_up(len(mus), 1, _LEAST_PATH)
+    length = round_up(len(mus), 1, _MIN_PATH)
     spare = length - len(mus) if length * entries <= _SMALL_PATH else 0
     with np.errstate(over="ignore"):
         return np.concatenate([mus, np.full(spare, np.inf)], dtype=dtype)

@@ -32,7 +32,7 @@ def solve_one(
 def solve_each(problem: Problem, mus: Array, wanted: Array, first_order: bool = False) -> Fit:
     """Fits stacked in the order given. A μ that is not finite and positive is skipped, and costs nothing."""
     usable = (mus > 0) & (mus < jnp.inf)
-    warm_start = problem.anchor if problem.bowl is None else problem.bowl.centre
+    warm_start = problem.anchor if problem.quadratic is None else problem.quadratic.centre
     if len(mus) == 1:
         fit = solve_one(problem, jnp.where(usable, mus, 1)[0], wanted & usable[0], warm_start, first_order)
         return jax.tree.map(lambda leaf: leaf[None], fit.fit)

@@ -29,14 +29,23 @@ def varying_alike(tree: T, *others: Any) -> T:
     return jax.tree.map(cast, tree)
 
 
-def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
-    return lax.while_loop(going, lambda state: varying_alike(step(state), state), varying_alike(state))
+def while_loop(condition: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    return lax.while_loop(condition, lambda state: varying_alike(step(state), state), varying_alike(state))
 
 
 def fori_loop(first: Any, last: Any, step: Callable[[Any, T], T], state: T) -> T:
     return lax.fori_loop(
         first, last, lambda i, state: varying_alike(step(i, state), state), varying_alike(state)
     )
+
+
+def repeat(times: int, step: Callable[[T], T], state: T) -> T:
+    """A compiled loop for a JAX array, and Python's own for NumPy's, which keeps its float64."""
+    if isinstance(state, jax.Array):
+        return fori_loop(0, times, lambda _, state: step(state), state)
+    for _ in range(times):
+        state = step(state)
+    return state
 
 
 def scan(step: Callable[[T, Any], tuple[T, Any]], state: T, xs: Any) -> tuple[T, Any]:

@@ -24,7 +24,7 @@ class Loss:
     name: str
     labels: Literal["binary", "classes", "real"]
     terms: Callable[[Array, Array], Array]
-    steepness: float  # The Lipschitz constant in p.
+    lipschitz: float  # In p.
     # The arguments that made a user's loss. A store knows the loss by them.
     definition: tuple[Any, ...] = dataclasses.field(default=(), kw_only=True, compare=False)
 
@@ -89,7 +89,7 @@ def softmax(axis: int) -> SmoothLoss:
     return SmoothLoss(
         "softmax",
         "classes",
-        steepness=2**0.5,
+        lipschitz=2**0.5,
         terms=lambda p, y: -y * jax.nn.log_softmax(p, axis),
         slope=lambda p, y: jax.nn.softmax(p, axis) - y,
         curvature=lambda p, slope, y: slope + y,
@@ -101,7 +101,7 @@ _ALL = (
     SmoothLoss(
         "logistic",
         "binary",
-        steepness=1.0,
+        lipschitz=1.0,
         terms=lambda p, y: jax.nn.softplus(-y * p),
         slope=lambda p, y: -y * jax.nn.sigmoid(-y * p),
         curvature=lambda p, slope, y: jnp.abs(slope) * (1 - jnp.abs(slope)),
@@ -110,14 +110,14 @@ _ALL = (
     KinkedLoss(
         "hinge",
         "binary",
-        steepness=1.0,
+        lipschitz=1.0,
         terms=lambda p, y: jax.nn.relu(1 - y * p),
         slopes=lambda y: (jnp.minimum(-y, 0), jnp.maximum(-y, 0)),
     ),
     SmoothLoss(
         "squared_hinge",
         "binary",
-        steepness=np.inf,
+        lipschitz=np.inf,
         terms=lambda p, y: jax.nn.relu(1 - y * p) ** 2,
         slope=lambda p, y: -2 * y * jax.nn.relu(1 - y * p),
         curvature=lambda p, slope, y: 2 * (slope != 0).astype(slope.dtype),
@@ -127,7 +127,7 @@ _ALL = (
     SmoothLoss(
         "squared",
         "real",
-        steepness=np.inf,
+        lipschitz=np.inf,
         terms=lambda p, y: (p - y) ** 2 / 2,
         slope=lambda p, y: p - y,
         curvature=lambda p, slope, y: jnp.ones_like(slope),
@@ -136,14 +136,14 @@ _ALL = (
     KinkedLoss(
         "absolute",
         "real",
-        steepness=1.0,
+        lipschitz=1.0,
         terms=lambda p, y: jnp.abs(p - y),
         slopes=lambda y: (-jnp.ones_like(y), jnp.ones_like(y)),
     ),
     SmoothLoss(
         "huber",
         "real",
-        steepness=1.0,
+        lipschitz=1.0,
         terms=_huber,
         slope=lambda p, y: jnp.clip(p - y, -1, 1),
         curvature=lambda p, slope, y: (jnp.abs(slope) < 1).astype(slope.dtype),

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -29,9 +30,10 @@ def count_of(*masks: Array) -> Array:
     return totals(jnp.concatenate([mask.ravel() for mask in masks]).astype(jnp.float32))[0]
 
 
-def root(square: Array) -> Array:
-    """The square root, with a derivative of zero at zero."""
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+def root(square: Any) -> Any:
+    """The square root, with a derivative of zero at zero. NumPy's numbers stay NumPy's."""
+    xp = jnp if isinstance(square, jax.Array) else np
+    return xp.where(square == 0, 0, xp.sqrt(xp.where(square == 0, 1, square)))[()]
 
 
 def flat_at_zero(value: Array) -> Array:
@@ -53,11 +55,21 @@ def select(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
+def select_rows(condition: Array, new: Any, old: Any) -> Any:
+    """`select`, with a condition for each row."""
+    return jax.tree.map(lambda a, b: jnp.where(per_row(condition, b), a, b), new, old)
+
+
+def at_index(stacked: Any, index: Any) -> Any:
+    """Index every leaf alike."""
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+
 def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
     """`vmap`, but a batch of one is a plain call, which takes less time to trace and to compile."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(function)(stacked)
-    only = function(jax.tree.map(lambda leaf: leaf[0], stacked))
+    only = function(at_index(stacked, 0))
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
 
 

@@ -27,7 +27,7 @@ class Rescaled:
     Attributes:
         scales: The candidates for c. A single number needs no choice, so it suits any model and solver.
         penalty: The log likelihood that a c above zero must gain on the held-out rows. 1 is Akaike's price
-            for one more parameter, which `cl.compare` asks. None takes the least loss.
+            for one more parameter, which `cl.compare` asks. None takes the minimum loss.
     """
 
     scales: Any = SCALES
@@ -40,9 +40,9 @@ class Rescaled:
         )
         assign(self, penalty=None if self.penalty is None else as_leaf(checks.size("penalty", self.penalty)))
 
-    def _best(self, surprises: Any) -> Any:
-        """The scale's index, from each one's negative log likelihood along the last axis."""
-        return (surprises + self.penalty * (self.scales > 0)).argmin(axis=-1)
+    def _best(self, nll: Any) -> Any:
+        """The scale's index, from each one's negative log likelihood `nll` along the last axis."""
+        return (nll + self.penalty * (self.scales > 0)).argmin(axis=-1)
 
 
 @pytree
@@ -68,10 +68,10 @@ class Curvature:
     def __post_init__(self) -> None:
         assign(self, decay=_candidates("decay", check_decay(self.decay)))
 
-    def _shares(self, surprises: Any) -> Any:
-        """Of each decay, along the last axis, from its negative log likelihood."""
-        xp = surprises.__array_namespace__()
-        roots = xp.exp((surprises.min(axis=-1, keepdims=True) - surprises) / 2)
+    def _shares(self, nll: Any) -> Any:
+        """Of each decay, along the last axis, from its negative log likelihood `nll`."""
+        xp = nll.__array_namespace__()
+        roots = xp.exp((nll.min(axis=-1, keepdims=True) - nll) / 2)
         return roots / roots.sum(axis=-1, keepdims=True)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex.folds import FOLDS, deal, negative_log_likelihood
 from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._solvers import tuning
@@ -47,10 +47,10 @@ def choose(
         best = jnp.argmin(scores, axis=1, keepdims=True)
         mus, scores = (jnp.take_along_axis(each, best, axis=1) for each in (mus, scores))
     loss, outputs = objective_of(step.task).loss, 1 if batch.y is None else batch.y[0].size
-    surprises = negative_log_likelihood(loss, scores.T, jnp.sum(batch.weights * (fold >= 0)), outputs)
+    nll = negative_log_likelihood(loss, scores.T, jnp.sum(batch.weights * (fold >= 0)), outputs)
     if isinstance(anchor, Curvature):
-        return Choice(mus.T, jnp.broadcast_to(scales, mus.T.shape), anchor._shares(surprises))
-    best = (anchor._best(surprises) if anchor.penalty is not None else jnp.argmin(scores, axis=0))[:, None]
+        return Choice(mus.T, jnp.broadcast_to(scales, mus.T.shape), anchor._shares(nll))
+    best = (anchor._best(nll) if anchor.penalty is not None else jnp.argmin(scores, axis=0))[:, None]
     return Choice(jnp.take_along_axis(mus.T, best, axis=1), scales[best], jnp.ones(best.shape, dtype))
 
 
@@ -103,7 +103,7 @@ def _by_training(task: Any, batch: Batch, fold: Array, folds: int, pairs: Any, f
         # Solvers expect the rows that count to come first.
         kept = (batch.weights > 0) & ~held
         order, places = jnp.argsort(~kept, stable=True), jnp.argsort(~held, stable=True)[:size]
-        params = fit(only_first(jax.tree.map(lambda rows: rows[order], batch), jnp.sum(kept)), mu, scale)
+        params = fit(only_first(at_index(batch, order), jnp.sum(kept)), mu, scale)
         weights = batch.weights[places] * held[places]
         return jnp.sum(weights) * held_out_loss(task, batch, params, places, weights)
 

@@ -52,6 +52,10 @@ class Sharing(NamedTuple):
         return round_up(count, waste, int(max(_FREE_ROWS * waste, 8)))
 
 
+# A single run or a pilot sweep is short, so compiling fewer programs is worth a good deal of padding.
+FOR_SHORT_RUNS = Sharing(8.0, 1.0)
+
+
 def prepare(
     curricula: Sequence[Sequence[Stage]], solver: Solver | None, sharing: Sharing
 ) -> list[list[Step]]:
@@ -99,7 +103,7 @@ def prepare(
             ends = itertools.accumulate(each.n for each, _ in shares)
             more |= {"ends": tuple(ends), "shares": tuple(weight for _, weight in shares)}
         if isinstance(stage.mu, CrossValidated) or (is_stepwise(chosen) and chosen.validation):
-            more |= {"own": stage.n, "most_own": draws.parts[-1].capacity}
+            more |= {"own": stage.n, "max_own": draws.parts[-1].capacity}
         more["remembers"] = bool(curved) and (task.loss, curvature_size(task)) in curved
         more["sampling"], anchor = (
             None if stage.sampler is None else _sampling(stage, chosen),

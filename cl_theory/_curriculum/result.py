@@ -11,7 +11,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._core.text import count
 
 _COLUMNS = ("error", "risk", "excess_risk", "gap", "converged", "stage_mu", "anchor_distance", "anchor_scale")
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 
 
 class Result(NamedTuple):
@@ -56,8 +56,8 @@ class Result(NamedTuple):
             [str(i), *(str(a[i]) if a.dtype == bool else f"{a[i]:.4g}" for a in shown.values())]
             for i in range(stages)
         ]
-        if stages > _MOST_ROWS:
-            rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [["…"] * len(rows[0])]
+        if stages > _MAX_ROWS:
+            rows[_MAX_ROWS // 2 : -_MAX_ROWS // 2] = [["…"] * len(rows[0])]
         table = [["stage", *shown], *rows]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         title = (

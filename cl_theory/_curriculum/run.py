@@ -9,20 +9,20 @@ import numpy as np
 from jax import Array
 
 from cl_theory._core import checks, loops
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import DRAWING, is_eager, program
 from cl_theory._core.pytree import Stack, signature, stack
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.draws import first_anchor, threefry
-from cl_theory._curriculum.prepare import Sharing, check_first, prepare
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, check_first, prepare
 from cl_theory._curriculum.result import Result
 from cl_theory._curriculum.step import Inputs, Memory, Outcome, Step, blank_memory, outcome, score
 from cl_theory._solvers.base import Solver
 from cl_theory.tasks._objective import is_linear
 from cl_theory.tasks._shapes import check_params
 
-# A single run is short, so compiling fewer programs is worth a good deal of padding.
-_EAGER, _TRACED = Sharing(8.0, 1.0), Sharing(8.0, None)
+_TRACED = FOR_SHORT_RUNS._replace(across=None)
 _Carry = tuple[Params, Memory]
 
 
@@ -49,7 +49,7 @@ def run(
     key, init = check_run(curriculum, key, init)
     kinds: dict[Hashable, tuple[int, list[Step]]] = {}
     places, eager = [], is_eager()
-    steps = prepare([curriculum.stages], solver, _EAGER if eager else _TRACED)[0]
+    steps = prepare([curriculum.stages], solver, FOR_SHORT_RUNS if eager else _TRACED)[0]
     for step in steps:
         kind, members = kinds.setdefault(signature(step), (len(kinds), []))
         places.append((kind, len(members)))
@@ -71,7 +71,7 @@ def _scan(
     def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Memory]:
         step = kind.at(slot)
         stacked = step.train(Inputs(step.draw(key, position), *carry, key, position), first_order)
-        trained, memory = jax.tree.map(lambda leaf: leaf[0], stacked)
+        trained, memory = at_index(stacked, 0)
         return outcome(trained, score(step.task, trained.params, carry[0])), memory
 
     def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from cl_theory._convex import Fit, hessian
 from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
-from cl_theory._core.numerics import matmul, vectorised
+from cl_theory._core.numerics import at_index, matmul, vectorised
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled
@@ -73,7 +73,7 @@ class Inputs(NamedTuple):
     position: ArrayLike
 
 
-class Underway(NamedTuple):
+class StageState(NamedTuple):
     """A descent's state and its anchor's scale, stacked over μ."""
 
     state: State
@@ -115,7 +115,7 @@ class Step:
 
     Attributes:
         draws: Its examples, unless a sweep draws them apart.
-        examples: It trains on the first so many. The last `own` of those, at most `most_own`, are not
+        examples: It trains on the first so many. The last `own` of those, at most `max_own`, are not
             replayed.
         mu: In a sweep it may hold several values. Results are stacked over them.
         ends, shares: Where each part's rows end, and the weight of each of them. With `turns`, no ends, and
@@ -134,7 +134,7 @@ class Step:
     strengths: Any = None
     sampling: Sampling | None = None
     own: Any = None
-    most_own: int = static(default=0)
+    max_own: int = static(default=0)
     turns: tuple[Turn, ...] = ()
     ends: tuple[Any, ...] = ()
     shares: tuple[Any, ...] = ()
@@ -166,10 +166,10 @@ class Step:
 
         return run_stage(self, call, lambda begin: self.advance(inputs, begin(), 0, self.updates))
 
-    def begin(self, inputs: Inputs, choice: Choice | None = None) -> Underway:
+    def begin(self, inputs: Inputs, choice: Choice | None = None) -> StageState:
         mus, scales, _ = jax.tree.map(lambda each: each[:, 0], choice or self.choose(inputs))
         descending = self.descending(inputs, rows := self._settled(inputs))
-        return Underway(
+        return StageState(
             each(
                 self.task,
                 lambda pair: self._begin(descending, inputs, *pair)._replace(rows=rows),
@@ -178,16 +178,18 @@ class Step:
             scales,
         )
 
-    def advance(self, inputs: Inputs, underway: Underway, first: ArrayLike, last: ArrayLike) -> Underway:
+    def advance(
+        self, inputs: Inputs, stage_state: StageState, first: ArrayLike, last: ArrayLike
+    ) -> StageState:
         def advance(state: State) -> State:
             return self.descending(inputs, state.rows).advance(state, first, last)
 
-        return underway._replace(state=each(self.task, advance, underway.state))
+        return stage_state._replace(state=each(self.task, advance, stage_state.state))
 
     def finish(
-        self, inputs: Inputs, underway: Underway, may_collapse: bool = False
+        self, inputs: Inputs, stage_state: StageState, may_collapse: bool = False
     ) -> tuple[Trained, Memory]:
-        state = underway.state
+        state = stage_state.state
         fits = each(
             self.task, lambda state: self.descending(inputs, state.rows).finish(state, may_collapse), state
         )
@@ -195,7 +197,7 @@ class Step:
         memory = memory if self.fresh is None else memory._replace(optimizer_state=state.optimizer_state)
         if self.remembers:
             memory = memory._replace(curvature=self._hessians(self.batch(inputs), fits.params))
-        return _trained(fits, state.mu, underway.scale, inputs.previous), memory
+        return _trained(fits, state.mu, stage_state.scale, inputs.previous), memory
 
     def solve(self, inputs: Inputs, first_order: bool = False) -> tuple[Trained, Memory]:
         """For a solver that trains a stage in one piece, or for none."""
@@ -257,7 +259,7 @@ class Step:
         own = Source(self.task, batch, examples, self.solver.batch_size, totals)
         if self.solver.validation:
             own, held = hold_out(
-                own, self.solver.validation, self.own - (self.examples - examples), self.most_own
+                own, self.solver.validation, self.own - (self.examples - examples), self.max_own
             )
         others = (
             Source(
@@ -301,9 +303,7 @@ class Step:
 
         def fit(pair: tuple[Array, Array]) -> Fit:
             if first_order:
-                return jax.tree.map(
-                    lambda stacked: stacked[0], path(self._scaled(previous, pair[1]), pair[0][None])
-                )
+                return at_index(path(self._scaled(previous, pair[1]), pair[0][None]), 0)
             return self.solver.fit(self.task, batch, self._scaled(previous, pair[1]), pair[0], key)
 
         along_a_path = self.anchor is None and isinstance(self.solver, PathSolver)
@@ -315,8 +315,8 @@ class Step:
 
         def of_decay(pair: tuple[Array, Array]) -> tuple[Fit, Array]:
             mus, decay = pair
-            bowl = tuning.curvature_penalty(previous, before, decay, jnp.sum(batch.weights))
-            fits = self.solver._fit_path(self.task, batch, decay * previous, mus, bowl, first_order)
+            quadratic = tuning.curvature_penalty(previous, before, decay, jnp.sum(batch.weights))
+            fits = self.solver._fit_path(self.task, batch, decay * previous, mus, quadratic, first_order)
             return fits, self._hessians(batch, fits.params) + decay * before
 
         fits, curvatures = vectorised(of_decay, (choice.mus.T, choice.scales[0]))
@@ -335,7 +335,7 @@ class Step:
 
 
 def run_stage(
-    step: Step, call: Callable[..., Any], descend: Callable[[Callable[..., Underway]], Underway]
+    step: Step, call: Callable[..., Any], descend: Callable[[Callable[..., StageState]], StageState]
 ) -> Any:
     """Every driver runs a stage so, and gets its `Trained` and `Memory`.
 

@@ -1,6 +1,5 @@
 """The step of `cl.run` and `cl.train`, for a driver of the user's own."""
 
-import operator
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from cl_theory._core import checks
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
@@ -70,7 +70,7 @@ class Training:
         memory = Memory(optimizer_state=previous.optimizer_state) if isinstance(previous, State) else Memory()
         anchor = previous.solution if isinstance(previous, State) else previous
         anchor = jax.tree.map(jnp.asarray, first_anchor(self._stage.task, anchor, self._key))
-        return jax.tree.map(operator.itemgetter(0), self._stage.begin(self._inputs(anchor, memory)).state)
+        return at_index(self._stage.begin(self._inputs(anchor, memory)).state, 0)
 
     def step(self, state: State) -> State:
         """The state after one more update."""

@@ -21,8 +21,8 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def twin(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
-    """One that JAX traces anew for each digest of the code, since it would not notice a changed global."""
+def retraced(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
+    """A copy that JAX traces anew for each digest of the code, since it would not see a changed global."""
     return functools.wraps(function)(lambda *given, **more: function(*given, **more)) if code else function
 
 
@@ -36,21 +36,21 @@ class Rounding(NamedTuple):
 
     Attributes:
         share: Of any value.
-        nudge: The share by which to move the first weights, to see how much training amplifies rounding.
-        most: The greatest share of a value that amplified rounding may explain.
-        flips: The change in an error rate, which moves in steps.
+        perturbation: The share by which to move the first weights, to see how training amplifies rounding.
+        max_share: The greatest share of a value that amplified rounding may explain.
+        error_rate: The change in an error rate, which moves in steps.
     """
 
     share: float
-    nudge: float
-    most: float
-    flips: float
+    perturbation: float
+    max_share: float
+    error_rate: float
 
     def explains(self, old: np.ndarray, new: np.ndarray, moved: Any = 0, more: Any = 0) -> np.ndarray:
-        """`moved` is what the nudge did to these values, and `more` any further allowance."""
+        """`moved` is what the perturbation did to these values, and `more` any further allowance."""
         with np.errstate(invalid="ignore"):
             size = np.abs(old) + 0.01
-            allowed = self.share * size + np.minimum(_AMPLIFIED * moved, self.most * size) + more
+            allowed = self.share * size + np.minimum(_AMPLIFIED * moved, self.max_share * size) + more
             return (np.abs(new - old) <= allowed) | ~(np.isfinite(old) | np.isfinite(new))
 
 

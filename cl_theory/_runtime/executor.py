@@ -28,7 +28,7 @@ def cache_bytes() -> int:
         return _ASSUMED_CACHE
 
 
-def fitting(item_bytes: int, items: int, devices: Devices, most: int) -> int:
+def fitting(item_bytes: int, items: int, devices: Devices, limit: int) -> int:
     """How many items of this size to vectorise on a device, to fit a core's cache or an accelerator's memory.
 
     It is a power of two, which lets work of similar size share compiled programs. On a CPU it ignores the
@@ -38,8 +38,8 @@ def fitting(item_bytes: int, items: int, devices: Devices, most: int) -> int:
         room = cache_bytes()
     else:
         room = sharding.memory(devices) // _COPIES_ON_ACCELERATOR
-        most = min(most, _MAX_ACCELERATOR_CHUNK, 2 * max(-(-items // len(devices)), 32) - 1)
-    return 1 << (int(max(min(room // max(item_bytes, 1), most), 1)).bit_length() - 1)
+        limit = min(limit, _MAX_ACCELERATOR_CHUNK, 2 * max(-(-items // len(devices)), 32) - 1)
+    return 1 << (int(max(min(room // max(item_bytes, 1), limit), 1)).bit_length() - 1)
 
 
 def capped(chunk_size: int, items: int, devices: Devices) -> int:

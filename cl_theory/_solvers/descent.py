@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from cl_theory._convex import Fit
 from cl_theory._convex.api import check_radius, check_tol
 from cl_theory._core import checks
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params, trainable, with_trainable
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory._solvers.base import Batch
@@ -135,7 +136,7 @@ class Descent:
         starts = centre + self.radius * jnp.pad(offsets, [(1, 0), (0, 0)])
         ends = jax.vmap(lambda start: descend(with_trainable(anchor, unravel(start))))(starts)
         best = jnp.nanargmin(jax.vmap(lambda end: descending.objective(end).value(end.solution))(ends))
-        return descending.finish(jax.tree.map(lambda leaf: leaf[best], ends))
+        return descending.finish(at_index(ends, best))
 
     def check(self, stage: Any) -> None:
         if self.tol is not None and (not has_plain_loss(stage.task) or stage.strengths is not None):
@@ -156,9 +157,9 @@ def any_length(solver: Any) -> Any:
     """A `Descent` whose program serves any number of steps, but has no reverse derivative. Others stay."""
     if type(solver) is not Descent:
         return solver
-    twin = object.__new__(_AnyLength)
-    assign(twin, **vars(solver))
-    return twin
+    result = object.__new__(_AnyLength)
+    assign(result, **vars(solver))
+    return result
 
 
 def with_steps(solver: Descent, steps: int) -> Descent:

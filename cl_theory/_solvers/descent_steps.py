@@ -36,7 +36,7 @@ class State(NamedTuple):
         sampler_state: With a sampler, its state.
         idle: The updates in which it kept no row.
         rows: What the stage settled at its start: its sampler, or the labels that it gave itself.
-        anchor: Where the penalty pulls.
+        anchor: The centre of the penalty.
         mu: Its strength.
         step: The updates that this stage has made.
         loss: The mean loss of the latest update's batch, without the penalty.
@@ -124,9 +124,11 @@ class Descending:
     def finish(self, state: State, may_collapse: bool = False) -> Fit:
         solver, objective, params = self.solver, self.objective(state), state.solution
         gap = objective.gap(params, solver.radius)
-        sound = objective.stable(params) & (may_collapse or ~objective.collapsed(params))
-        sound &= state.idle is None or 2 * state.idle <= state.step
-        return objective.finish(params, gap, sound if solver.tol is None else gap <= solver.tol, state.step)
+        succeeded = objective.stable(params) & (may_collapse or ~objective.collapsed(params))
+        succeeded &= state.idle is None or 2 * state.idle <= state.step
+        return objective.finish(
+            params, gap, succeeded if solver.tol is None else gap <= solver.tol, state.step
+        )
 
     def objective(self, state: State) -> StageObjective:
         own = self.sources[-1]
@@ -188,10 +190,10 @@ class Descending:
         return held_out_loss(self.sources[-1].task, self.held_out.batch, params, *self.held_out[1:])
 
 
-def hold_out(source: Source, share: float, own: Any, most: int) -> tuple[Source, HeldOut]:
-    """Set aside the last rows: this share of the stage's `own`, which are `most` at the most."""
+def hold_out(source: Source, share: float, own: Any, max_own: int) -> tuple[Source, HeldOut]:
+    """Set aside the last rows: this share of the stage's `own`, which are `max_own` at the most."""
     count = held_count(share, own)
-    places, kept = jnp.arange(held_count(share, most)), source.examples - count
+    places, kept = jnp.arange(held_count(share, max_own)), source.examples - count
     held = HeldOut(source.batch, kept + jnp.minimum(places, count - 1), places < count)
     if source.batch_size is None:
         batch = only_first(source.batch, kept)

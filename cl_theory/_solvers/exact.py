@@ -9,9 +9,10 @@ from jax import Array
 from cl_theory._convex import Fit
 from cl_theory._convex.api import check_mu, check_radius, check_tol
 from cl_theory._convex.path import fit_path
-from cl_theory._convex.problem import Bowl
+from cl_theory._convex.problem import QuadraticPenalty
 from cl_theory._convex.robust import MAX_FEATURES, fit_robust
 from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import at_index
 from cl_theory._core.pytree import as_leaf, assign, pytree
 from cl_theory._solvers.base import Batch
 from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
@@ -52,7 +53,7 @@ class Exact:
         )
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
-        return jax.tree.map(lambda stacked: stacked[0], self.fit_path(task, batch, anchor, mu[None], key))
+        return at_index(self.fit_path(task, batch, anchor, mu[None], key), 0)
 
     def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
         return self._fit_path(task, batch, anchor, mus)
@@ -63,14 +64,16 @@ class Exact:
         batch: Batch,
         anchor: Array,
         mus: Array,
-        bowl: Bowl | None = None,
+        quadratic: QuadraticPenalty | None = None,
         first_order: bool = False,
     ) -> Fit:
         radius, tol = jax.tree.map(lambda leaf: jnp.asarray(leaf, anchor.dtype), (self.radius, self.tol))
         if isinstance(task, Adversarial):
             budget = jnp.asarray(task.budget, anchor.dtype)
             return fit_robust(get_loss(task.loss), task.norm, *batch, anchor, mus, budget, tol)
-        return fit_path(get_loss(task.loss), *batch, anchor, mus, radius, tol, bowl, first_order=first_order)
+        return fit_path(
+            get_loss(task.loss), *batch, anchor, mus, radius, tol, quadratic, first_order=first_order
+        )
 
     def _check_robust(self, task: Adversarial) -> None:
         if not task.exact:

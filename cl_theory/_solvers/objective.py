@@ -78,11 +78,15 @@ class StageObjective:
         x, y = self.task.rows(*self.batch[:2], self._spread(PROBE_ROWS))
         p = self.task.predict(params, x)
         p, y = (p, y) if loss.labels == "classes" else (jnp.stack([0 * p, p], axis=1), y > 0)
-        said = jnp.argmax(p[0])
-        lead = p[:, said] - jnp.max(jnp.where(jnp.arange(p.shape[1]) == said, -jnp.inf, p), axis=1)
-        least, spread = jnp.min(lead), jnp.ptp(lead)
+        predicted = jnp.argmax(p[0])
+        margins = p[:, predicted] - jnp.max(
+            jnp.where(jnp.arange(p.shape[1]) == predicted, -jnp.inf, p), axis=1
+        )
+        min_margin, spread = jnp.min(margins), jnp.ptp(margins)
         # A useful network may rank a rare class well, and still never name it.
-        return (least >= jnp.minimum(2 * spread, 2)) & (jnp.mean(y != said) > 0.1 * (spread > 1e-4 * least))
+        return (min_margin >= jnp.minimum(2 * spread, 2)) & (
+            jnp.mean(y != predicted) > 0.1 * (spread > 1e-4 * min_margin)
+        )
 
     def gap(self, w: Any, radius: Array | None) -> Array:
         if not self.task.plain or self.task.loss is None or self.strengths is not None:

@@ -22,7 +22,7 @@ _REFUSED = {
         "after differentially_private_aggregate"
     ),
 }
-_LEAST_MOMENT = 1e-30  # Its root is lost in any usual eps.
+_MIN_MOMENT = 1e-30  # Its root is lost in any usual eps.
 
 
 def made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
@@ -74,7 +74,7 @@ def differentiable(grad: Any, state: optax.OptState) -> tuple[Any, optax.OptStat
     if not any(second in path for path, _ in jax.tree.leaves_with_path(state)):
         return grad, state
     return jax.tree.map(flat_at_zero, grad), jax.tree.map_with_path(
-        lambda path, leaf: leaf + _LEAST_MOMENT if second in path else leaf, state
+        lambda path, leaf: leaf + _MIN_MOMENT if second in path else leaf, state
     )
 
 

@@ -65,5 +65,5 @@ class SGD:
         zero = jnp.zeros_like(anchor)
         w = anchor + loops.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
         # A Lipschitz loss has bounded steps, so it cannot diverge.
-        limit = jnp.inf if loss.steepness < jnp.inf else 10 * mean_loss(anchor) + 1e-5
+        limit = jnp.inf if loss.lipschitz < jnp.inf else 10 * mean_loss(anchor) + 1e-5
         return objective.finish(w, jnp.full_like(mu, jnp.nan), mean_loss(w) < limit, n.astype(jnp.int32))

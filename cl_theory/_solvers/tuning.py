@@ -14,7 +14,7 @@ from jax import Array, lax
 from cl_theory._convex import hessian
 from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
 from cl_theory._convex.path import fit_path
-from cl_theory._convex.problem import Bowl, Fit
+from cl_theory._convex.problem import Fit, QuadraticPenalty
 from cl_theory._convex.quasi_newton import SMALL
 from cl_theory._convex.ridge import decompose
 from cl_theory._core import linalg
@@ -65,7 +65,7 @@ class Past(NamedTuple):
 class Curved(NamedTuple):
     """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
 
-    The ridge pulls towards decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
+    The ridge is centred on decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
     `curvature` is a matrix for each candidate, or a `Past`. The result then has its own rows' alone.
     """
 
@@ -123,8 +123,8 @@ def fold_scores(loss: Loss, rows: Rows, params: Array) -> Array:
     return held_out_loss(loss, rows.x, y, fold_weights(rows.weights, rows.fold, len(params))[1], params)
 
 
-def curvature_penalty(anchor: Array, curvature: Array, decay: Array, rows: Array) -> Bowl:
-    return Bowl(decay / rows * curvature, anchor)
+def curvature_penalty(anchor: Array, curvature: Array, decay: Array, rows: Array) -> QuadraticPenalty:
+    return QuadraticPenalty(decay / rows * curvature, anchor)
 
 
 @functools.partial(program, static_argnums=0)
@@ -191,11 +191,11 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
 
     def one(candidate: tuple[Array, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
-        fresh, total = _faded(job.fresh, decay), gram + decay * curvature
+        fresh, total = _decayed(job.fresh, decay), gram + decay * curvature
         ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
         lower = hessian.cholesky(total, ridge, jnp.bool_(True))
-        pull = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
-        params = anchor + linalg.cho_solve(lower, moment - matmul(gram, anchor) + pull)
+        offset = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
+        params = anchor + linalg.cho_solve(lower, moment - matmul(gram, anchor) + offset)
 
         def left_out() -> Array:
             solved = matmul(x, linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
@@ -210,7 +210,7 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
     return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))
 
 
-def _faded(fresh: Array | None, decay: Array) -> Array | None:
+def _decayed(fresh: Array | None, decay: Array) -> Array | None:
     return None if fresh is None else (1 - decay) * fresh
 
 
@@ -249,22 +249,22 @@ def _curved(loss: Loss, job: Curved, kept: Array, held: Array, first_order: bool
     def one(candidate: tuple[Any, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
 
-        def bowl(count: Array) -> Any:
+        def quadratic(count: Array) -> Any:
             if past is None:
                 return curvature_penalty(_for_solver(loss, anchor), curvature, decay, count)
             weights, each = curvature
-            return hessian.RowBowl(
+            return hessian.FactoredPenalty(
                 loss, past.x, decay / count * weights, _for_solver(loss, each), _for_solver(loss, anchor)
             )
 
         def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             weights, count = kept[fold], jnp.sum(kept[fold])
             centre = _for_solver(
-                loss, _centred(loss, job.rows, weights, decay * anchor, _faded(job.fresh, decay))
+                loss, _centred(loss, job.rows, weights, decay * anchor, _decayed(job.fresh, decay))
             )
             mu = jnp.maximum(ridge / count, LEAST_MU)
             found = fit_path(
-                loss, x, y, weights, centre, mu[None], None, None, bowl(count), first_order=first_order
+                loss, x, y, weights, centre, mu[None], None, None, quadratic(count), first_order=first_order
             )
             return (
                 done[0].at[fold].set(found.params[0]),

@@ -67,7 +67,7 @@ class Layout(NamedTuple):
 
     def dataset(self, seeds: np.ndarray, arrays: dict[str, Any]) -> "xr.Dataset":
         """`arrays` have the grid's axes in place of the points."""
-        import xarray as xr  # Imported here to keep `import cl_theory` light.
+        import xarray as xr
 
         (stages,) = self.variables["error"][1]
         labels = {name: (name, values) for name, values in self.axes.items()}

@@ -21,7 +21,7 @@ _MAX_NETWORK_CHUNK = 8  # On an accelerator. A network's activations cannot be s
 def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices) -> int:
     """Seeds for each device. On a CPU this ignores their number, so that it cannot move a result."""
     on_cpu = sharding.on_cpu(devices)
-    most, size = _HOST_BYTES // layout.bytes_a_seed, 0
+    limit, size = _HOST_BYTES // layout.bytes_a_seed, 0
     for draws, job in ((draws, job) for level in plan.levels for draws, jobs in level for job in jobs):
         task, rows, mus = (
             job.step.task,
@@ -36,7 +36,7 @@ def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices)
         largest = width * max(rows * inputs, max(mus * max(rows, inputs), scored) * outputs, hessians, 1)
         size = max(size, width * rows * inputs // _CACHES if on_cpu else largest)
         if on_cpu:
-            most = min(most, _MAX_CPU_CHUNK, _HOST_BYTES // largest)
+            limit = min(limit, _MAX_CPU_CHUNK, _HOST_BYTES // largest)
         if not parameters.is_array(like):
-            most = min(most, 1 if on_cpu else _MAX_NETWORK_CHUNK)
-    return fitting(size, seeds, devices, most)
+            limit = min(limit, 1 if on_cpu else _MAX_NETWORK_CHUNK)
+    return fitting(size, seeds, devices, limit)

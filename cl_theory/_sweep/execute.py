@@ -1,6 +1,5 @@
 """Carry out a plan, a chunk of seeds at a time."""
 
-import operator
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax import Array
 
 from cl_theory._convex.staging import finished, with_fallback
 from cl_theory._core import parameters
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import identity
 from cl_theory._curriculum.curves import within
@@ -17,16 +17,16 @@ from cl_theory._curriculum.draws import Part
 from cl_theory._curriculum.step import (
     Memory,
     Outcome,
+    StageState,
     Step,
     Trained,
-    Underway,
     blank_memory,
     is_looped,
     outcome,
     run_stage,
 )
 from cl_theory._runtime import sharding
-from cl_theory._runtime.behaviour import twin
+from cl_theory._runtime.behaviour import retraced
 from cl_theory._runtime.executor import Executor, capped
 from cl_theory._solvers.descent import is_stepwise
 from cl_theory._store.layout import Arrays, Layout
@@ -57,7 +57,7 @@ def execute(
     code = object() if plan.programs is None else plan.programs
 
     def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
-        compiled = sharding.sharded(twin(function, code), devices, drawing)
+        compiled = sharding.sharded(retraced(function, code), devices, drawing)
         return compiled(replicate(common), runs, tuned=linear or drawing)
 
     def work(positions: range, length: int) -> None:
@@ -89,7 +89,8 @@ def _outcomes(
     starts = [run(programs.start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
     keys = starts[0][0]
     anchors = {
-        i: (_nudged(jax.device_get(params), plan.nudge), Memory()) for i, (_, params) in enumerate(starts)
+        i: (_perturbed(jax.device_get(params), plan.perturbation), Memory())
+        for i, (_, params) in enumerate(starts)
     }
 
     def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Memory, Any]:
@@ -110,14 +111,14 @@ def _outcomes(
                 ]
                 curve[points, :, mark, places] = errors[:, columns].T
 
-        def descend(begin: Callable[[], Underway]) -> Underway:
-            underway, done = begin(), 0
+        def descend(begin: Callable[[], StageState]) -> StageState:
+            stage_state, done = begin(), 0
             for mark in span:
-                underway = call(
-                    Step.advance, underway, shared=(done, done := int(plan.marks[mark]) - job.start)
+                stage_state = call(
+                    Step.advance, stage_state, shared=(done, done := int(plan.marks[mark]) - job.start)
                 )
-                record(mark, run(programs.solutions, None, underway))
-            return call(Step.advance, underway, shared=(done, step.updates))
+                record(mark, run(programs.solutions, None, stage_state))
+            return call(Step.advance, stage_state, shared=(done, step.updates))
 
         def attempt(first_order: bool) -> tuple[Trained, Memory, Any]:
             pausing = len(plan.marks) and is_stepwise(step.solver)
@@ -142,8 +143,7 @@ def _outcomes(
             for job in jobs:
                 trained, memory, scores = fit(job, position, sample)
                 for column in range(job.count):
-                    pick = operator.itemgetter(np.s_[:, column])
-                    solutions[job.first + column] = jax.tree.map(pick, (trained.params, memory))
+                    solutions[job.first + column] = at_index((trained.params, memory), np.s_[:, column])
                 yield job, position, outcome(trained, np.moveaxis(scores, -1, 0))
         anchors = solutions
 
@@ -165,7 +165,7 @@ def _tasks_of(plan: Plan, job: Job) -> list[tuple[Any, ...]]:
     return [(task, *np.transpose(uses)) for task, uses in found.values()]
 
 
-def _nudged(params: Params, share: float) -> Params:
+def _perturbed(params: Params, share: float) -> Params:
     if not share:
         return params
     rng = np.random.default_rng(0)

@@ -102,7 +102,7 @@ def compute(
     experiment: Experiment, seeds: np.ndarray, chunk_size: int | None, progress: bool | None
 ) -> Arrays:
     """These seeds' results, in memory and from this process alone."""
-    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # It loads Rich.
 
     if (size := experiment.layout.bytes_a_seed * len(seeds) * jax.process_count()) > MAX_RESULT_BYTES:
         raise ValueError(

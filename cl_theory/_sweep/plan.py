@@ -27,7 +27,7 @@ from cl_theory.tasks._shapes import check_params
 
 # A program takes a fixed number of values of μ, so that one more value does not compile anew.
 _ALONG_A_PATH, _SIDE_BY_SIDE = 8, 4
-_MOST_FOR_A_PATH = 1 << 14  # Parameters.
+_MAX_FOR_A_PATH = 1 << 14  # Parameters.
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     """The tasks that give the first anchors unless `init` does, each stage's draws, each point's length.
 
     `steps` are each point's stages, whose tasks are scored after the numbers of updates in `marks`.
-    `nudge` moves the first anchors by about this share, to show how far rounding can move a result.
+    `perturbation` moves the first anchors by about this share, to show how far rounding moves a result.
     `programs` is a digest of the code, if one was taken. No other code's compiled programs are then used.
     """
 
@@ -68,7 +68,7 @@ class Plan(NamedTuple):
     lengths: np.ndarray
     steps: list[list[Step]]
     marks: np.ndarray
-    nudge: float = 0.0
+    perturbation: float = 0.0
     programs: str | None = ""
 
     def jobs(self) -> list[Job]:
@@ -166,7 +166,7 @@ def _pieces(step: Step, mus: list[Any]) -> Iterator[tuple[Any, np.ndarray, np.nd
     width = 1 if len(values) == 1 or is_looped(step.task) else _SIDE_BY_SIDE
     # Along the certified solver's path, a spare place costs only memory.
     if step.has_fallback and step.anchor is None and not step.remembers:
-        width = _ALONG_A_PATH if parameters.count(params_like(step.task)) <= _MOST_FOR_A_PATH else width
+        width = _ALONG_A_PATH if parameters.count(params_like(step.task)) <= _MAX_FOR_A_PATH else width
     for first in range(0, len(values), width):
         piece, chosen = values[first : first + width], np.flatnonzero(places // width == first // width)
         spare = np.inf if type(step.solver) is Exact else piece[-1]

@@ -15,7 +15,7 @@ from cl_theory._core import parameters
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum import step as steps
 from cl_theory._curriculum.draws import Draws, first_anchor, part_key, threefry
-from cl_theory._curriculum.step import Inputs, Underway, each
+from cl_theory._curriculum.step import Inputs, StageState, each
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import normal_rows
 
@@ -54,8 +54,8 @@ def over_seeds(method: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return stage
 
 
-def solutions(common: None, underway: Underway) -> Params:
-    return jax.vmap(jax.vmap(lambda state: state.solution))(underway.state)
+def solutions(common: None, stage_state: StageState) -> Params:
+    return jax.vmap(jax.vmap(lambda state: state.solution))(stage_state.state)
 
 
 def score(common: tuple[Task, int], runs: tuple[Params, Params]) -> Array:

@@ -53,11 +53,15 @@ def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | Non
     stored = {str(name): held[name].values.reshape(-1, *held[name].shape[axes:]) for name in held}
     rounding = behaviour.rounding_since([job["versions"] for job in jobs])
 
-    def again(nudge: float) -> Arrays:
-        return compute(experiment._replace(plan=plan._replace(nudge=nudge)), seeds, chunk_size, False)
+    def again(perturbation: float) -> Arrays:
+        return compute(
+            experiment._replace(plan=plan._replace(perturbation=perturbation)), seeds, chunk_size, False
+        )
 
     now = again(0)
-    if _moved(stored, now, now, rounding) and (moved := _moved(stored, now, again(rounding.nudge), rounding)):
+    if _moved(stored, now, now, rounding) and (
+        moved := _moved(stored, now, again(rounding.perturbation), rounding)
+    ):
         name, at = moved
         places = zip(store.layout.labels, np.unravel_index(at[0], store.layout.grid), strict=True)
         where = "".join(f" {axis}={labels[index]!r}," for (axis, labels), index in places)
@@ -69,22 +73,26 @@ def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | Non
 
 
 @np.errstate(all="ignore")
-def _moved(stored: Arrays, now: Arrays, nudged: Arrays, rounding: Rounding) -> tuple[str, Any] | None:
+def _moved(stored: Arrays, now: Arrays, perturbed: Arrays, rounding: Rounding) -> tuple[str, Any] | None:
     """The first result that differs by more than rounding explains, and its point, seed and stage."""
-    reaches = (
+    stage_errors = (
         np.where(run["gap"] <= _CERTIFIED, np.sqrt(2 * run["gap"] / run["stage_mu"]), 0)
         for run in (stored, now)
     )
-    reach = np.cumsum(np.nan_to_num(sum(reaches), posinf=0), axis=-1) * (rounding != behaviour.SAME_SETUP)
+    solver_error = np.cumsum(np.nan_to_num(sum(stage_errors), posinf=0), axis=-1) * (
+        rounding != behaviour.SAME_SETUP
+    )
     # Where runs diverge, only that they do is the same.
-    lost = ~(stored["converged"] | now["converged"]) & (rounding != behaviour.SAME_SETUP)
+    diverged = ~(stored["converged"] | now["converged"]) & (rounding != behaviour.SAME_SETUP)
     for name in (name for name in _COMPARED if name in stored):
         old, new = stored[name], now[name]
         inner = (..., *[None] * (old.ndim - 3))
         moved = np.fmax.reduce(
-            np.abs(nudged[name] - new), axis=(1, *range(3, old.ndim)), keepdims=True, initial=0
+            np.abs(perturbed[name] - new), axis=(1, *range(3, old.ndim)), keepdims=True, initial=0
         )
-        more = 2 * reach[inner] * (1 + np.abs(old)) + rounding.flips * (name in ("error", "params"))
-        if (differs := ~(rounding.explains(old, new, moved, more) | lost[inner])).any():
+        more = 2 * solver_error[inner] * (1 + np.abs(old)) + rounding.error_rate * (
+            name in ("error", "params")
+        )
+        if (differs := ~(rounding.explains(old, new, moved, more) | diverged[inner])).any():
             return name, tuple(np.argwhere(differs)[0])
     return None

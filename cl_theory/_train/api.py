@@ -19,10 +19,10 @@ from cl_theory._core.pytree import identity
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.draws import first_anchor
-from cl_theory._curriculum.prepare import Sharing, prepare
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 from cl_theory._curriculum.result import Result
 from cl_theory._curriculum.run import check_run
-from cl_theory._curriculum.step import Inputs, Outcome, Step, Underway, blank_memory, outcome, score
+from cl_theory._curriculum.step import Inputs, Outcome, StageState, Step, blank_memory, outcome, score
 from cl_theory._runtime import sharding
 from cl_theory._solvers.base import Solver
 from cl_theory._solvers.descent import is_stepwise
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
     from cl_theory._runtime.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-_SHARING = Sharing(8.0, 1.0)  # As for `run`.
 
 
 class Progress(NamedTuple):
@@ -110,7 +109,7 @@ def train(
         >>> print(history.curves["step"].values, history.curves["error"].shape)
         [20 40 50] (3, 2)
     """
-    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # It loads Rich.
 
     if not is_eager():
         raise ValueError("train runs on the host and cannot be traced. Under jit or vmap, use cl.run.")
@@ -119,7 +118,8 @@ def train(
         raise ValueError("callback must be a function of one cl.Progress, and needs every= to say how often.")
     split = sharding.by_rows(sharding.local_devices() if devices is None else tuple(devices))
     steps = [
-        dataclasses.replace(s, sharding=split) for s in prepare([curriculum.stages], solver, _SHARING)[0]
+        dataclasses.replace(s, sharding=split)
+        for s in prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0]
     ]
     ends = curves.ends_of(steps)
     marks = curves.marks_for(ends[-1:], every)
@@ -189,8 +189,8 @@ class _Run:
     def _stage(self, step: Step, inputs: Inputs, start: int, advance: Any) -> tuple[Outcome, Any]:
         position, span = int(inputs.position), curves.within(self.marks, start, step.updates)  # type: ignore[arg-type]
 
-        def visit(done: int, underway: Underway) -> bool:
-            params, loss = compiled(_so_far)(underway)
+        def visit(done: int, stage_state: StageState) -> bool:
+            params, loss = compiled(_so_far)(stage_state)
             return self._record(start + done, position, float(loss), params)
 
         log = self.log[span.start : span.stop]
@@ -228,8 +228,8 @@ class _Run:
         return Inputs(None, anchor, memory, self.key, 0)
 
 
-def _so_far(underway: Underway) -> tuple[Params, Array]:
-    state = first(underway.state)
+def _so_far(stage_state: StageState) -> tuple[Params, Array]:
+    state = first(stage_state.state)
     return state.solution, state.loss
 
 

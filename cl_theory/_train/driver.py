@@ -1,7 +1,6 @@
 """One stage, driven from the host: in pieces short enough for a progress bar and for Ctrl-C."""
 
 import functools
-import operator
 import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,18 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params, float_type
 from cl_theory._core.programs import program
 from cl_theory._curriculum.choose import Choice
-from cl_theory._curriculum.step import Inputs, Memory, Step, Trained, Underway, run_stage
-from cl_theory._runtime.behaviour import twin
+from cl_theory._curriculum.step import Inputs, Memory, StageState, Step, Trained, run_stage
+from cl_theory._runtime.behaviour import retraced
 
 if TYPE_CHECKING:
     from cl_theory._runtime.checkpoints import Checkpoints
 
 _PIECE_SECONDS = 0.25
 _TRAINING_A_SAVE = 20  # A checkpoint waits until training has taken this many times as long as the last did.
-first = functools.partial(jax.tree.map, operator.itemgetter(0))
+first = functools.partial(at_index, index=0)
 
 
 class Saving(NamedTuple):
@@ -34,7 +34,7 @@ class Saving(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def compiled(function: Callable[..., Any], code: Hashable = "", **options: Any) -> Callable[..., Any]:
-    return functools.partial(program(functools.partial(twin(function, code), **options)), tuned=False)
+    return functools.partial(program(functools.partial(retraced(function, code), **options)), tuned=False)
 
 
 def drive(
@@ -43,7 +43,7 @@ def drive(
     advance: Callable[[int], None],
     saving: Saving | None = None,
     pauses: Any = (),
-    visit: Callable[[int, Underway], bool] = lambda done, underway: False,
+    visit: Callable[[int, StageState], bool] = lambda done, stage_state: False,
     code: Hashable = "",
     may_collapse: bool = False,
 ) -> tuple[Trained, Memory]:
@@ -53,28 +53,28 @@ def drive(
         options = {"may_collapse": may_collapse} if method is Step.finish else {}
         return compiled(method, code, **options)(step, inputs, *more)
 
-    def descend(begin: Callable[..., Underway]) -> Underway:
-        done, underway = _restored(step, inputs, begin, saving)
+    def descend(begin: Callable[..., StageState]) -> StageState:
+        done, stage_state = _restored(step, inputs, begin, saving)
         marks, length, stopped, due = [*pauses, step.updates + 1], 1, False, time.monotonic()
         while done < step.updates and not stopped:
             mark, began = marks[np.searchsorted(marks, done, side="right")], time.monotonic()
             regular = (done // saving.every + 1) * saving.every if saving and saving.every else mark
             until = int(min(done + length, mark, regular, step.updates))
-            underway = jax.block_until_ready(call(Step.advance, underway, done, until))
+            stage_state = jax.block_until_ready(call(Step.advance, stage_state, done, until))
             length = int(
                 np.clip((until - done) * _PIECE_SECONDS / (time.monotonic() - began + 1e-9), 1, 64 * length)
             )
-            stopped, taken, done = until == mark and visit(until, underway), until - done, until
+            stopped, taken, done = until == mark and visit(until, stage_state), until - done, until
             if saving and (
                 stopped
                 or done == step.updates
                 or (done == regular if saving.every else time.monotonic() > due)
             ):
                 began = time.monotonic()
-                saving.store.save(saving.name, done, _kept(step, jax.device_get(underway), saving.log))
+                saving.store.save(saving.name, done, _kept(step, jax.device_get(stage_state), saving.log))
                 due = began + _TRAINING_A_SAVE * (time.monotonic() - began)
             advance(taken)
-        return underway
+        return stage_state
 
     return first(jax.device_get(run_stage(step, call, descend)))
 
@@ -84,26 +84,26 @@ def untuned(step: Step, previous: Params) -> Choice | None:
     return None if isinstance(step.mu, float) else Choice(*np.ones((3, 1, 1), float_type(previous)))
 
 
-def _kept(step: Step, underway: Underway, log: np.ndarray | None) -> dict[str, Any]:
+def _kept(step: Step, stage_state: StageState, log: np.ndarray | None) -> dict[str, Any]:
     """What cannot be made again. Its names are part of the stored format."""
-    state, scale = first(underway)
+    state, scale = first(stage_state)
     kept = state._replace(rows=None, anchor=None, mu=None, step=None, loss=None)._asdict()
     chosen = None if untuned(step, state.anchor) is None else np.array([state.mu, scale, 1])
     return kept | {"chosen": chosen, "log": log if log is not None and log.size else None}
 
 
 def _restored(
-    step: Step, inputs: Inputs, begin: Callable[..., Underway], saving: Saving | None
+    step: Step, inputs: Inputs, begin: Callable[..., StageState], saving: Saving | None
 ) -> tuple[int, Any]:
     if saving is None or not saving.store.last_step(saving.name):
         return 0, begin()
-    underway = jax.device_get(begin(untuned(step, inputs.previous)))
-    done, found = saving.store.latest(saving.name, _kept(step, underway, saving.log))
+    stage_state = jax.device_get(begin(untuned(step, inputs.previous)))
+    done, found = saving.store.latest(saving.name, _kept(step, stage_state, saving.log))
     if (chosen := found.pop("chosen")) is not None:
-        underway = begin(Choice(*chosen.reshape(3, 1, 1).astype(underway.scale.dtype)))
+        stage_state = begin(Choice(*chosen.reshape(3, 1, 1).astype(stage_state.scale.dtype)))
     if (log := found.pop("log")) is not None and saving.log is not None:
         saving.log[...] = log
     restored = jax.tree.map(lambda leaf: leaf[None], found | {"step": np.int32(done)})
-    return done, underway._replace(
-        state=underway.state._replace(**{n: v for n, v in restored.items() if v is not None})
+    return done, stage_state._replace(
+        state=stage_state.state._replace(**{n: v for n, v in restored.items() if v is not None})
     )

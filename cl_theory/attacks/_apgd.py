@@ -10,25 +10,25 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.numerics import per_row
+from cl_theory._core.numerics import per_row, select_rows
 from cl_theory.attacks._region import Bounds, Region, make_region
 from cl_theory.attacks._victim import Attempt, Logits, Objective, Victim, log_odds, logit_ratio, make_victim
 
 _LOSSES = {"cross_entropy": log_odds, "dlr": logit_ratio}
-_NEW_STEP = 0.75  # The share of a move that is not momentum.
-_ENOUGH_RISES = 0.75  # The share of steps between two reviews that must raise the objective.
+_GRADIENT_WEIGHT = 0.75  # The share of a move that is not momentum.
+_MIN_INCREASES = 0.75  # The share of steps between two checkpoints that must raise the objective.
 
 
-class _Path(NamedTuple):
+class _State(NamedTuple):
     """The last two points, and all else one entry an example."""
 
     x: Array
     before: Array
     value: Array
     length: Array
-    rises: Array
+    increases: Array
     halved: Array
-    reviewed: Array  # The best value at the last review.
+    checkpoint_value: Array  # The best value at the last checkpoint.
     best: Attempt
     best_gradient: Array
 
@@ -57,51 +57,60 @@ def apgd(
     victim, classes = make_victim(logits, region.centre, y)
     if loss == "dlr" and classes < 3:
         raise ValueError("The DLR loss needs three classes, and the model has two. Use loss='cross_entropy'.")
-    return victim.undergo(_apgd, region, checks.key(key), checks.whole("steps", steps, 1), _LOSSES[loss])
+    return victim.run(_apgd, region, checks.key(key), checks.whole("steps", steps, 1), _LOSSES[loss])
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _apgd(victim: Victim, region: Region, key: Array, steps: int, objective: Objective) -> Array:
-    return victim.attempt(objective, region.centre).or_better(adapt(victim, objective, region, key, steps)).x
+    return (
+        victim.attempt(objective, region.centre)
+        .or_better(auto_ascend(victim, objective, region, key, steps))
+        .x
+    )
 
 
-def adapt(victim: Victim, objective: Objective, region: Region, key: Array, steps: int) -> Attempt:
+def auto_ascend(victim: Victim, objective: Objective, region: Region, key: Array, steps: int) -> Attempt:
     """The best point on one path."""
 
-    def step(path: _Path, plan: tuple[Array, Array]) -> tuple[_Path, None]:
-        since_review, share = plan
+    def step(path: _State, plan: tuple[Array, Array]) -> tuple[_State, None]:
+        since_checkpoint, share = plan
         now, gradient = victim.attempt_and_gradient(objective, path.x)
-        best, rises = path.best.or_better(now), path.rises + (now.value > path.value)
-        best_gradient = _where(best.value != path.best.value, gradient, path.best_gradient)
+        best, increases = path.best.or_better(now), path.increases + (now.value > path.value)
+        best_gradient = select_rows(best.value != path.best.value, gradient, path.best_gradient)
 
-        review = since_review > 0
-        stalled = (rises < _ENOUGH_RISES * since_review) | (~path.halved & (best.value <= path.reviewed))
-        halve = review & stalled
-        x, gradient = _where(halve, best.x, path.x), _where(halve, best_gradient, gradient)
+        at_checkpoint = since_checkpoint > 0
+        stalled = (increases < _MIN_INCREASES * since_checkpoint) | (
+            ~path.halved & (best.value <= path.checkpoint_value)
+        )
+        halve = at_checkpoint & stalled
+        x, gradient = select_rows(halve, best.x, path.x), select_rows(halve, best_gradient, gradient)
         length = jnp.where(halve, path.length / 2, path.length)
 
-        aim = region.step(x, gradient, per_row(length, x))
-        moved = region.project(x + share * (aim - x) + (1 - share) * (x - path.before))
-        halved, reviewed = jnp.where(review, halve, path.halved), jnp.where(review, best.value, path.reviewed)
-        rises = jnp.where(review, 0, rises)
-        return _Path(moved, x, now.value, length, rises, halved, reviewed, best, best_gradient), None
+        proposal = region.step(x, gradient, per_row(length, x))
+        moved = region.project(x + share * (proposal - x) + (1 - share) * (x - path.before))
+        halved, checkpoint_value = (
+            jnp.where(at_checkpoint, halve, path.halved),
+            jnp.where(at_checkpoint, best.value, path.checkpoint_value),
+        )
+        increases = jnp.where(at_checkpoint, 0, increases)
+        return _State(
+            moved, x, now.value, length, increases, halved, checkpoint_value, best, best_gradient
+        ), None
 
     x = region.random_point(key)
     zero, no = jnp.zeros(len(x), x.dtype), jnp.zeros(len(x), bool)
     nothing = Attempt(x, zero - jnp.inf, no)
-    start = _Path(x, x, zero + jnp.inf, zero + 2 * region.budget, zero, ~no, zero, nothing, jnp.zeros_like(x))
-    shares = jnp.full(steps + 1, _NEW_STEP, x.dtype).at[0].set(1)
-    return lax.scan(step, start, (jnp.asarray(_reviews(steps)), shares))[0].best
+    start = _State(
+        x, x, zero + jnp.inf, zero + 2 * region.budget, zero, ~no, zero, nothing, jnp.zeros_like(x)
+    )
+    shares = jnp.full(steps + 1, _GRADIENT_WEIGHT, x.dtype).at[0].set(1)
+    return lax.scan(step, start, (jnp.asarray(_checkpoints(steps)), shares))[0].best
 
 
-def _reviews(steps: int) -> np.ndarray:
-    """At each step that reviews the step size, the steps since the last review. Elsewhere zero."""
+def _checkpoints(steps: int) -> np.ndarray:
+    """At each checkpoint of the step size, the steps since the last one. Elsewhere zero."""
     since, at, percent = np.zeros(steps + 1, np.int32), 0, 22
     while (gap := max(percent * steps // 100, 1)) + at <= steps:
         at, percent = at + gap, max(percent - 3, 6)
         since[at] = gap
     return since
-
-
-def _where(chosen: Array, new: Array, old: Array) -> Array:
-    return jnp.where(per_row(chosen, old), new, old)

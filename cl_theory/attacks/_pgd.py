@@ -30,7 +30,7 @@ def fgsm(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    return victim.undergo(_fgsm, region)
+    return victim.run(_fgsm, region)
 
 
 @jax.jit
@@ -65,7 +65,7 @@ def pgd(
     victim, _ = make_victim(logits, region.centre, y)
     steps, starts = checks.whole("steps", steps, 1), checks.whole("restarts", restarts, 0, 100_000) + 1
     length = None if step_size is None else checks.size("step_size", step_size)
-    return victim.undergo(_pgd, region, checks.key(key), length, steps, starts)
+    return victim.run(_pgd, region, checks.key(key), length, steps, starts)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -93,7 +93,7 @@ def ascend(
     return loops.fori_loop(0, steps + 1, step, (start, nothing))[1]
 
 
-def climb(
+def last_iterate(
     values: Callable[[Array], Array], region: Region, key: Array, steps: int, length: Array | None = None
 ) -> Array:
     """The last point on one path, for any function with one value an example. This is what training uses."""

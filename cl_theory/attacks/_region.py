@@ -33,15 +33,21 @@ class Region:
         # The answer is the offset, scaled and then clipped. Its squared length is concave in the squared
         # scale, so Newton's method from zero stays inside the ball, and ends when a step clips nothing more.
         offset = x - self.centre
-        wanted, room = offset**2, jnp.where(offset > 0, self.high - self.centre, self.centre - self.low) ** 2
+        wanted, to_bound = (
+            offset**2,
+            jnp.where(offset > 0, self.high - self.centre, self.centre - self.low) ** 2,
+        )
 
         def newton(state: tuple[Array, Array]) -> tuple[Array, Array]:
             scale = state[0]
-            free = scale * wanted < room
-            moving, left = total(jnp.where(free, wanted, 0)), self.budget**2 - total(jnp.where(free, 0, room))
-            aim = jnp.minimum(left / jnp.where(moving > 0, moving, 1), 1)
-            grows = (moving > 0) & (aim > scale)
-            return jnp.where(grows, aim, scale), any_lane(grows)
+            free = scale * wanted < to_bound
+            moving, left = (
+                total(jnp.where(free, wanted, 0)),
+                self.budget**2 - total(jnp.where(free, 0, to_bound)),
+            )
+            proposal = jnp.minimum(left / jnp.where(moving > 0, moving, 1), 1)
+            grows = (moving > 0) & (proposal > scale)
+            return jnp.where(grows, proposal, scale), any_lane(grows)
 
         start = jnp.zeros_like(total(wanted)), jnp.bool_(True)
         scale, _ = loops.while_loop(lambda state: state[1], newton, start)
@@ -114,10 +120,10 @@ def check_bounds(bounds: Bounds, *inputs: Any) -> tuple[Any, Any]:
     for x in inputs:
         if checks.is_traced(x):
             continue
-        least, most = np.min(np.asarray(x)), np.max(np.asarray(x))
-        if np.float32(least) < np.float32(low) or np.float32(most) > np.float32(high):
+        lowest, highest = np.min(np.asarray(x)), np.max(np.asarray(x))
+        if np.float32(lowest) < np.float32(low) or np.float32(highest) > np.float32(high):
             raise ValueError(
-                f"The inputs run from {least:g} to {most:g}, outside the bounds ({low:g}, {high:g}). Rescale "
-                "them, or pass their true bounds (None for no limits) and a budget in the same units."
+                f"The inputs run from {lowest:g} to {highest:g}, outside the bounds ({low:g}, {high:g}). "
+                "Rescale them, or pass their true bounds (None for no limits) and a budget in the same units."
             )
     return low, high

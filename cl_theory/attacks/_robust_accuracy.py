@@ -1,4 +1,4 @@
-"""The worst case over all the attacks, each run only on the examples that still stand."""
+"""The worst case over all the attacks, each run only on the examples that are still unbroken."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from cl_theory._core import checks
 from cl_theory._runtime import sharding
 from cl_theory._runtime.executor import Executor
 from cl_theory.attacks import _square
-from cl_theory.attacks._apgd import adapt
+from cl_theory.attacks._apgd import auto_ascend
 from cl_theory.attacks._differences import differences
 from cl_theory.attacks._pgd import ascend
 from cl_theory.attacks._region import Bounds, Region, make_region
@@ -96,7 +96,7 @@ def robust_accuracy(
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
             A function is called instead, with each further fraction of the work done.
     """
-    from cl_theory._runtime.progress import progress_bar  # Imported here to keep `import cl_theory` light.
+    from cl_theory._runtime.progress import progress_bar  # It loads Rich.
 
     if checks.is_traced((x, y, key, budget)):
         raise ValueError("robust_accuracy runs on the host. Under jit or vmap, use one attack, such as pgd.")
@@ -117,12 +117,12 @@ def robust_accuracy(
     work = sum(cost for _, cost, _ in plan)
     with progress_bar("Attacking", work, False if callable(progress) else progress) as advance:
         for number, (name, cost, attack) in enumerate(plan):
-            standing = ~found.fooled
+            unbroken = ~found.fooled
             if name == "square":
-                standing &= ~_square.hopeless(norm, at_first, found.value, searched, queries)
+                unbroken &= ~_square.stalled(norm, at_first, found.value, searched, queries)
                 searched += cost
             _attack(
-                attack, victim, region, jax.random.fold_in(key, number), size, np.flatnonzero(standing), found
+                attack, victim, region, jax.random.fold_in(key, number), size, np.flatnonzero(unbroken), found
             )
             at_first = found.value.copy() if name == "natural" else at_first
             after[name] = float(np.mean(~found.fooled))
@@ -160,20 +160,20 @@ def _warn_of_probabilities(victim: Victim, region: Region) -> None:
 
 
 def _attack(
-    attack: Attack, victim: Victim, region: Region, key: Array, size: int, standing: np.ndarray, found: Any
+    attack: Attack, victim: Victim, region: Region, key: Array, size: int, unbroken: np.ndarray, found: Any
 ) -> None:
     """Attack these examples, a batch at a time on each core, and update what has been `found`."""
     clean, labels = jax.device_get((region.centre, victim.y))
 
     def work(positions: range, length: int) -> None:
-        real = standing[positions.start : positions.stop]
+        real = unbroken[positions.start : positions.stop]
         rows = np.resize(real, length)
         batch = dataclasses.replace(victim, y=labels[rows]), dataclasses.replace(region, centre=clean[rows])
         attempt = attack(*batch, found.x[rows], jax.random.fold_in(key, positions.start))
         for whole, part in zip(found, jax.device_get(attempt), strict=True):
             whole[real] = part[: len(real)]
 
-    Executor(len(standing), size, sharding.local_devices()[:1]).run(work)
+    Executor(len(unbroken), size, sharding.local_devices()[:1]).run(work)
 
 
 def _plan(
@@ -224,14 +224,14 @@ def _apgd(victim: Victim, region: Region, x: Array, key: Array, steps: int, dlr:
             return log_odds(scores, true)
         return jax.lax.cond(dlr, logit_ratio, log_odds, scores, true)
 
-    return adapt(victim, objective, region, key, steps)
+    return auto_ascend(victim, objective, region, key, steps)
 
 
 @jax.jit
 def _search(
     victim: Victim, region: Region, x: Array, key: Array, first: Any, last: Any, queries: Any
 ) -> Attempt:
-    x = jnp.where(first == 0, _square.first_guess(region, key), x)
+    x = jnp.where(first == 0, _square.initial_point(region, key), x)
     return _square.search(victim, region, x, key, first, last, queries)
 
 

@@ -16,8 +16,8 @@ from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, marg
 
 _FIRST_SHARE = 0.8  # Of the pixels, in a window. It halves at each of these fractions of the queries.
 _HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
-_LEAST_BUMP = 9  # Pixels, unless the image is tiny.
-_LEAST_QUERIES, _LEAST_HOPE = 1000, 0.15
+_MIN_BUMP = 9  # Pixels, unless the image is tiny.
+_MIN_QUERIES, _MIN_GAIN = 1000, 0.15
 _LATER_PACE = {"linf": 0.25, "l2": 2.0}  # As a share of the mean pace so far.
 
 
@@ -41,16 +41,16 @@ def square(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    return victim.undergo(_square, region, checks.key(key), checks.whole("queries", queries, 1))
+    return victim.run(_square, region, checks.key(key), checks.whole("queries", queries, 1))
 
 
 @jax.jit
 def _square(victim: Victim, region: Region, key: Array, queries: int) -> Array:
-    found = search(victim, region, first_guess(region, key), key, 0, queries, queries)
+    found = search(victim, region, initial_point(region, key), key, 0, queries, queries)
     return victim.attempt(margin, region.centre).or_better(found).x
 
 
-def first_guess(region: Region, key: Array) -> Array:
+def initial_point(region: Region, key: Array) -> Array:
     """Vertical stripes for ℓ∞, and tiles for ℓ2, of random sign. All examples get the same ones."""
     _, height, width, channels = shape = _as_images(region.centre).shape
     signs = jax.random.rademacher(key, (height, width, channels), region.centre.dtype)
@@ -89,15 +89,15 @@ def search(
     return lax.while_loop(unfinished, query, (jnp.asarray(first, jnp.int32), victim.attempt(margin, x)))[1]
 
 
-def hopeless(norm: str, first: Any, latest: Any, done: int, queries: int) -> np.ndarray:
+def stalled(norm: str, first: Any, latest: Any, done: int, queries: int) -> np.ndarray:
     """The examples whose `margin` will not reach zero. It rose from `first` to `latest` in `done` queries.
 
     The search slows down all the way. The limits are ours: on a robust CNN, and on linear models behind
     rounding, no example that it broke later came near them.
     """
-    if done < _LEAST_QUERIES:
+    if done < _MIN_QUERIES:
         return np.zeros(len(first), bool)
-    allowed = max(_LATER_PACE[norm] * (queries - done) / done, _LEAST_HOPE)
+    allowed = max(_LATER_PACE[norm] * (queries - done) / done, _MIN_GAIN)
     return (latest > first) & (-latest > allowed * (latest - first))
 
 
@@ -135,7 +135,7 @@ def _move_mass(region: Region, offset: Array, share: Array, key: Array) -> Array
     """Empty one window, and spend what that frees on a bump in another."""
     place, source, colour, turn = jax.random.split(key, 4)
     _, height, width, channels = offset.shape
-    share = jnp.maximum(share, min(_LEAST_BUMP / (height * width), _FIRST_SHARE / 8))
+    share = jnp.maximum(share, min(_MIN_BUMP / (height * width), _FIRST_SHARE / 8))
     inside, rows, columns = _window(offset.shape, share, place)
     rest = jnp.where(inside | _window(offset.shape, share, source)[0], 0, offset)
     freed = jnp.sqrt(jnp.maximum(region.budget**2 - total(rest**2), 0))
@@ -155,6 +155,6 @@ def _move_mass(region: Region, offset: Array, share: Array, key: Array) -> Array
 def _bump(inside: Array, rows: Array, columns: Array, upright: Array) -> Array:
     """A peak in one half of the window, and a trough in the other."""
     across, along = jnp.where(upright, rows, columns), jnp.where(upright, columns, rows)
-    reach = jnp.max(inside * jnp.maximum(jnp.abs(rows), jnp.abs(columns)))
-    away = jnp.floor(jnp.maximum(jnp.abs(jnp.abs(across) - (reach + 0.5) / 2), jnp.abs(along)))
-    return inside * jnp.where(across > 0, -1, 1) * (1 / (1 + away) - 1 / (2 + reach))
+    half_width = jnp.max(inside * jnp.maximum(jnp.abs(rows), jnp.abs(columns)))
+    away = jnp.floor(jnp.maximum(jnp.abs(jnp.abs(across) - (half_width + 0.5) / 2), jnp.abs(along)))
+    return inside * jnp.where(across > 0, -1, 1) * (1 / (1 + away) - 1 / (2 + half_width))

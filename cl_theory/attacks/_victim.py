@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from cl_theory._core import checks
-from cl_theory._core.numerics import per_row
+from cl_theory._core.numerics import select_rows
 from cl_theory._core.pytree import pytree, static
 
 Logits = Callable[[Array], Array]
@@ -55,7 +55,7 @@ class Attempt(NamedTuple):
     def or_better(self, other: "Attempt") -> "Attempt":
         """For each example, prefer an input that fools the model, and then the higher value."""
         better = jnp.where(self.fooled == other.fooled, other.value > self.value, other.fooled)
-        return jax.tree.map(lambda old, new: jnp.where(per_row(better, old), new, old), self, other)
+        return select_rows(better, other, self)
 
 
 @pytree
@@ -66,7 +66,7 @@ class Victim:
     y: Array
     reusable: bool = static()  # Whether a program compiled for it serves later calls.
 
-    def undergo(self, attack: Any, *arguments: Any) -> Array:
+    def run(self, attack: Any, *arguments: Any) -> Array:
         """Run a jitted attack, without filling its cache with programs that no later call can use."""
         victim, *rest = (
             lax.stop_gradient(each) if checks.is_traced(each) else each for each in (self, *arguments)

@@ -12,7 +12,7 @@ Number = ArrayLike
 Constant = ArrayLike | None
 
 
-def room_left(accuracy: Any, carried: Any) -> Any:
+def remaining_accuracy(accuracy: Any, carried: Any) -> Any:
     """What is left of the accuracy for this stage. Under a trace, none left gives an infinite n."""
     xp = array_module(accuracy, carried)
     if xp is np and np.any(accuracy <= carried):
@@ -36,9 +36,3 @@ def ratio(top: Any, bottom: Any) -> Any:
     """Infinite where the denominator is zero."""
     xp = array_module(top, bottom)
     return xp.where(bottom == 0, np.inf, top / xp.where(bottom == 0, 1, bottom))[()]
-
-
-def root(value: Any) -> Any:
-    """A square root whose derivative at zero does not turn the other derivatives into NaN."""
-    xp = array_module(value)
-    return xp.where(value == 0, 0, xp.sqrt(xp.where(value == 0, 1, value)))[()]

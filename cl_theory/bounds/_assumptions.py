@@ -51,7 +51,7 @@ def constant(task: Task, name: str) -> Any:
     kind, loss = type(task).__name__, get_loss(task.loss)
     if not is_linear(task):
         raise ValueError(f"{kind} has a non-linear model, so it is not convex. Use bounds.nonconvex.")
-    if name == "lipschitz" and loss.steepness == np.inf:
+    if name == "lipschitz" and loss.lipschitz == np.inf:
         raise ValueError(f"The {loss.name} loss is not Lipschitz. Use the smooth bound, or another loss.")
     if name == "smoothness" and not isinstance(loss, SmoothLoss):
         raise ValueError(f"The {loss.name} loss is not smooth. Use the Lipschitz bound.")

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from cl_theory.bounds._arithmetic import Constant, Number, ratio, room_left, root, whole_count
+from cl_theory._core.numerics import root
+from cl_theory.bounds._arithmetic import Constant, Number, ratio, remaining_accuracy, whole_count
 from cl_theory.bounds._assumptions import arguments, array_module
 from cl_theory.tasks import Task
 
@@ -53,7 +54,7 @@ def lipschitz_samples(
     r, rho, accuracy, alpha, previous = arguments(
         task, radius=radius, lipschitz=lipschitz, accuracy=accuracy, alpha=alpha, previous=previous
     )
-    return whole_count(ratio(2 * r * rho, room_left(accuracy, alpha * previous)) ** 2)
+    return whole_count(ratio(2 * r * rho, remaining_accuracy(accuracy, alpha * previous)) ** 2)
 
 
 def smooth(
@@ -122,8 +123,8 @@ def smooth_samples(
     slow, fast, carried, accuracy = _smooth_terms(
         task, radius, smoothness, optimal_loss, alpha, previous, accuracy=accuracy
     )
-    room = room_left(accuracy, carried)
-    return whole_count(ratio(slow + root(slow**2 + 4 * fast * room), 2 * room) ** 2)
+    remaining = remaining_accuracy(accuracy, carried)
+    return whole_count(ratio(slow + root(slow**2 + 4 * fast * remaining), 2 * remaining) ** 2)
 
 
 def _smooth_terms(

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
-from cl_theory.bounds._arithmetic import Number, root, whole_count
+from cl_theory._core import loops
+from cl_theory._core.numerics import root
+from cl_theory.bounds._arithmetic import Number, whole_count
 from cl_theory.bounds._assumptions import arguments, array_module
 
 
@@ -58,19 +59,13 @@ def nonconvex(
         previous=previous,
     )
 
-    def refine(_: int, accuracy: Any) -> Any:
+    def refine(accuracy: Any) -> Any:
         # An infinite radius gives an infinite ϵ, and their ratio would be NaN.
         finite = array_module(accuracy).where(accuracy == jnp.inf, 1.0, accuracy)
         return root(_complexity(finite, *terms) / n)
 
     # Each pass at least halves the error in log ϵ.
-    accuracy = refine(0, 1.0)
-    if array_module(accuracy) is jnp:
-        accuracy = jax.lax.fori_loop(0, 60, refine, accuracy)
-    else:
-        for _ in range(60):
-            accuracy = refine(0, accuracy)
-    return 2 * accuracy + alpha * previous
+    return 2 * loops.repeat(60, refine, refine(1.0)) + alpha * previous
 
 
 def _complexity(accuracy: Any, r: Any, rho: Any, loss_range: Any, dim: Any, failure: Any) -> Any:

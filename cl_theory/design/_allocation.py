@@ -1,13 +1,12 @@
 """Splitting a budget of examples over stages."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory._core import checks
+from cl_theory._core import checks, loops
+from cl_theory._core.bracket import bisect
 from cl_theory.bounds._assumptions import array_module
 
 MAX_STAGES, MAX_TOTAL = 10_000, 10**12
@@ -45,10 +44,10 @@ def allocate(
     if prices is not None and checks.is_traced((c, total, prices, limits)):
         raise ValueError("With prices the search runs on the host. Call allocate outside jit and vmap.")
     price = np.ones(c.size) if prices is None else check_prices(prices, c.size)
-    most = np.full(c.size, np.inf) if limits is None else checks.non_negative("limits", limits)
-    if most.shape != c.shape or (not checks.is_traced(most) and (np.asarray(most) < 1).any()):
+    caps = np.full(c.size, np.inf) if limits is None else checks.non_negative("limits", limits)
+    if caps.shape != c.shape or (not checks.is_traced(caps) and (np.asarray(caps) < 1).any()):
         raise ValueError(f"limits must be {c.size} numbers of at least 1, one a stage. Use inf for no limit.")
-    xp = array_module(c, total, most)
+    xp = array_module(c, total, caps)
     if (
         not checks.is_traced(total)
         and not price.sum() <= float(total) * (1 + 1e-12) <= MAX_TOTAL * price.min()
@@ -58,16 +57,16 @@ def allocate(
             f"Use a budget from that up to {MAX_TOTAL * price.min():.0e}, or fewer stages."
         )
 
-    c, total, most = (xp.asarray(value, float) for value in (c, total, most))
+    c, total, caps = (xp.asarray(value, float) for value in (c, total, caps))
     valid = (
         (c >= 0).all() & (total * (1 + 1e-12) >= price.sum()) & (total * xp.finfo(c.dtype).eps < price.min())
     )
     # A stage with c = 0 gets only what the others cannot use.
     c = xp.maximum(c / xp.maximum(c.max(), 1e-30), 1e-20 if xp is np else 1e-12)
-    total, most = total * (1 + 1e-14), xp.floor(xp.minimum(most, total / price + 1))
-    n, worth = _by_margins(xp, c, total, price, most)
+    total, caps = total * (1 + 1e-14), xp.floor(xp.minimum(caps, total / price + 1))
+    n, multiplier = _greedy(xp, c, total, price, caps)
     if price.min() < price.max():
-        n = _exactly(c, total, price, most, n, worth)
+        n = _knapsack(c, total, price, caps, n, multiplier)
     return xp.where(valid, n, 0).astype(int)
 
 
@@ -84,74 +83,62 @@ def _gain(c: Any, n: Any) -> Any:
     return c / (low * high * (low + high))
 
 
-def _by_margins(xp: Any, c: Any, total: Any, price: Any, most: Any) -> tuple[Any, Any]:
+def _greedy(xp: Any, c: Any, total: Any, price: Any, caps: Any) -> tuple[Any, Any]:
     """Buy examples in the order of their gain for the money. With equal prices this is exact.
 
-    It also gives the worth of money: the gain for the money below which nothing was bought at first.
+    It also gives the budget's Lagrange multiplier: the gain for the money at which buying first stopped.
     """
 
-    def repeat(times: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
-        if xp is not np:
-            return jax.lax.fori_loop(0, times, body, state)
-        for index in range(times):
-            state = body(index, state)
-        return state
+    def demand(log_multiplier: Any) -> Any:
+        n = xp.clip(xp.floor(xp.exp((xp.log(c / (2 * price)) - log_multiplier) / 1.5)), 1, caps)
+        return n + ((_gain(c, n) > xp.exp(log_multiplier) * price) & (n < caps))
 
-    def demand(log_worth: Any) -> Any:
-        n = xp.clip(xp.floor(xp.exp((xp.log(c / (2 * price)) - log_worth) / 1.5)), 1, most)
-        return n + ((_gain(c, n) > xp.exp(log_worth) * price) & (n < most))
+    def affordable(log_multiplier: Any) -> Any:
+        return xp.sum(price * demand(log_multiplier)) <= total
 
-    def halve(_: Any, ends: Any) -> Any:
-        middle = (ends[0] + ends[1]) / 2
-        return xp.where(
-            xp.sum(price * demand(middle)) <= total, xp.stack([ends[0], middle]), xp.stack([middle, ends[1]])
-        )
+    def buy(n: Any) -> Any:
+        allowed = (n < caps) & (price <= total - xp.sum(price * n))
+        return n + (allowed & (xp.arange(n.size) == xp.argmax(xp.where(allowed, _gain(c, n) / price, -1))))
 
-    def buy(_: Any, n: Any) -> Any:
-        affordable = (n < most) & (price <= total - xp.sum(price * n))
-        return n + (
-            affordable & (xp.arange(n.size) == xp.argmax(xp.where(affordable, _gain(c, n) / price, -1)))
-        )
-
-    cheapest = xp.min(xp.log(c / (4 * price)) - 1.5 * xp.log(most + 1))
-    log_worth = repeat(64, halve, xp.stack([cheapest, xp.max(xp.log(c / price))]))[1]
-    return repeat(c.size + (0 if xp is np else 16), buy, demand(log_worth)), xp.exp(log_worth)
+    cheapest = xp.min(xp.log(c / (4 * price)) - 1.5 * xp.log(caps + 1))
+    log_multiplier = bisect(affordable, xp.stack([cheapest, xp.max(xp.log(c / price))]), 64)[1]
+    return loops.repeat(c.size + (0 if xp is np else 16), buy, demand(log_multiplier)), xp.exp(log_multiplier)
 
 
-def _exactly(c: Any, total: Any, price: Any, most: Any, n: Any, worth: Any) -> Any:
+def _knapsack(c: Any, total: Any, price: Any, caps: Any, n: Any, multiplier: Any) -> Any:
     """Unequal prices make a knapsack problem. Solve it stage by stage, among splits that could beat n."""
-    centre = np.clip((c / (2 * worth * price)) ** (2 / 3), 1, most)
+    centre = np.clip((c / (2 * multiplier * price)) ** (2 / 3), 1, caps)
 
     def priced(stage: Any, count: Any) -> Any:
-        return c[stage] / np.sqrt(count) + worth * price[stage] * count
+        return c[stage] / np.sqrt(count) + multiplier * price[stage] * count
 
-    # A split's objective is a Lagrangian lower bound, plus each stage's regret, plus the money left.
+    # A split's objective is a Lagrangian lower bound, plus each stage's reduced cost, plus the money left.
     floors = priced(slice(None), centre)
-    slack = np.sum(c / np.sqrt(n)) * (1 + 1e-14) - (floors.sum() - worth * total)
+    slack = np.sum(c / np.sqrt(n)) * (1 + 1e-14) - (floors.sum() - multiplier * total)
     *others, last = np.argsort(-price)
-    splits, spent, value, regret = np.zeros((1, 0)), np.zeros(1), np.zeros(1), np.zeros(1)
+    splits, spent, value, reduced_cost = np.zeros((1, 0)), np.zeros(1), np.zeros(1), np.zeros(1)
     for stage in others:
-        reach = 1
+        width = 1
         while any(
-            1 <= end <= most[stage] and priced(stage, end) - floors[stage] <= slack
-            for end in (np.floor(centre[stage]) - reach, np.ceil(centre[stage]) + reach)
+            1 <= end <= caps[stage] and priced(stage, end) - floors[stage] <= slack
+            for end in (np.floor(centre[stage]) - width, np.ceil(centre[stage]) + width)
         ):
-            reach *= 2
+            width *= 2
         counts = np.arange(
-            max(np.floor(centre[stage]) - reach, 1), min(np.ceil(centre[stage]) + reach, most[stage]) + 1
+            max(np.floor(centre[stage]) - width, 1), min(np.ceil(centre[stage]) + width, caps[stage]) + 1
         )
         # Only vast budgets get here: keep the most promising splits, at a loss far below one example's gain.
-        parents = np.argsort(regret)[: max(_MAX_PARTIAL_SPLITS // len(counts), 1)]
+        parents = np.argsort(reduced_cost)[: max(_MAX_PARTIAL_SPLITS // len(counts), 1)]
         parent, count = (grid.ravel() for grid in np.meshgrid(parents, counts))
         spent, value = spent[parent] + price[stage] * count, value[parent] + c[stage] / np.sqrt(count)
-        regret = regret[parent] + priced(stage, count) - floors[stage]
-        kept = np.flatnonzero(regret <= slack)
+        reduced_cost = reduced_cost[parent] + priced(stage, count) - floors[stage]
+        kept = np.flatnonzero(reduced_cost <= slack)
         kept = kept[np.lexsort((value[kept], spent[kept]))]
         kept = kept[value[kept] < np.minimum.accumulate(np.append(np.inf, value[kept]))[:-1]]
         splits = np.column_stack([splits[parent[kept]], count[kept]])
-        spent, value, regret = spent[kept], value[kept], regret[kept]
+        spent, value, reduced_cost = spent[kept], value[kept], reduced_cost[kept]
 
-    rest = np.minimum(np.floor((total - spent) / price[last]), most[last])
+    rest = np.minimum(np.floor((total - spent) / price[last]), caps[last])
     value = np.where(rest >= 1, value + c[last] / np.sqrt(np.maximum(rest, 1)), np.inf)
     if not value.size or value.min() >= np.sum(c / np.sqrt(n)):
         return n

@@ -54,7 +54,7 @@ def curriculum(
     """Choose which sources to use, their order, their numbers of examples and their values of μ.
 
     Pilot models give a cost c for each step between two tasks. For each number of sources, dynamic
-    programming finds the order with the least unrolled bound, Σ α^(T − t)·c/√n, at its best split of the
+    programming finds the order with the minimum unrolled bound, Σ α^(T − t)·c/√n, at its best split of the
     budget. The bound is blind to how noisy a task is, so each order is tried with that split and with an
     even one, and `choose_mu`'s pilot runs pick the winner. Their examples are not charged to the budget.
 

@@ -84,7 +84,7 @@ def _along_path(costs: np.ndarray, first: np.ndarray, alpha: float) -> list[Orde
 
 
 def _over_subsets(costs: np.ndarray, first: np.ndarray, alpha: float) -> list[Order]:
-    """values[subset, j] is the least bound after training on a subset of the sources, with j last."""
+    """values[subset, j] is the minimum bound after training on a subset of the sources, with j last."""
     sources = len(first) - 1
     subsets = np.arange(1 << sources)
     sizes = np.bitwise_count(subsets)

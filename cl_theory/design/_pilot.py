@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._core.pytree import assign
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
-from cl_theory._curriculum.prepare import Sharing
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS
 from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.base import Solver
 from cl_theory._sweep.api import labelled
@@ -32,7 +32,7 @@ def pilot_sweep(
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = _FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
-    experiment = make_experiment(build, grid, solver, None, keep_params, Sharing(8.0, 1.0))
+    experiment = make_experiment(build, grid, solver, None, keep_params, FOR_SHORT_RUNS)
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 
@@ -96,7 +96,7 @@ def choose_mu(
     seeds: int = 64,
     solver: Solver | None = None,
 ) -> Curriculum:
-    """The same curriculum with the values of μ that give the least final risk in pilot runs.
+    """The same curriculum with the values of μ that give the minimum final risk in pilot runs.
 
     It finds the best μ for all stages alike, then improves one stage at a time, twice over. The pilot runs
     use seeds far from the default ones. A `Dataset` target is scored on 30% of its training rows.

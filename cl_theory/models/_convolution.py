@@ -46,8 +46,8 @@ def conv_general_dilated(
         )
         for axis in (2, 1):
             size, stride = kernel.shape[axis - 1], window_strides[axis - 1]
-            reach = x.shape[axis] - size + 1
-            x = jnp.concatenate([lax.slice_in_dim(x, i, i + reach, stride, axis) for i in range(size)], -1)
+            span = x.shape[axis] - size + 1
+            x = jnp.concatenate([lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)], -1)
         rows = x.reshape(-1, x.shape[-1])
         product = jnp.matmul(rows, kernel.reshape(x.shape[-1], -1), precision=options.get("precision"))
         return product.reshape(*x.shape[:-1], -1)

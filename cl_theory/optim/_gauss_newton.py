@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, SmoothLoss, get_loss
 from cl_theory._core.numerics import per_row
+from cl_theory.optim._state import widened
 
 _ROWS_AT_A_TIME = 16
 
@@ -54,14 +55,14 @@ def curvature_diagonal(
         )
 
     def one_row(x: Array, y: Array) -> Any:
-        p, pull_back = jax.vjp(lambda params: predict(params, x[None]), params)
+        p, pullback = jax.vjp(lambda params: predict(params, x[None]), params)
         label = chosen.encode(y[None], p).reshape(p.shape)
-        bend = chosen.curvature(p, chosen.slope(p, label), label).reshape(-1)
+        curvature = chosen.curvature(p, chosen.slope(p, label), label).reshape(-1)
         # The rows of a square root of the loss's Hessian in p.
-        roots = jnp.eye(p.size, dtype=p.dtype) - (bend if chosen.labels == "classes" else 0)
-        roots = jnp.sqrt(jnp.maximum(bend, 0))[:, None] * roots
-        (gradients,) = jax.vmap(pull_back)(roots.reshape(-1, *p.shape))
-        return jax.tree.map(lambda g: jnp.sum(g.astype(_wide(g)) ** 2, axis=0), gradients)
+        roots = jnp.eye(p.size, dtype=p.dtype) - (curvature if chosen.labels == "classes" else 0)
+        roots = jnp.sqrt(jnp.maximum(curvature, 0))[:, None] * roots
+        (gradients,) = jax.vmap(pullback)(roots.reshape(-1, *p.shape))
+        return jax.tree.map(lambda g: jnp.sum(widened(g) ** 2, axis=0), gradients)
 
     def add(total: Any, rows: Array) -> tuple[Any, None]:
         shares = (rows < len(inputs)) / len(inputs)
@@ -70,9 +71,5 @@ def curvature_diagonal(
         return jax.tree.map(jnp.add, total, weighted), None
 
     batches = jnp.arange(len(inputs) + -len(inputs) % _ROWS_AT_A_TIME).reshape(-1, _ROWS_AT_A_TIME)
-    start = jax.tree.map(lambda w: jnp.full_like(w, jnp.where(mixes_rows, jnp.nan, 0), _wide(w)), params)
+    start = jax.tree.map(lambda w: jnp.full_like(widened(w), jnp.where(mixes_rows, jnp.nan, 0)), params)
     return jax.lax.scan(add, start, batches)[0]
-
-
-def _wide(array: Array) -> Any:
-    return jnp.promote_types(jnp.result_type(array), jnp.float32)

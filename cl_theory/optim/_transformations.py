@@ -98,8 +98,8 @@ def proximal_sgd(
             grads = jax.tree.map(lambda g, m: g + widened(decay) * m, grads, state.moments[0])
             moments = (grads,)  # type: ignore[assignment]
         steps = jax.tree.map(lambda m: -rate * m, grads)
-        reach = jax.tree.map(lambda _: rate / (1 - widened(decay)), grads)
-        return _proximal(steps, reach, mu, params, state.anchor), moments
+        step_size = jax.tree.map(lambda _: rate / (1 - widened(decay)), grads)
+        return _proximal(steps, step_size, mu, params, state.anchor), moments
 
     moments = 0 if momentum is None else 1
     return anchored_transformation(
@@ -129,9 +129,9 @@ def proximal_adam(
         grads = jax.tree.map(flat_at_zero, grads)  # Its slope of 1/eps there would overflow in a few steps.
         means = jax.tree.map(lambda g, m: m + first * (g - m), grads, state.moments[0])
         squares = jax.tree.map(lambda g, v: v + second * (g * g - v), grads, state.moments[1])
-        reach = jax.tree.map(lambda v: rate / (root(v) + eps), squares)
-        steps = jax.tree.map(lambda m, r: -r * m, means, reach)
-        return _proximal(steps, reach, mu, params, state.anchor), (means, squares)
+        step_size = jax.tree.map(lambda v: rate / (root(v) + eps), squares)
+        steps = jax.tree.map(lambda m, r: -r * m, means, step_size)
+        return _proximal(steps, step_size, mu, params, state.anchor), (means, squares)
 
     return anchored_transformation(update, anchor, mask, 2, learning_rate=learning_rate, strength=strength)
 
@@ -147,30 +147,30 @@ def project_to_anchor(
     """
 
     def update(updates: Any, state: AnchorState, params: Any, radius: Array) -> tuple[Any, Any]:
-        landing = jax.tree.map(lambda w, u: w + u, params, updates)
-        offsets = offsets_from(landing, state.anchor)
+        updated = jax.tree.map(lambda w, u: w + u, params, updates)
+        offsets = offsets_from(updated, state.anchor)
         squared = sum(jnp.sum(offset**2) for offset in jax.tree.leaves(offsets))
         outside = squared > radius**2
         kept = jnp.where(outside, radius, 1) / jnp.sqrt(jnp.where(outside, squared, 1))
 
-        def land(u: Array, offset: Array, w: Array, a: Any) -> Array:
+        def project(u: Array, offset: Array, w: Array, a: Any) -> Array:
             return u if is_masked(a) else jnp.where(outside, a - w + kept * offset, u)
 
-        return jax.tree.map(land, updates, offsets, params, state.anchor), ()
+        return jax.tree.map(project, updates, offsets, params, state.anchor), ()
 
     return anchored_transformation(update, anchor, mask, radius=radius)
 
 
-def _proximal(steps: Any, reach: Any, mu: Array, params: Any, anchor: Any) -> Any:
-    """Blend each step with the way to the anchor. `reach` is the step that a unit gradient causes."""
+def _proximal(steps: Any, step_size: Any, mu: Array, params: Any, anchor: Any) -> Any:
+    """Blend each step with the way to the anchor. `step_size` is the step that a unit gradient causes."""
 
-    def blend(step: Array, reach: Array, w: Array, a: Any) -> Array:
+    def blend(step: Array, step_size: Array, w: Array, a: Any) -> Array:
         if is_masked(a):
             return step
-        kappa = jnp.minimum(reach * jnp.minimum(mu, _HUGE), _HUGE)
+        kappa = jnp.minimum(step_size * jnp.minimum(mu, _HUGE), _HUGE)
         return step / (1 + kappa) + kappa / (1 + kappa) * (a - w)
 
-    return jax.tree.map(blend, steps, reach, params, anchor)
+    return jax.tree.map(blend, steps, step_size, params, anchor)
 
 
 def _corrected_share(decay: Array, count: Array) -> Array:

@@ -12,20 +12,20 @@ from cl_theory._core import checks
 from cl_theory._core.losses import get_loss
 from cl_theory._core.parameters import Params, float_type, is_array
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
-from cl_theory.attacks._pgd import climb
+from cl_theory.attacks._pgd import last_iterate
 from cl_theory.attacks._region import Bounds, Region, check_bounds, check_norm
 from cl_theory.attacks._victim import log_odds
 from cl_theory.tasks._base import Score, Task, Wrapper, check_task, innermost, params_like
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._network import Network
-from cl_theory.tasks._objective import HasObjective, Objective, is_linear, labelled, objective_of
+from cl_theory.tasks._objective import HasTrainingLoss, is_linear, objective_of
 from cl_theory.tasks._robust_mixture import RobustMixture
 from cl_theory.tasks._scoring import held_out, in_batches, score_predictions
 
 
 @pytree
-class Adversarial(Wrapper, HasObjective):
+class Adversarial(Wrapper, HasTrainingLoss):
     """Another task, with each example's loss replaced by its worst within a ball around the input.
 
     For a linear model with one output and no bounds, that worst case has a closed form (`exact` is True):
@@ -101,18 +101,18 @@ class Adversarial(Wrapper, HasObjective):
     @property
     def lipschitz(self) -> Array:
         """ρ of a linear model: the wrapped task's, with ‖x‖ raised by the most that an attack can add."""
-        reach = self.budget * (params_like(self.task).shape[0] ** 0.5 if self.norm == "linf" else 1)
-        own, steepness = self.task.lipschitz, get_loss(self.loss).steepness  # type: ignore[attr-defined]
-        return own if steepness == jnp.inf else own + steepness * reach
+        shift = self.budget * (params_like(self.task).shape[0] ** 0.5 if self.norm == "linf" else 1)
+        own, constant = self.task.lipschitz, get_loss(self.loss).lipschitz  # type: ignore[attr-defined]
+        return own if constant == jnp.inf else own + constant * shift
 
     @property
     def optimum(self) -> Array:
-        """The parameters of least risk, for a Gaussian mixture."""
+        """The parameters of minimum risk, for a Gaussian mixture."""
         return self._mixture().optimum
 
     @property
     def optimal_loss(self) -> Array:
-        """L*, the least risk, for a Gaussian mixture."""
+        """L*, the minimum risk, for a Gaussian mixture."""
         return self._mixture().optimal_loss
 
     def init(self, key: Array) -> Params:
@@ -138,11 +138,6 @@ class Adversarial(Wrapper, HasObjective):
 
         return score_predictions(get_loss(self.loss), in_batches(worst, examples.x, examples.y), examples)
 
-    def _objective(self) -> Objective:
-        return labelled(self)._replace(
-            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
-        )
-
     def _is_mixture(self) -> bool:
         return self.exact and isinstance(self.task, GaussianMixture)
 
@@ -164,7 +159,7 @@ class Adversarial(Wrapper, HasObjective):
         numbers = (self.budget, *(self.bounds or (-jnp.inf, jnp.inf)))
         budget, low, high = (lax.stop_gradient(jnp.asarray(number, x.dtype)) for number in numbers)
 
-        def badness(x: Array) -> Array:
+        def surrogate(x: Array) -> Array:
             """Rises with the loss, but has a gradient where the loss is flat."""
             p = objective_of(task).predict(params, x)
             target = loss.encode(y, p)
@@ -172,7 +167,7 @@ class Adversarial(Wrapper, HasObjective):
                 return log_odds(p, target > 0)
             return -target * p if loss.labels == "binary" else (p - target) ** 2
 
-        found = climb(badness, Region(x, budget, low, high, self.norm), key, self.steps, length)
+        found = last_iterate(surrogate, Region(x, budget, low, high, self.norm), key, self.steps, length)
         return lax.stop_gradient(jnp.where(budget >= 0, found, jnp.nan))
 
 

@@ -125,10 +125,8 @@ class Constants:
     @property
     def lipschitz(self) -> Array:
         """ρ, the root mean square of the examples' Lipschitz constants. Infinite if they have none."""
-        steepness = get_loss(self.loss).steepness
-        return (
-            jnp.asarray(steepness) if steepness == jnp.inf else steepness * jnp.sqrt(self._input_squares()[0])
-        )
+        constant = get_loss(self.loss).lipschitz
+        return jnp.asarray(constant) if constant == jnp.inf else constant * jnp.sqrt(self._input_squares()[0])
 
     @property
     def smoothness(self) -> Array:

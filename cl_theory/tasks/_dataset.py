@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cl_theory._convex.least import least_loss
+from cl_theory._convex.minimum import minimum_loss
 from cl_theory._convex.problem import Problem, make_problem
 from cl_theory._core import checks
 from cl_theory._core.losses import Loss, get_loss, output_shape
@@ -94,7 +94,7 @@ class Dataset(Constants, HasTestRows):
     @property
     def optimal_loss(self) -> Array:
         """L* on the training rows, rounded up."""
-        return least_loss(training_problem(self)).upper
+        return minimum_loss(training_problem(self)).upper
 
     def _input_squares(self) -> tuple[Any, Any]:
         squares = jnp.where(jnp.arange(len(self.x)) < self.rows, jnp.sum(self.x**2, axis=1), 0)

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._core import checks, loops
+from cl_theory._core import checks
+from cl_theory._core.bracket import bisect
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import norm
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.tasks._base import MAX_DIM, Constants, FromNormals, Score
 from cl_theory.tasks._normal_risk import NORMAL_RISKS, normal_cdf
 
-_TINY = 1e-9  # Keeps ratios finite when there is no noise or the parameters are zero.
+TINY = 1e-9  # Keeps ratios finite when there is no noise or the parameters are zero.
 
 
 @pytree
@@ -62,17 +63,17 @@ class GaussianMixture(Constants, FromNormals):
 
     @property
     def best_error(self) -> Array:
-        """The least error of any classifier."""
-        return normal_cdf(-self.margin / jnp.maximum(self.noise, _TINY))
+        """The minimum error of any classifier."""
+        return normal_cdf(-self.margin / jnp.maximum(self.noise, TINY))
 
     @property
     def optimum(self) -> Array:
-        """The parameters of least risk."""
+        """The parameters of minimum risk."""
         return self._best_length() * self.direction
 
     @property
     def optimal_loss(self) -> Array:
-        """L*, the least risk."""
+        """L*, the minimum risk."""
         best = lax.stop_gradient(self._best_length())
         return self._risk(best, best)
 
@@ -93,23 +94,19 @@ class GaussianMixture(Constants, FromNormals):
     def evaluate(self, params: Array) -> Score:
         along, length = jnp.sum(params * self.direction), norm(params)
         risk = self._risk(along, length)
-        error = normal_cdf(-self.margin * along / jnp.maximum(self.noise * length, _TINY * length + _TINY**2))
+        error = normal_cdf(-self.margin * along / jnp.maximum(self.noise * length, TINY * length + TINY**2))
         return Score(error, risk, risk - self.optimal_loss)
 
     def _risk(self, along: Array, length: Array) -> Array:
-        return NORMAL_RISKS[self.loss](self.margin * along, jnp.maximum(self.noise * length, _TINY))
+        return NORMAL_RISKS[self.loss](self.margin * along, jnp.maximum(self.noise * length, TINY))
 
     def _best_length(self) -> Array:
         if self.loss == "logistic":
-            return (2 * self.margin / jnp.maximum(self.noise, _TINY) ** 2).astype(float)
-        power = jnp.maximum(self.margin**2 + self.noise**2, _TINY**2).astype(float)
+            return (2 * self.margin / jnp.maximum(self.noise, TINY) ** 2).astype(float)
+        power = jnp.maximum(self.margin**2 + self.noise**2, TINY**2).astype(float)
         if self.loss == "squared":
             return self.margin / power
 
-        def halve(_: int, ends: Array) -> Array:
-            middle = jnp.mean(ends)
-            rising = jax.grad(lambda length: self._risk(length, length))(middle) > 0
-            return ends.at[rising.astype(int)].set(middle)
-
-        # The risk is convex along u, and these losses all bend at a margin of 1 or 2.
-        return jnp.mean(loops.fori_loop(0, 56, halve, jnp.array([0, 8]) / jnp.sqrt(power)))
+        slope = jax.grad(lambda length: self._risk(length, length))
+        # The risk is convex along u, and these losses all have their kink at a margin of 1 or 2.
+        return jnp.mean(bisect(lambda length: slope(length) > 0, jnp.array([0, 8]) / jnp.sqrt(power), 56))

@@ -43,7 +43,7 @@ class LinearRegression(Constants, FromNormals):
 
     @property
     def optimal_loss(self) -> Array:
-        """L*, the least risk."""
+        """L*, the minimum risk."""
         return jnp.asarray(self.noise**2 / 2)
 
     def _input_squares(self) -> tuple[Any, Any]:
@@ -58,7 +58,7 @@ class LinearRegression(Constants, FromNormals):
 
     def _examples(self, draws: Array) -> tuple[Array, Array]:
         if self.covariance.ndim == 2:
-            x = matmul(draws[:, :-1], _root(self.covariance).T)
+            x = matmul(draws[:, :-1], _cholesky(self.covariance).T)
         else:
             x = draws[:, :-1] * jnp.sqrt(self.covariance)
         return x, matmul(x, self.optimum) + self.noise * draws[:, -1]
@@ -78,7 +78,7 @@ def check_optimum(optimum: Any) -> Array:
     return as_array(optimum)
 
 
-def _root(covariance: Array) -> Array:
+def _cholesky(covariance: Array) -> Array:
     """A Cholesky factor. A singular matrix gets a few roundings added to its diagonal."""
     dim, used = len(covariance), jnp.diag(covariance) > 0
     matrix = covariance + jnp.diag(jnp.where(used, 0, 1))
@@ -101,10 +101,10 @@ def _check_covariance(covariance: Any, dim: int) -> Array:
         rounding = 1e-5 * np.abs(matrix).max()
         if np.abs(matrix - matrix.T).max() > rounding:
             raise ValueError("covariance is not symmetric. Pass a symmetric matrix, such as (S + S.T) / 2.")
-        least = np.linalg.eigvalsh(matrix)[0]
-        if least < -rounding:
+        smallest = np.linalg.eigvalsh(matrix)[0]
+        if smallest < -rounding:
             raise ValueError(
-                f"covariance is not positive semi-definite: it has the eigenvalue {least:.3g}. "
+                f"covariance is not positive semi-definite: it has the eigenvalue {smallest:.3g}. "
                 "Pass a matrix of the form A @ A.T."
             )
     return as_array(covariance)

@@ -10,12 +10,12 @@ from cl_theory._core.losses import get_loss
 from cl_theory._core.parameters import Variables, count, float_type, is_array
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory.tasks._base import Score, Task, Wrapper, check_task, params_like
-from cl_theory.tasks._objective import HasObjective, Objective, has_plain_loss, is_linear, labelled
+from cl_theory.tasks._objective import HasTrainingLoss, has_plain_loss, is_linear
 from cl_theory.tasks._scoring import HasTestRows, HeldOut, held_out, in_batches, score_predictions
 
 
 @pytree
-class Network(Wrapper, HasObjective, HasTestRows):
+class Network(Wrapper, HasTrainingLoss, HasTestRows):
     """Another task's examples and loss, with a Flax model in place of the linear one. Use `cl.Descent`.
 
     The parameters are `Variables`. Training runs the model with dropout and updates its batch statistics;
@@ -45,7 +45,7 @@ class Network(Wrapper, HasObjective, HasTestRows):
     def __init__(
         self, task: Task, model: Any, *, trainable: Any = None, update_frozen: bool | None = None
     ) -> None:
-        from cl_theory.models._flax import adapt  # Imported here to keep `import cl_theory` light.
+        from cl_theory.models._flax import adapt  # It loads Flax.
 
         check_task(task)
         if isinstance(task, Wrapper) or not is_linear(task):
@@ -97,11 +97,6 @@ class Network(Wrapper, HasObjective, HasTestRows):
         examples = self._held_out()
         p = in_batches(lambda _, x: self.predict(params, x), examples.x)
         return score_predictions(get_loss(self.loss), p, examples)
-
-    def _objective(self) -> Objective:
-        return labelled(self)._replace(
-            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
-        )
 
     def _held_out(self) -> HeldOut:
         examples = held_out(self.task)

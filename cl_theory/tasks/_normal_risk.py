@@ -53,21 +53,21 @@ NORMAL_RISKS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def _widened_absolute(m: Array, s: Array, reach: Array) -> Array:
-    return NORMAL_RISKS["absolute"](m, s) + reach
+def _robust_absolute(m: Array, s: Array, shift: Array) -> Array:
+    return NORMAL_RISKS["absolute"](m, s) + shift
 
 
-def _widened_squared(m: Array, s: Array, reach: Array) -> Array:
-    return _squared(m, s) + reach * NORMAL_RISKS["absolute"](m, s) + reach**2 / 2
+def _robust_squared(m: Array, s: Array, shift: Array) -> Array:
+    return _squared(m, s) + shift * NORMAL_RISKS["absolute"](m, s) + shift**2 / 2
 
 
-def _widened_huber(m: Array, s: Array, reach: Array) -> Array:
-    bend = jnp.maximum(1 - reach, 0)  # The residual past which the loss is linear.
-    beyond = _positive_part(1 - m - bend, s, 2) + _positive_part(m - 1 - bend, s, 2)
+def _robust_huber(m: Array, s: Array, shift: Array) -> Array:
+    threshold = jnp.maximum(1 - shift, 0)  # The residual past which the loss is linear.
+    beyond = _positive_part(1 - m - threshold, s, 2) + _positive_part(m - 1 - threshold, s, 2)
     return jnp.where(
-        reach < 1, _widened_squared(m, s, reach) - beyond / 2, _widened_absolute(m, s, reach) - 0.5
+        shift < 1, _robust_squared(m, s, shift) - beyond / 2, _robust_absolute(m, s, shift) - 0.5
     )
 
 
-# The expected regression loss when an adversary adds `reach` to the size of every residual.
-WIDENED_RISKS = {"squared": _widened_squared, "absolute": _widened_absolute, "huber": _widened_huber}
+# The expected regression loss when an adversary adds `shift` to the size of every residual.
+ROBUST_RISKS = {"squared": _robust_squared, "absolute": _robust_absolute, "huber": _robust_huber}

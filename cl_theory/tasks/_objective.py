@@ -47,6 +47,17 @@ class HasObjective:
         raise NotImplementedError
 
 
+class HasTrainingLoss(HasObjective):
+    """One of our tasks whose `training_loss` takes a key of None for evaluation mode."""
+
+    training_loss: Callable[..., tuple[Array, Params]]
+
+    def _objective(self) -> Objective:
+        return labelled(self)._replace(
+            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
+        )
+
+
 def objective_of(task: Any) -> Objective:
     return task._objective() if isinstance(task, HasObjective) else labelled(task)
 

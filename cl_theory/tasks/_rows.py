@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cl_theory._core.numerics import at_index
 from cl_theory._runtime import sharding
 from cl_theory.tasks._objective import Rows
 
@@ -41,12 +42,12 @@ class HostRows:
 
 
 def take(rows: Rows, numbers: Array) -> Rows:
-    return rows.take(numbers) if isinstance(rows, HostRows) else jax.tree.map(lambda a: a[numbers], rows)
+    return rows.take(numbers) if isinstance(rows, HostRows) else at_index(rows, numbers)
 
 
 def subset(rows: Rows, numbers: np.ndarray) -> Rows:
     if not isinstance(rows, HostRows):
-        return jax.tree.map(lambda array: array[numbers], rows)
+        return at_index(rows, numbers)
     return HostRows(rows.arrays, numbers if rows.numbers is None else rows.numbers[numbers])
 
 

@@ -60,8 +60,8 @@ def in_batches(function: Callable[..., Array], *arrays: Array) -> Array:
 
     A derivative recomputes each batch, for the same reason.
     """
-    rows, most = len(arrays[0]), 128 if jax.default_backend() == "cpu" else 2048
-    count = -(-rows // most)
+    rows, max_size = len(arrays[0]), 128 if jax.default_backend() == "cpu" else 2048
+    count = -(-rows // max_size)
     size = -(-rows // count)
     padded = (jnp.pad(a, [(0, count * size - rows)] + [(0, 0)] * (a.ndim - 1), mode="edge") for a in arrays)
     batches = [array.reshape(count, size, *array.shape[1:]) for array in padded]

@@ -80,18 +80,18 @@ class SelfLabelled(Wrapper, HasObjective):
         task, teacher, x = lax.stop_gradient((self.task, teacher, x))
         p = in_batches(lambda _, x: objective_of(task).predict(teacher, x), x)
         if p.ndim == 1:
-            said, confidence, y = (p > 0).astype(int), jnp.abs(p), jnp.where(p > 0, 1, -1)
+            predicted, confidence, y = (p > 0).astype(int), jnp.abs(p), jnp.where(p > 0, 1, -1)
         else:
-            said = jnp.argmax(p, axis=1)
-            chosen = said[:, None] == jnp.arange(p.shape[1])
+            predicted = jnp.argmax(p, axis=1)
+            chosen = predicted[:, None] == jnp.arange(p.shape[1])
             # The log odds keep their digits where the probability would round to 1.
             confidence = jnp.max(p, axis=1) - jax.nn.logsumexp(p, axis=1, where=~chosen)
-            y = chosen if like.ndim == 2 else said
-        real, doubt = jnp.arange(len(x)) < examples, -confidence
+            y = chosen if like.ndim == 2 else predicted
+        real, uncertainty = jnp.arange(len(x)) < examples, -confidence
         if self.balanced:
-            ranks = ranked(doubt, jnp.where(real, said, -1))
-            doubt = (ranks.rank + 0.5) / ranks.size
-        order = jnp.lexsort((doubt, ~real))
+            ranks = ranked(uncertainty, jnp.where(real, predicted, -1))
+            uncertainty = (ranks.rank + 0.5) / ranks.size
+        order = jnp.lexsort((uncertainty, ~real))
         # Those that are kept go back to the order of the draw, so that the last are fair for validation.
         order = order[jnp.argsort(jnp.where(jnp.arange(len(x)) < self._kept(examples), order, len(x)))]
         return order, y[order].astype(like.dtype)

@@ -43,7 +43,7 @@ class SphereRegression(Constants, FromNormals):
 
     @property
     def optimal_loss(self) -> Array:
-        """L*, the least risk."""
+        """L*, the minimum risk."""
         if self.loss == "absolute":
             return jnp.where(self.noise == 0, 0.0, jnp.nan)
         return jnp.asarray(self.noise**2 / 2)

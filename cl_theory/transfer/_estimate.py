@@ -40,7 +40,7 @@ def estimate_radius(
 
     Adam runs from many starts around `params`, on the target's risk plus a pull towards `params`. The pull
     strengthens while a run meets the condition, and weakens while it does not. Where a task does not know its
-    excess risk, its least risk is estimated by descents too, and the result is then not even a true bound.
+    excess risk, its minimum risk is estimated by descents too, and the result is then not even a true bound.
 
     For one array of parameters the defaults are 16 starts of 1,000 steps at a rate of 0.05. For a network,
     whose every step reads all its held-out rows, they are one start of 200 steps at 0.003.
@@ -84,10 +84,10 @@ def _estimate(
 
         return lax.scan(step, (origin, optimizer.init(origin), record), length=steps)[0][2]
 
-    def least_risk(task: Task) -> Array:
-        def rule(v: Array, least: Array) -> tuple[Array, Array]:
+    def minimum_risk(task: Task) -> Array:
+        def rule(v: Array, minimum: Array) -> tuple[Array, Array]:
             risk, gradient = jax.value_and_grad(lambda v: evaluate(task, v).risk)(v)
-            return gradient, jnp.fmin(least, risk)
+            return gradient, jnp.fmin(minimum, risk)
 
         score = evaluate(task, w)
         return lax.cond(
@@ -96,20 +96,23 @@ def _estimate(
             lambda: score.risk - score.excess_risk,
         )
 
-    level = least_risk(target) + alpha * (evaluate(source, w).risk - least_risk(source))
+    level = minimum_risk(target) + alpha * (evaluate(source, w).risk - minimum_risk(source))
     risk_and_gradient = jax.value_and_grad(lambda v: evaluate(target, v).risk)
 
     def rule(v: Array, record: tuple[Array, RadiusEstimate]) -> tuple[Array, tuple[Array, RadiusEstimate]]:
-        pull, best = record
+        strength, best = record
         risk, gradient = risk_and_gradient(v)
         best = select(
             (risk <= level) & (norm(v - w) < best.upper_estimate), RadiusEstimate(norm(v - w), v), best
         )
-        return gradient + pull * (v - w), (pull * jnp.exp(jnp.where(risk <= level, 30, -30) / steps), best)
+        return gradient + strength * (v - w), (
+            strength * jnp.exp(jnp.where(risk <= level, 30, -30) / steps),
+            best,
+        )
 
     risk, gradient = risk_and_gradient(w)
-    pull = jnp.sum(gradient**2) / jnp.maximum(risk - level, 1e-12) / 4
-    nothing = RadiusEstimate(jnp.full_like(pull, jnp.inf), w * jnp.nan)
-    found = jax.vmap(lambda origin: descend(origin, rule, (pull, nothing))[1])(origins)
+    strength = jnp.sum(gradient**2) / jnp.maximum(risk - level, 1e-12) / 4
+    nothing = RadiusEstimate(jnp.full_like(strength, jnp.inf), w * jnp.nan)
+    found = jax.vmap(lambda origin: descend(origin, rule, (strength, nothing))[1])(origins)
     distance, witness = (leaf[jnp.argmin(found.upper_estimate)] for leaf in found)
     return RadiusEstimate(distance, with_trainable(params, unravel(witness)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex import certificate
-from cl_theory._convex.least import Least, least_loss
+from cl_theory._convex.minimum import Minimum, minimum_loss
 from cl_theory._convex.problem import Problem
 from cl_theory._convex.unconstrained import solve_one
 from cl_theory._core import linalg
@@ -36,8 +36,8 @@ class Landscape:
         raise NotImplementedError
 
     @property
-    def doubt(self) -> Any:
-        """How far the least risk may lie below that of the best parameters known."""
+    def uncertainty(self) -> Any:
+        """How far the minimum risk may lie below that of the best parameters known."""
         return 0.0
 
 
@@ -162,7 +162,7 @@ class Sample(Landscape):
     """The mean loss on some rows."""
 
     problem: Problem
-    least: Least
+    minimum: Minimum
     best: Array
 
     def excess(self, w: Array) -> tuple[Array, Array]:
@@ -170,15 +170,15 @@ class Sample(Landscape):
         return value - self.best, error
 
     def minimiser(self, near: Array) -> Array:
-        return self.least.params
+        return self.minimum.params
 
     def proximal(self, w: Array, mu: Array, start: Array, tol: Array, wanted: Array) -> tuple[Array, Array]:
         fit = solve_one(dataclasses.replace(self.problem, anchor=w, tol=tol), mu, wanted, start).fit
         return fit.params, fit.gap
 
     @property
-    def doubt(self) -> Array:
-        return self.least.upper - self.least.lower
+    def uncertainty(self) -> Array:
+        return self.minimum.upper - self.minimum.lower
 
 
 def check_convex(*tasks: Task) -> None:
@@ -199,10 +199,10 @@ def landscape(task: Any, counts: Array | None = None) -> Landscape:
         problem = training_problem(task, counts)
         if task.loss == "squared":
             return _least_squares(problem)
-        least = least_loss(problem)
-        # The least loss moves with the data as the loss of its minimiser does.
-        moving = certificate.mean_loss(problem, least.params)[0]
-        return Sample(problem, least, least.upper + change_in(moving))
+        minimum = minimum_loss(problem)
+        # The minimum loss moves with the data as the loss of its minimiser does.
+        moving = certificate.mean_loss(problem, minimum.params)[0]
+        return Sample(problem, minimum, minimum.upper + change_in(moving))
 
     dim = task.optimum.size
     if task.loss == "absolute":
@@ -230,7 +230,7 @@ def _least_squares(problem: Problem) -> Quadratic:
     whiten = jnp.where(roots > 0, 1 / roots, 0)[:, None] * basis / scale
 
     def newton(w: Array) -> Array:
-        return w - matmul(whiten.T, matmul(whiten, problem.pull(problem.predict(w) - problem.y)))
+        return w - matmul(whiten.T, matmul(whiten, problem.gradient(problem.predict(w) - problem.y)))
 
     # Further steps remove the rounding of the first, and the last one carries the derivative.
     centre = newton(lax.stop_gradient(newton(newton(problem.anchor))))

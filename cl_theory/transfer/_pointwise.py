@@ -82,7 +82,7 @@ def bootstrap_radius(
 ) -> Interval:
     """A percentile interval for r, from resampling the training rows of each `Dataset` among the two tasks.
 
-    It shows how much r depends on the sample. It does not remove the bias of a small one, whose least risk
+    It shows how much r depends on the sample. It does not remove the bias of a small one, whose minimum risk
     is too low: that needs many more rows than features.
     """
     w, alpha = _check([source, target], params, alpha)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._core.bracket import Bracket, End
-from cl_theory._core.numerics import any_lane, change_in, norm, select
+from cl_theory._core.bracket import Bracket, End, run_trials
+from cl_theory._core.numerics import change_in, norm, select
 from cl_theory._core.programs import program
 from cl_theory.transfer._landscapes import Landscape
 
@@ -36,17 +36,17 @@ class _State(NamedTuple):
 
 
 class Level(NamedTuple):
-    """α times an excess risk on the source, with the least and the most that it may really be."""
+    """α times an excess risk on the source, with bounds on its true value."""
 
     value: Array
-    least: Array
-    most: Array
+    lower: Array
+    upper: Array
 
 
 def level_at(source: Landscape, w: Array, alpha: Array) -> Level:
     value, error = source.excess(w)
-    least, most = jnp.maximum(value - error, 0), jnp.maximum(value + error + source.doubt, 0)
-    return Level(alpha * value, alpha * least, alpha * most)
+    lower, upper = jnp.maximum(value - error, 0), jnp.maximum(value + error + source.uncertainty, 0)
+    return Level(alpha * value, alpha * lower, alpha * upper)
 
 
 @program
@@ -66,12 +66,12 @@ def distance_to_level(target: Landscape, w: Array, level: Level) -> Radius:
 def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array, Array]:
     """The bracket, and the v and λ at which the path of solutions crosses the level."""
     # A witness must be within `sure`. No point above `possible` can be one.
-    sure, possible = level.least - target.doubt, level.most
+    sure, possible = level.lower - target.uncertainty, level.upper
     (at_w, error_at_w), gradient = jax.value_and_grad(target.excess, has_aux=True)(w)
     top, zero = at_w + error_at_w, jnp.zeros_like(at_w)
     aim = jnp.where(sure >= 0, sure, possible)
 
-    def odds(value: Array) -> Array:
+    def logit(value: Array) -> Array:
         """A scale for the excess on which it is nearly linear in log λ."""
         return jnp.log(jnp.maximum(value, 0)) - jnp.log(jnp.maximum(top - value, 0))
 
@@ -92,18 +92,18 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array, A
         lower = jnp.sqrt(jnp.maximum(squared + 2 * (value - error - gap - possible) / mu, 0))
         found = state.found._replace(lower=jnp.fmax(state.found.lower, lower))
 
-        sign = jnp.abs(jnp.nan_to_num(odds(value + error) - odds(aim), posinf=jnp.inf, neginf=-jnp.inf))
-        sign = jnp.where(value + error <= aim, -sign, jnp.maximum(sign, 1e-30))
-        bracket = state.bracket.add(End(state.position, sign, v, value + error))
+        residual = jnp.abs(jnp.nan_to_num(logit(value + error) - logit(aim), posinf=jnp.inf, neginf=-jnp.inf))
+        residual = jnp.where(value + error <= aim, -residual, jnp.maximum(residual, 1e-30))
+        bracket = state.bracket.add(End(state.position, residual, v, value + error))
         found = witnessed(found, bracket)
         # Once the excess is lost in its rounding, a smaller λ adds nothing.
-        spent = ~jnp.isfinite(bracket.below.position) & (value <= error + gap / 4) & (passes > 2)
+        exhausted = ~jnp.isfinite(bracket.below.position) & (value <= error + gap / 4) & (passes > 2)
         # The derivative needs trials near the crossing, even if the bracket on r is already narrow.
-        far = (aim > 0) & (jnp.minimum(-bracket.below.sign, bracket.above.sign) > 0.2)
-        active = ((found.lower < (1 - _WIDTH) * found.upper) | far) & (bracket.width > _WIDTH) & ~spent
+        far = (aim > 0) & (jnp.minimum(-bracket.below.residual, bracket.above.residual) > 0.2)
+        active = ((found.lower < (1 - _WIDTH) * found.upper) | far) & (bracket.width > _WIDTH) & ~exhausted
         return select(state.active, _State(bracket, bracket.next_position(passes), v, found, active), state)
 
-    # Begin with the distance and the λ that would be exact for a round quadratic bowl.
+    # Begin with the distance and the λ that would be exact for an isotropic quadratic.
     remaining = jnp.clip(jnp.sqrt(aim / top), 1e-3, 1 - 1e-6)
     guess = 2 * top * (1 - remaining) / norm(gradient)
     position = jnp.log(norm(gradient) * remaining / guess)
@@ -111,18 +111,14 @@ def _search(target: Landscape, w: Array, level: Level) -> tuple[Radius, Array, A
     found = witnessed(Radius(zero, zero + jnp.inf, w * jnp.nan), bracket)
     found = select(top <= sure, Radius(zero, zero, w), found)
     start = _State(bracket, position, w, found, (found.upper > 0) & jnp.isfinite(position))
-    end, _ = lax.while_loop(
-        lambda carry: any_lane(carry[0].active) & (carry[1] < _MAX_TRIALS),
-        lambda carry: (attempt(*carry), carry[1] + 1),
-        (start, jnp.int32(0)),
-    )
+    end = run_trials(attempt, start, _MAX_TRIALS)
     found = end.found._replace(lower=jnp.minimum(end.found.lower, end.found.upper))
     valid = jnp.isfinite(top + possible) & (possible >= 0)
     below, above = end.bracket
-    rise = end.bracket.width * below.sign / (below.sign - above.sign)
+    rise = end.bracket.width * below.residual / (below.residual - above.residual)
     share = jnp.expm1(rise) / jnp.expm1(end.bracket.width)  # v is nearer to linear in λ than in log λ.
     between = End(below.position + rise, zero, below.params + share * (above.params - below.params), aim)
-    nearest = select(-below.sign < above.sign, below, above)
+    nearest = select(-below.residual < above.residual, below, above)
     crossing = select(jnp.isfinite(between.position), between, nearest)
-    strength = jnp.where((aim > 0) & (jnp.abs(crossing.sign) < 1), jnp.exp(crossing.position), 0)
+    strength = jnp.where((aim > 0) & (jnp.abs(crossing.residual) < 1), jnp.exp(crossing.position), 0)
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), found), crossing.params, strength

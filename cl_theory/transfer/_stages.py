@@ -1,6 +1,5 @@
 """What one run's stages did to each other: transfer, forgetting, and how far each had to move."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.result import Result
@@ -75,7 +75,7 @@ def movement(
     options: dict[str, Any] = {"starts": starts, "steps": steps, "learning_rate": learning_rate}
     radii = [jnp.full_like(result.anchor_distance[0], jnp.nan)]
     for index in range(1, len(tasks)):
-        anchor, draw = jax.tree.map(_row(index), models), jax.random.fold_in(key, index)
+        anchor, draw = at_index(models, index), jax.random.fold_in(key, index)
         radii.append(
             estimate_radius(tasks[index - 1], tasks[index], anchor, draw, alpha, **options).upper_estimate
         )
@@ -89,10 +89,6 @@ def _models(curriculum: Curriculum, result: Result) -> Params:
     return jax.tree.map(
         lambda first, rest: jnp.concatenate([first[None], rest]), result.init, result.stage_params
     )
-
-
-def _row(index: int) -> Callable[[Array], Array]:
-    return lambda stacked: stacked[index]
 
 
 @jax.jit

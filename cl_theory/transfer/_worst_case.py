@@ -15,7 +15,7 @@ from cl_theory.tasks._shapes import common_params
 from cl_theory.transfer._landscapes import Cone, Landscape, Quadratic, check_convex, landscape
 from cl_theory.transfer._search import distance_to_level, level_at
 
-_DIRECTIONS, _CLIMBS = 4, 8
+_DIRECTIONS, _ASCENT_STEPS = 4, 8
 _SCALES = (0.0, 0.3, 1.0, 3.0, 10.0, 100.0, 1e3, 1e4)
 _FAR = 1e4
 
@@ -32,7 +32,7 @@ class GlobalRadius(NamedTuple):
 
 
 class Counterexample(NamedTuple):
-    """Whether the claim was broken, the parameters that broke it or came closest, and their least r."""
+    """Whether the claim was broken, the parameters that broke it or came closest, and a bound on their r."""
 
     found: Array
     params: Array
@@ -73,10 +73,10 @@ def _prepare(
 def _global_radius(
     source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array
 ) -> GlobalRadius:
-    points, lowers, infinite, ceiling = _explore(source, target, zero, alpha, key, 0.0)
+    points, lowers, infinite, upper = _explore(source, target, zero, alpha, key, 0.0)
     best = jnp.nanargmax(lowers)
-    lower = jnp.where(infinite, jnp.inf, jnp.minimum(lowers[best], ceiling))
-    return GlobalRadius(lower, jnp.where(infinite, jnp.inf, ceiling), points[best])
+    lower = jnp.where(infinite, jnp.inf, jnp.minimum(lowers[best], upper))
+    return GlobalRadius(lower, jnp.where(infinite, jnp.inf, upper), points[best])
 
 
 @program
@@ -94,7 +94,7 @@ def _counterexample(
 def _explore(
     source: Landscape, target: Landscape, zero: Array, alpha: Array, key: Array, claim: ArrayLike
 ) -> tuple[Array, Array, Array, Array]:
-    """Points and their least r, whether the supremum is infinite, and its bound from above if it is not."""
+    """Points, lower bounds on their r, whether the supremum is infinite, and else its upper bound."""
     source, target, alpha = lax.stop_gradient((source, target, alpha))
     centre = source.minimiser(zero)
     shift = norm(target.minimiser(centre) - centre)
@@ -103,12 +103,12 @@ def _explore(
 
     # Where the condition holds far away in every direction, shifting w by `shift` meets it everywhere.
     if isinstance(source, Quadratic) and isinstance(target, Quadratic):
-        infinite, steepest, ceiling = *_quadratic_growth(source, target, alpha, randoms[0]), shift
+        infinite, steepest, upper = *_quadratic_growth(source, target, alpha, randoms[0]), shift
     elif isinstance(source, Cone) and isinstance(target, Cone):
-        infinite, steepest, ceiling = target.slope > alpha * source.slope * (1 + 1e-5), randoms[0], shift
+        infinite, steepest, upper = target.slope > alpha * source.slope * (1 + 1e-5), randoms[0], shift
     else:
         far = _FAR * (unit + norm(centre))
-        infinite, steepest, ceiling = *_searched_growth(source, target, alpha, randoms, far), jnp.inf * unit
+        infinite, steepest, upper = *_searched_growth(source, target, alpha, randoms, far), jnp.inf * unit
 
     directions = jax.vmap(_unit)(jnp.concatenate([steepest[None], randoms[: _DIRECTIONS - 1]]))
     starts = centre + unit * jnp.concatenate([scale * directions for scale in _SCALES])
@@ -116,12 +116,12 @@ def _explore(
     def lower(w: Array) -> Array:
         return distance_to_level(target, w, level_at(source, w, alpha)).lower
 
-    def climb(w: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+    def ascend(w: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         value, gradient = jax.value_and_grad(lower)(w)
         return w + (unit + norm(w - centre)) / 4 * _unit(gradient), (w, value)
 
-    points, lowers = jax.vmap(lambda w: lax.scan(climb, w, length=_CLIMBS)[1])(starts)
-    return points.reshape(-1, *zero.shape), lowers.ravel(), infinite, ceiling
+    points, lowers = jax.vmap(lambda w: lax.scan(ascend, w, length=_ASCENT_STEPS)[1])(starts)
+    return points.reshape(-1, *zero.shape), lowers.ravel(), infinite, upper
 
 
 def _quadratic_growth(source: Quadratic, target: Quadratic, alpha: Array, like: Array) -> tuple[Array, Array]:
@@ -139,19 +139,21 @@ def _quadratic_growth(source: Quadratic, target: Quadratic, alpha: Array, like: 
 def _searched_growth(
     source: Landscape, target: Landscape, alpha: Array, starts: Array, far: Array
 ) -> tuple[Array, Array]:
-    def lead(w: Array) -> Array:
-        """The share by which the target's excess risk leads α times the source's, from −1 to 1."""
-        ours, theirs = target.excess(w)[0], level_at(source, w, alpha).value + alpha * source.doubt
+    def relative_gap(w: Array) -> Array:
+        """The share by which the target's excess risk exceeds α times the source's, from −1 to 1."""
+        ours, theirs = target.excess(w)[0], level_at(source, w, alpha).value + alpha * source.uncertainty
         return (ours - theirs) / (ours + theirs + 1)
 
-    def turn(direction: Array, length: Array) -> tuple[Array, None]:
-        return _unit(direction + length * _unit(jax.grad(lambda d: lead(far * _unit(d)))(direction))), None
+    def rotate(direction: Array, length: Array) -> tuple[Array, None]:
+        return _unit(
+            direction + length * _unit(jax.grad(lambda d: relative_gap(far * _unit(d)))(direction))
+        ), None
 
     lengths = jnp.geomspace(0.5, 0.005, 100, dtype=starts.dtype)
-    directions = jax.vmap(lambda start: lax.scan(turn, _unit(start), lengths)[0])(starts)
-    best = directions[jnp.nanargmax(jax.vmap(lead)(far * directions))]
-    # A step of fixed length removes an ever smaller share of the risk, so a lasting lead means r = ∞.
-    return (lead(far * best) > 0.005) & (lead(100 * far * best) > 0.005), best
+    directions = jax.vmap(lambda start: lax.scan(rotate, _unit(start), lengths)[0])(starts)
+    best = directions[jnp.nanargmax(jax.vmap(relative_gap)(far * directions))]
+    # A step of fixed length removes an ever smaller share of the risk, so a lasting gap means r = ∞.
+    return (relative_gap(far * best) > 0.005) & (relative_gap(100 * far * best) > 0.005), best
 
 
 def _unit(vector: Array) -> Array:

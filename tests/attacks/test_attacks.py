@@ -12,9 +12,9 @@ from scipy.optimize import brentq
 
 import cl_theory as cl
 from cl_theory import attacks
-from cl_theory.attacks._apgd import _reviews
+from cl_theory.attacks._apgd import _checkpoints
 from cl_theory.attacks._region import make_region
-from cl_theory.attacks._square import hopeless
+from cl_theory.attacks._square import stalled
 
 pytestmark = pytest.mark.filterwarnings("error::cl_theory.attacks.MaskedGradientWarning")
 KEY = jax.random.key(0)
@@ -200,7 +200,7 @@ def test_restarts_help_on_a_rugged_model():
 
 
 def test_apgd_reviews_its_step_where_the_paper_says():
-    assert np.flatnonzero(_reviews(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
+    assert np.flatnonzero(_checkpoints(100)).tolist() == [22, 41, 57, 70, 80, 87, 93, 99]
 
 
 def test_a_module_is_attacked_in_evaluation_mode_and_left_unchanged():
@@ -247,9 +247,9 @@ def test_dlr_refuses_two_classes():
 
 def test_square_gives_up_only_late_and_only_on_a_margin_that_shrinks_too_slowly():
     first, latest = np.full(4, -10.0), np.array([-9.0, -1.0, -10.0, -4.0])  # The third is on a plateau.
-    assert not hopeless("linf", first, latest, 500, 5000).any()
-    assert hopeless("linf", first, latest, 1000, 5000).tolist() == [True, False, False, False]
-    assert hopeless("linf", first, latest, 4500, 5000).tolist() == [True, False, False, True]
+    assert not stalled("linf", first, latest, 500, 5000).any()
+    assert stalled("linf", first, latest, 1000, 5000).tolist() == [True, False, False, False]
+    assert stalled("linf", first, latest, 4500, 5000).tolist() == [True, False, False, True]
 
 
 def test_a_probability_is_not_silently_taken_for_a_score():

@@ -5,7 +5,7 @@ import pytest
 from reference import cvxpy_solution, objective, real_problem
 
 import cl_theory as cl
-from cl_theory._convex.hessian import RowBowl, row_curvature
+from cl_theory._convex.hessian import FactoredPenalty, row_curvature
 from cl_theory._core.losses import get_loss
 
 X, Y, ANCHOR, WEIGHTS = real_problem("logistic", 60)
@@ -174,7 +174,7 @@ def test_a_curvature_kept_as_its_rows_multiplies_as_the_hessian_does(loss):
 
     @jax.jit
     def product(x, y, w):
-        return RowBowl(kind, x, weights, row_curvature(kind, x, kind.encode(y, w), w), w).times(v)
+        return FactoredPenalty(kind, x, weights, row_curvature(kind, x, kind.encode(y, w), w), w).times(v)
 
     def risk(u):
         return weights.sum() * objective(u, x, y, loss, 0.0, weights=weights)

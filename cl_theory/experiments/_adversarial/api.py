@@ -19,7 +19,7 @@ import optax
 import cl_theory as cl
 from cl_theory._core.parameters import count, scaled
 from cl_theory._core.programs import DRAWING, program
-from cl_theory._runtime.behaviour import program_digest, twin
+from cl_theory._runtime.behaviour import program_digest, retraced
 from cl_theory._runtime.checkpoints import open_checkpoints
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.threads import with_this_threads_settings
@@ -86,7 +86,7 @@ def _experiment(
             folder,
             preset.fixed() | identity,
             programs,
-            lambda: program(twin(_probe, programs or object()), DRAWING)(*probed),
+            lambda: program(retraced(_probe, programs or object()), DRAWING)(*probed),
         ) as store,
         warnings.catch_warnings(),
     ):

@@ -104,8 +104,8 @@ def read_preset(name: str, changes: dict[str, Any]) -> Preset:
         elif field == "learning_rate":
             value = float(checks.size(field, value))
         else:
-            most = 10_000 if field in ("seeds", "short_runs") else 100_000_000
-            value = checks.whole(field, value, 0 if field in ("short_runs", "queries") else 1, most)
+            limit = 10_000 if field in ("seeds", "short_runs") else 100_000_000
+            value = checks.whole(field, value, 0 if field in ("short_runs", "queries") else 1, limit)
         values[field] = value
     if max(values["budgets"]) > 1:
         raise ValueError(

@@ -37,7 +37,7 @@ class Trained(NamedTuple):
     distances: tuple[float, ...]
 
 
-def warm_then_cool(peak: Array, length: Array) -> optax.GradientTransformation:
+def adam_with_warmup(peak: Array, length: Array) -> optax.GradientTransformation:
     """Adam, at a rate that rises over a stage's first 5% and falls to zero over its second half."""
     return optax.adam(lambda t: peak * jnp.minimum(1, jnp.minimum(20 * (t + 1), 2 * (length - t)) / length))
 
@@ -112,7 +112,7 @@ class Runs:
         def stage(before: Trained, label: str, share: float, mu: float, length: int) -> Trained:
             task = Adversarial(self.network, budget * share, bounds=(0, 1), steps=preset.attack_steps)
             solver = cl.Descent(
-                warm_then_cool,
+                adam_with_warmup,
                 length,
                 batch_size=preset.batch_size,
                 peak=preset.learning_rate,

@@ -1,4 +1,4 @@
-"""A bracket on the least mean loss, with no penalty. No parameters need attain it."""
+"""Bounds on the minimum of the mean loss, with no penalty. No parameters need attain it."""
 
 import dataclasses
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from cl_theory._core.numerics import matmul
 from cl_theory._core.programs import program
 
 # The lower end covers all models whose predictions are up to this many times as large as the best found.
-_REACH = 10
+_NORM_FACTOR = 10
 
 
-class Least(NamedTuple):
-    """lower ≤ the least loss ≤ upper, and parameters whose loss is at most `upper`."""
+class Minimum(NamedTuple):
+    """lower ≤ the minimum loss ≤ upper, and parameters whose loss is at most `upper`."""
 
     lower: Array
     upper: Array
@@ -27,7 +27,7 @@ class Least(NamedTuple):
 
 
 @program
-def least_loss(problem: Problem) -> Least:
+def minimum_loss(problem: Problem) -> Minimum:
     """Follow a ridge path towards zero, on whitened features, where ‖w‖ is the size of the predictions."""
     problem = jax.lax.stop_gradient(problem)
     dtype = problem.x.dtype
@@ -54,5 +54,5 @@ def least_loss(problem: Problem) -> Least:
     values, errors = jax.vmap(certificate.mean_loss, (None, 0))(problem, params)
     squares = jnp.sum(fits.params.reshape(len(mus), -1) ** 2, axis=1)
     best = jnp.nanargmin(values + errors)
-    lowers = values - errors - fits.gap - mus / 2 * (_REACH**2 * jnp.max(squares) - squares)
-    return Least(jnp.maximum(jnp.nanmax(lowers), 0), (values + errors)[best], params[best])
+    lowers = values - errors - fits.gap - mus / 2 * (_NORM_FACTOR**2 * jnp.max(squares) - squares)
+    return Minimum(jnp.maximum(jnp.nanmax(lowers), 0), (values + errors)[best], params[best])
