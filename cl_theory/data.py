@@ -1,18 +1,21 @@
 """MNIST and Fashion-MNIST, found on disk or downloaded, and always checked."""
 
+import ftplib
 import gzip
 import hashlib
-import http.client
 import io
 import os
+import shutil
+import urllib.parse
 import urllib.request
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import platformdirs
+import pooch  # type: ignore[import-untyped]
 
 from cl_theory._runtime.files import atomic_write, writable_folder
 
@@ -20,6 +23,7 @@ __all__ = ["DataError", "Images", "load"]
 
 _TIMEOUT_SECONDS = 30
 _MAX_BYTES = 64 << 20  # The largest real file unpacks to 45 MiB.
+_CUT_SHORT = "it is cut short or is not valid gzip"
 _FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
@@ -123,10 +127,9 @@ def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: 
     for mirror in mirrors:
         cache, url = writable_folder(folders[-1]), f"{mirror.rstrip('/')}/{file}.gz"
         try:
-            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                packed = _read_limited(response)
+            packed = _fetch(url)
             content = _unpack(packed, checksum)
-        except (OSError, http.client.HTTPException, DataError) as error:
+        except (OSError, DataError) as error:
             failures.append(f"\n  {url}: {error}")
         else:
             atomic_write(cache / f"{file}.gz", packed)
@@ -138,11 +141,30 @@ def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: 
     )
 
 
+def _fetch(url: str) -> bytes:
+    """`pooch.retrieve` would check the compressed bytes, and would take any number of them."""
+    if url.startswith("file:"):
+        with open(urllib.request.url2pathname(urllib.parse.urlsplit(url).path), "rb") as stream:
+            return _read_limited(stream)
+    downloader = pooch.FTPDownloader if url.startswith("ftp:") else pooch.HTTPDownloader
+    received = _Limited()
+    try:
+        downloader(timeout=_TIMEOUT_SECONDS, chunk_size=1 << 16)(url, received, None)
+    except (OSError, EOFError, ftplib.Error) as error:
+        raise DataError(_CUT_SHORT if "IncompleteRead" in str(error) else str(error)) from None
+    return received.getvalue()
+
+
+class _Limited(io.BytesIO):
+    def write(self, content: Any) -> int:
+        if self.tell() + len(content) > _MAX_BYTES:
+            raise DataError("it is larger than any file of this data set")
+        return super().write(content)
+
+
 def _read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
-    content = stream.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise DataError("it is larger than any file of this data set")
-    return content
+    shutil.copyfileobj(stream, content := _Limited())
+    return content.getvalue()
 
 
 def _unpack(content: bytes, checksum: str) -> bytes:
@@ -151,7 +173,7 @@ def _unpack(content: bytes, checksum: str) -> bytes:
         try:
             content = _read_limited(gzip.GzipFile(fileobj=io.BytesIO(content)))
         except (OSError, EOFError, zlib.error):
-            raise DataError("it is cut short or is not valid gzip") from None
+            raise DataError(_CUT_SHORT) from None
     if hashlib.sha256(content).hexdigest() != checksum:
         raise DataError("its checksum is wrong")
     return content

@@ -139,11 +139,13 @@ class Column:
         if is_numeric(self.array):
             values, wanted = np.asarray(self.array), both.settled()["number"]
             return np.isin(values, wanted.astype(values.dtype) if values.dtype == np.float32 else wanted)
-        words = pc.utf8_lower(both._cells.text).take(both._codes)
-        found = np.asarray(pc.is_in(words[count:], words[:count]))
-        for values in both.settled().values():
-            found = found | np.isin(values[count:], values[:count])
-        return np.asarray(found[self._codes])
+        words = pc.utf8_lower(cells.trim(both.array.fill_null("")))
+        found = np.array(pc.is_in(words, words[:count].combine_chunks()))
+        # Sentences are spared the parsing: no number or date is long, or starts with two words.
+        short = np.flatnonzero(~cells.matches(words, r"^[a-z]+ [a-z]|.{60}"))
+        for values in Column(self.name, both.array.take(short), self.rows, self.habits).settled().values():
+            found[short] |= np.isin(values, values[short < count])
+        return np.asarray(found[count:][self._codes])
 
     def spellings(self, strict: bool) -> tuple[list[str], list[float]]:
         """Each distinct cell's level and sort key. Unless `strict`, an unsettled cell stays as written."""

@@ -6,6 +6,7 @@ MAX_ROWS = 20_000_000
 MAX_COLUMNS = 10_000
 MAX_CELLS = 500_000_000
 MAX_BYTES = 4 * 2**30
+MAX_LINE = 2**24
 
 _MARKS = {
     "tab": "\t",

@@ -69,6 +69,17 @@ def test_failed_downloads_name_each_cause_and_leave_no_file(cache, server):
     assert list(cache.iterdir()) == []
 
 
+def test_a_folder_can_be_a_mirror_and_a_download_has_a_limit(cache, server, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(data, "_MAX_BYTES", len(IMAGES))  # Noise grows when it is compressed.
+        with pytest.raises(data.DataError, match=r"good/train-images.*larger than any"):
+            data.load(mirrors=server[0]("good"))
+    (folder := tmp_path / "a mirror").mkdir()
+    for name, content in FILES.items():
+        (folder / f"{name}.gz").write_bytes(gzip.compress(content))
+    assert data.load(mirrors=[tmp_path.as_uri(), folder.as_uri()]).y_test.tolist() == [7, 0, 9]
+
+
 def test_an_interrupted_write_leaves_no_file(cache, server, monkeypatch):
     def interrupt(descriptor):
         raise KeyboardInterrupt

@@ -317,11 +317,34 @@ def test_long_codes_stay_apart(read):
         assert str(codes[1]).encode() in to_csv(table.as_written())
 
 
-def test_a_file_that_changed_is_not_echoed(read):
-    table = read("a\n1\n")
+def test_a_table_outlasts_a_change_to_its_file(read):
+    table = read("a\n01\n")
     read("a\n22\n")
-    with pytest.raises(ValueError, match="changed"):
-        table.as_written()
+    assert table.as_written()["a"].tolist() == ["01"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_long_file_is_decoded_in_pieces(read, monkeypatch, encoding, end):
+    monkeypatch.setattr("cl_theory._tables.read._PIECE", 7)
+    words = ["plain"] * 1000 + ["é€ü" * n for n in range(1, 9)]
+    table = read(end.join(["word", *words]).encode(encoding), header=1)
+    assert (table.text("word"), table.rows[-1]) == (words, 1009)
+    assert len(table.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", "§"])
+def test_rows_are_those_of_the_csv_module_wherever_a_block_ends(read, monkeypatch, delimiter):
+    monkeypatch.setattr("cl_theory._tables.delimited._BLOCK", 1)
+    rng = np.random.default_rng(0)
+    words = ["x" + "".join(rng.choice(list('ab ,§\t"\n\n'), 12)) + "y" for _ in range(3000)]
+    rows = [[word, i, *[""] * (i % 3)] for i, word in enumerate(words)]
+    text = saved([["word", "n"], *rows], delimiter=delimiter)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    starts = [reader.line_num + 1 for _ in reader][:-1]
+    table = read(text, delimiter=delimiter)
+    assert (table.text("word"), values(table, "n")) == (words, list(range(3000)))
+    assert table.rows.tolist() == starts
 
 
 def test_names_and_levels_are_found_as_typed(read):
@@ -372,6 +395,7 @@ def test_missing_value_codes_are_blanked(read):
     ]
     assert table.as_written()["b"].tolist() == ["-200,0", "UNKNOWN", "2,5"]
     assert (table.blank("a", ["-200"]), table.blank("c", [])) == (0, 0)
+    assert column("Not known", "a fine film").blank("x", ["not KNOWN"]) == 1
     frame = pd.DataFrame({"f": np.float32([-9.99, 1]), "i": [2, -1], "t": ["1 Jan 1900", "1970-01-02"]})
     table = Table.from_frame(frame)
     assert [table.blank(name, ["-9.99", "-1", "2.5", "1900-01-01"]) for name in frame] == [1, 1, 1]
@@ -400,6 +424,9 @@ def test_proper_quotes_between_tabs_are_quotes(read):
 
 REFUSED = {
     "is empty": b"",
+    "file is empty": b"\xef\xbb\xbf",
+    "line of over": "a" * (2**24 + 1),
+    "Row 3 opens a quote .* not closed": '"a"\t"b"\n"x"\t"y"\n"x"\t"y',
     "no rows of data": "a,b\n",
     "names but no rows": workbook(data=[["a", "b"]]),
     "Row 3 has 3 cells": "a,b\n1,2\n3,4,5\n6,7\n",
@@ -420,9 +447,10 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_a_bad_file_is_refused_with_its_cause(read, message):
+def test_a_bad_file_is_refused_with_its_cause(read, message, caplog):
     with pytest.raises(ValueError, match=message):
         read(REFUSED[message])
+    assert not caplog.records
 
 
 def test_bad_paths_flags_and_sizes_are_refused(read, tmp_path, monkeypatch):
