@@ -41,6 +41,9 @@ def smooth(
         lipschitz: The most that the size of its first derivative can be. `cl.bounds.lipschitz` needs it.
         labels: "real", or "binary", for which y arrives as ±1.
 
+    Returns:
+        A loss, to pass where a loss's name would go.
+
     Example:
         >>> loss = cl.losses.smooth("soft L1", lambda p, y: jnp.hypot(1, p - y) - 1, smoothness=1)
         >>> print(cl.solve([[1.0], [1.0]], [-3.0, 3.0], loss=loss, mu=0.1).params)
@@ -72,10 +75,19 @@ def kinked(name: str, *, below: float, above: float) -> Loss:
 
     With below = τ and above = 1 − τ it is the pinball loss, which fits the τ-quantile.
 
+    Args:
+        name: For messages.
+        below: The slope where p < y, as a cost.
+        above: The slope where p > y.
+
+    Returns:
+        The loss max(above · (p − y), below · (y − p)), to pass where a loss's name would go.
+
     Example:
         >>> loss = cl.losses.kinked("upper quartile", below=0.75, above=0.25)
-        >>> print(cl.solve(jnp.ones((5, 1)), jnp.arange(5.0), loss=loss, mu=1e-3).params.round(2))
-        [3.]
+        >>> fit = cl.solve(jnp.ones((5, 1)), jnp.arange(5.0), loss=loss, mu=1e-3)
+        >>> print(f"{fit.params[0]:.2f}")
+        3.00
     """
     _check_name(name)
     below, above = float(checks.size("below", below)), float(checks.size("above", above))

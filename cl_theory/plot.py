@@ -38,6 +38,24 @@ def curves(
 
     Positive values of `x` that span a factor of 50 or more get a logarithmic scale. Learning curves, with
     `x="step"`, do not, and have their stages' boundaries marked. Unless `task` is drawn, its last is meant.
+
+    Args:
+        data: One variable of a sweep, or a result of `cl.summarize` or `cl.paired_difference`.
+        x: The name of the horizontal axis.
+        hue: The name of an axis whose labels each get a line.
+        level: The interval's coverage, unless `data` is already a summary.
+        legend: Whether to draw a legend for `hue`.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import xarray as xr
+        >>> from matplotlib.figure import Figure
+        >>> errors = xr.DataArray([[0.2, 0.3], [0.1, 0.2]], {"mu": [0.1, 10.0]}, ("mu", "seed"))
+        >>> cl.plot.curves(errors, "mu", ax=Figure().subplots()).get_xscale()
+        'log'
     """
     summary = _summary(data, [x] if hue is None else [x, hue], level)
     learning = x == "step" and "stage_start" in summary.coords
@@ -85,8 +103,25 @@ def heatmap(
 ) -> Axes:
     """Draw the mean over seeds on two axes.
 
-    With `difference=True` the colours diverge from zero, and a cell's figure stands in brackets if its
-    interval holds zero.
+    Args:
+        data: One variable of a sweep, or a result of `cl.summarize` or `cl.paired_difference`.
+        x: The name of the horizontal axis.
+        y: The name of the vertical axis.
+        difference: Whether the colours diverge from zero. A cell's figure then stands in brackets if its
+            interval holds zero.
+        level: That interval's coverage, unless `data` is already a summary.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import xarray as xr
+        >>> from matplotlib.figure import Figure
+        >>> gains = xr.DataArray([[[1.0, 1.0], [-1.0, 2.0]]], dims=("n", "mu", "seed"))
+        >>> ax = cl.plot.heatmap(gains, "mu", "n", difference=True, ax=Figure().subplots())
+        >>> [text.get_text() for text in ax.texts]
+        ['1.00', '(0.50)']
     """
     summary = _summary(data, [y, x], level).transpose(y, x)
     means = summary["mean"].values
@@ -115,6 +150,20 @@ def diagnosis(table: xr.Dataset, *, ax: Axes | None = None) -> Axes:
 
     A guarantee that says nothing has a hollow marker, and under each stage stand its r and the n from
     which its bound says something.
+
+    Args:
+        table: The diagnosis.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> from matplotlib.figure import Figure
+        >>> task = cl.tasks.SphereRegression(jnp.array([1.0, 0.0]))
+        >>> table = cl.diagnose(cl.Curriculum([cl.Stage(task, n=30)]), seeds=8)
+        >>> cl.plot.diagnosis(table, ax=Figure().subplots()).get_ylabel()
+        'excess risk'
     """
     if not isinstance(table, xr.Dataset) or "envelope" not in table:
         raise ValueError("Expected a diagnosis. Pass the result of cl.diagnose(curriculum).")

@@ -33,6 +33,15 @@ def diagnose(
     on the stage's own task; for a `Dataset`, on its training rows. The first stage takes its own task as
     its source.
 
+    The bounds are those of [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b), as in
+    `cl.bounds`.
+
+    Args:
+        curriculum: Plain anchored stages of convex built-in tasks.
+        alpha: The α of the (r, α) condition.
+        seeds: The number of runs.
+        level: The coverage of the interval around `measured`.
+
     Returns:
         Along `stage`:
 
@@ -48,6 +57,12 @@ def diagnose(
         - `theorem`, `theorem_mu`: the paper's bound, and the μ that it needs.
         - `vacuous`, `envelope_vacuous`: whether that guarantee is missing or no better than `untrained`.
         - `note`: why no guarantee applies, if none does.
+
+    Example:
+        >>> task = cl.tasks.SphereRegression(jnp.array([1.0, 0.0]))
+        >>> table = cl.diagnose(cl.Curriculum([cl.Stage(task, n=30)]), seeds=8)
+        >>> print((table["measured"] < table["bound"]).values)
+        [ True]
     """
     import xarray as xr
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def summarize(data: "xr.DataArray", *, level: float = 0.95) -> "xr.Dataset":
-    """The mean over seeds, with Student's t interval: the variables `mean`, `low`, `high` and `sem`.
+    """The mean over seeds, with Student's t interval: mean ± t · s/√seeds.
 
     A NaN is never skipped, so a failed run shows. One seed gives no interval. For a `Dataset` task the
     interval covers the draw of training rows, not that of the held-out rows, which all seeds share.
@@ -18,6 +18,15 @@ def summarize(data: "xr.DataArray", *, level: float = 0.95) -> "xr.Dataset":
     Args:
         data: One variable of a sweep, such as `ds["error"]`.
         level: The interval's coverage.
+
+    Returns:
+        The variables `mean`, `low`, `high` and `sem`, over the other axes of `data`.
+
+    Example:
+        >>> import xarray as xr
+        >>> summary = cl.summarize(xr.DataArray([1.0, 2.0, 3.0], dims="seed"))
+        >>> print(f"{summary['mean']:.2f} ± {summary['high'] - summary['mean']:.2f}")
+        2.00 ± 2.48
     """
     import xarray as xr
     from scipy.special import stdtrit
@@ -42,6 +51,15 @@ def paired_difference(data: "xr.DataArray", baseline: dict[str, Any], *, level: 
         data: One variable of a sweep.
         baseline: Labels that select the baseline, such as `{"arm": "target only"}`.
         level: The interval's coverage.
+
+    Returns:
+        The `mean`, `low`, `high` and `sem` of the differences. They are zero for the baseline itself.
+
+    Example:
+        >>> import xarray as xr
+        >>> errors = xr.DataArray([[3.0, 6.0], [2.0, 4.0]], {"arm": ["alone", "ours"]}, ("arm", "seed"))
+        >>> print(cl.paired_difference(errors, {"arm": "alone"})["mean"].values)
+        [ 0.  -1.5]
     """
     _check_variable(data)
     try:
@@ -71,6 +89,12 @@ def updates_to_reach(
     Returns:
         `summarize` of the updates, or with a baseline of their paired differences; `reached`, the share of
         the seeds that got there; and `first`, each seed's updates, or NaN.
+
+    Example:
+        >>> import xarray as xr
+        >>> curve = xr.DataArray([[0.3, 0.1], [0.2, 0.1]], {"step": [100, 200]}, ("seed", "step"))
+        >>> print(cl.updates_to_reach(curve, 0.2)["first"].values)
+        [200. 100.]
     """
     _check_variable(curve)
     if "step" not in curve.dims:

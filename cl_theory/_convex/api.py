@@ -33,9 +33,11 @@ def solve(
 ) -> Fit:
     """Minimise Σ sᵢ ℓ(⟨w, xᵢ⟩, yᵢ) / Σ sᵢ + mu/2 · ‖w − anchor‖², and certify the result.
 
-    This is the biased regularised ERM of Arora, Wang and Zhang (NeurIPS 2025). It works under `jit`,
-    `vmap` and `grad`. Invalid concrete arguments raise `ValueError`. A lane whose traced arguments are
-    invalid gets NaN parameters and `converged=False`, and leaves the other lanes alone.
+    This is the biased regularised ERM of
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    It works under `jit`, `vmap` and `grad`. Invalid concrete arguments raise `ValueError`. A lane whose
+    traced arguments are invalid gets NaN parameters and `converged=False`, and leaves the other lanes alone.
 
     Args:
         x: Features, (n, d), whose dtype sets the precision. Add a constant column for an intercept.
@@ -49,6 +51,9 @@ def solve(
         radius: Minimise over ‖w − anchor‖ ≤ radius only.
         tol: The gap to reach. None is 1e-5, or 16 roundings of the objective if that is more.
         classes: The number of softmax classes. None reads it from the anchor, else from the labels.
+
+    Returns:
+        A `Fit`: the minimiser, and a duality gap that bounds its suboptimality.
 
     Example:
         >>> fit = cl.solve([[1.0], [2.0]], [1.0, 2.0], loss="squared", mu=2.5)
@@ -71,7 +76,20 @@ def solve_path(
     *,
     classes: int | None = None,
 ) -> Fit:
-    """`solve` for each of `mus`, sharing the work. Results are stacked in the order given.
+    """`solve` for each of `mus`, from the largest down, sharing the work.
+
+    Args:
+        x: Features, (n, d).
+        y: Labels, as in `solve`.
+        loss: As in `solve`.
+        mus: The strengths of the anchor, positive and in any order.
+        anchor: The centre of the penalty. None is zero.
+        weights: One for each row. None weighs all rows alike.
+        tol: As in `solve`.
+        classes: As in `solve`.
+
+    Returns:
+        A `Fit` whose fields are stacked in the order of `mus`.
 
     Example:
         >>> path = cl.solve_path([[1.0], [2.0]], [1.0, 2.0], loss="squared", mus=[7.5, 2.5])

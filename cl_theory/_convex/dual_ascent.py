@@ -17,9 +17,8 @@ from cl_theory._core.losses import KinkedLoss
 from cl_theory._core.numerics import any_lane, count_of
 
 _SHARE = 0.8  # Of the tolerance. The rest is left for the certificate's allowance for rounding.
-_LIPSCHITZ_DECAY = (
-    0.9  # The step grows while it can, since only the rows near their kink limit it in the end.
-)
+# The step grows while it can, since only the rows near their kink limit it in the end.
+_LIPSCHITZ_DECAY = 0.9
 
 
 class _Dual(NamedTuple):

@@ -84,7 +84,7 @@ def _step(problem: Problem, space: hessian.RowSpace, state: _State, mu: Array) -
     predictor = newton(jnp.zeros_like(slack))
     now = _complementarity(problem, point)
     centre = now * (_complementarity(problem, advance(predictor, 1.0)) / now) ** 3
-    # Going far below the tolerance gains nothing, and makes the Newton systems singular in float32.
+    # Going far below the tolerance gains nothing, and makes the Newton systems ill-conditioned.
     centre = jnp.maximum(centre, jnp.minimum(state.tol / 8, now))
     return advance(newton(centre - predictor.slack * predictor.excess), _TO_BOUNDARY)
 

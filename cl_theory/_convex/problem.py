@@ -24,6 +24,11 @@ class Fit(NamedTuple):
         gap: An upper bound on the objective's distance from its minimum. NaN if the input was invalid.
         converged: Whether the gap met the tolerance.
         steps: The iterations taken.
+
+    Example:
+        >>> params, gap, converged, steps = cl.solve([[1.0], [2.0]], [1.0, 2.0], loss="squared", mu=2.5)
+        >>> print(params, gap <= 1e-5)
+        [0.5] True
     """
 
     params: Any

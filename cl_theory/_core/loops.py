@@ -39,7 +39,7 @@ def fori_loop(first: Any, last: Any, step: Callable[[Any, T], T], state: T) -> T
     )
 
 
-def repeat(times: int, step: Callable[[T], T], state: T) -> T:
+def repeat(times: int, step: Callable[[Any], Any], state: Any) -> Any:
     """A compiled loop for a JAX array, and Python's own for NumPy's, which keeps its float64."""
     if isinstance(state, jax.Array):
         return fori_loop(0, times, lambda _, state: step(state), state)

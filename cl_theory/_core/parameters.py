@@ -18,6 +18,11 @@ class Variables(NamedTuple):
     Attributes:
         trainable: What the optimiser updates and the anchor holds.
         state: All else, such as batch statistics. It passes from stage to stage, and is never anchored.
+
+    Example:
+        >>> variables = cl.tasks.Variables({"kernel": jnp.ones(2)}, state={"mean": jnp.zeros(2)})
+        >>> list(variables.trainable), list(variables.state)
+        (['kernel'], ['mean'])
     """
 
     trainable: Any

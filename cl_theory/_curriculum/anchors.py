@@ -28,6 +28,10 @@ class Rescaled:
         scales: The candidates for c. A single number needs no choice, so it suits any model and solver.
         penalty: The log likelihood that a c above zero must gain on the held-out rows. 1 is Akaike's price
             for one more parameter, which `cl.compare` asks. None takes the minimum loss.
+
+    Example:
+        >>> print(cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40, anchor=cl.Rescaled()).anchor.scales)
+        [0.   0.25 0.5  0.75 1.  ]
     """
 
     scales: Any = SCALES
@@ -57,10 +61,18 @@ class Curvature:
     For the squared loss and equal nμ, that is exactly pooling all the stages with weights γ^age, yet it
     keeps no old example. It needs `Exact`, a linear model and one smooth loss throughout.
 
+    This is an online Laplace approximation, as in
+    [Ritter, Botev and Barber (2018)](https://arxiv.org/abs/1805.07810).
+
     Attributes:
         decay: From 0, which is training on this task alone, to 1, which forgets nothing. The fits for a
             list of decays are averaged, by the root of their likelihood on the stage's rows when held out.
             A few rows often rank decays wrongly, and an average loses less by that than a choice does.
+
+    Example:
+        >>> stage = cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40, mu=0.1, anchor=cl.Curvature(0.5))
+        >>> [each.anchor.decay for each in cl.Curriculum([stage] * 3)]
+        [0.5, 0.5, 0.5]
     """
 
     decay: Any = 0.7

@@ -23,6 +23,9 @@ class Curriculum:
     With `cl.Descent`, a control that merges stages needs `equal_steps=True` to be a fair one. It then makes
     all the curriculum's updates in one stage, so give the solver `carry_state` and one schedule for them all.
 
+    Attributes:
+        stages: One or more, whose tasks have parameters of one shape.
+
     Example:
         >>> easy = cl.tasks.GaussianMixture(dim=100, margin=3.0, noise=0.5)
         >>> hard = cl.tasks.GaussianMixture(dim=100, margin=1.0, noise=1.0)

@@ -29,6 +29,12 @@ class Result(NamedTuple):
         anchor_scale: The c of a `Rescaled` anchor, the decay of a `Curvature`, and otherwise 1.
         stage_params: The parameters after each stage.
         init: The first stage's anchor.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> result = cl.run(curriculum, jax.random.key(0))
+        >>> print(result.converged, result.stage_mu, result.stage_params.shape)
+        [ True  True] [1. 1.] (2, 5)
     """
 
     params: Params

@@ -34,17 +34,23 @@ def run(
     This is a pure function, so it works under `jit` and `vmap`. Stages that differ only in numbers share
     one compiled program. Failures are reported in `converged`, never raised.
 
+    Stage t finds wₜ = argmin (1/n) Σ ℓ(zᵢ; w) + μ/2 · ‖w − wₜ₋₁‖², as in
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
     Args:
         curriculum: The stages.
         key: Decides all draws. `jax.random.key(s)` gives seed s of a sweep.
         solver: Trains the stages that name no solver of their own. None is `cl.Exact()`.
         init: The first stage's anchor. None takes the first task's, which is zero for a linear model.
 
+    Returns:
+        A `Result`: the last parameters, and each stage's scores on its own task.
+
     Example:
-        >>> task = cl.tasks.GaussianMixture(dim=10, margin=2.0)
-        >>> result = cl.run(cl.Curriculum([cl.Stage(task, n=0), cl.Stage(task, n=100)]), jax.random.key(0))
-        >>> print(result.error[0], result.error[1] < 0.05)
-        0.5 True
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> result = cl.run(curriculum, jax.random.key(0))
+        >>> print(result.params.shape, result.error[-1] < 0.25)
+        (5,) True
     """
     key, init = check_run(curriculum, key, init)
     kinds: dict[Hashable, tuple[int, list[Step]]] = {}

@@ -29,6 +29,9 @@ def _option(default: Any = None) -> Any:
 class Stage:
     """Train on n examples of a task, anchored to the previous stage's solution with strength μ.
 
+    With a the anchor, it minimises (1/n) Σ ℓ(zᵢ; w) + μ/2 · ‖w − a‖², as in
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
     Attributes:
         task: Gives the examples, and scores the result.
         n: The number of examples. Zero skips the training, but still scores the anchor on this task.
@@ -44,6 +47,11 @@ class Stage:
         mixed: Weighs each replayed stage by its updates, not by its examples.
         updates_of: The solvers of other stages, whose updates this one makes too. None is the run's solver.
         position: Draws what the stage at this position of a curriculum would.
+
+    Example:
+        >>> easy = cl.Stage(cl.tasks.GaussianMixture(dim=5, margin=3.0), n=100, mu=0.1)
+        >>> cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40, replay=[easy]).examples
+        140
     """
 
     task: Task

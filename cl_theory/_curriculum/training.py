@@ -37,7 +37,8 @@ class Training:
 
     Example:
         >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
-        >>> key, solver, state = jax.random.key(0), cl.Descent(optax.adam(0.1), 10, batch_size=8), None
+        >>> solver = cl.Descent(optax.adam, steps=10, batch_size=8, learning_rate=0.1)
+        >>> key, state = jax.random.key(0), None
         >>> for position in range(2):
         ...     training = cl.Training(curriculum, position, key, solver)
         ...     state = training.init(state)

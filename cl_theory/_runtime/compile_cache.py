@@ -41,6 +41,12 @@ def enable_compile_cache(
 
     Returns:
         The folder, or None if there is no cache.
+
+    Example:
+        >>> from unittest import mock
+        >>> with mock.patch.dict("os.environ", CL_THEORY_COMPILE_CACHE="off"):
+        ...     print(cl.enable_compile_cache())
+        None
     """
     max_bytes = checks.whole("max_bytes", max_bytes, 0, 1 << 62)
     given, settings = os.environ.get(VARIABLE, ""), jax.config.values

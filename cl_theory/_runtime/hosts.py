@@ -38,6 +38,9 @@ def connect(
         process: This one's index.
         timeout: Seconds to wait for all of them to arrive.
         **options: Further arguments of `jax.distributed.initialize`.
+
+    Example:
+        >>> cl.connect("node1:29500", processes=2, process=0)  # doctest: +SKIP
     """
     if coordinator is not None:
         host, _, port = coordinator.rpartition(":")

@@ -10,7 +10,19 @@ from cl_theory.tasks import Task
 
 
 class Batch(NamedTuple):
-    """A stage's examples, of weight 1, followed by any padding, of weight 0."""
+    """The examples that a `Solver` is given.
+
+    Attributes:
+        x: The inputs, one a row.
+        y: Their labels.
+        weights: 1 for an example, unless its stage has a decay or is mixed, and 0 for the padding that
+            follows.
+
+    Example:
+        >>> batch = cl.Batch(jnp.ones((3, 1)), jnp.array([1.0, 3.0, 0.0]), jnp.array([1.0, 1.0, 0.0]))
+        >>> print(jnp.average(batch.y, weights=batch.weights))
+        2.0
+    """
 
     x: Array
     y: Array
@@ -23,6 +35,14 @@ class Solver(Protocol):
 
     It may also have `fit_path`, which takes a vector of μ and stacks the results, for `cl.sweep` to use,
     and `check(stage)`, which raises `ValueError` for a stage that it cannot train.
+
+    Example:
+        >>> @jax.tree_util.register_static
+        ... class Ridge:
+        ...     def fit(self, task, batch, anchor, mu, key):
+        ...         return cl.solve(batch.x, batch.y, "squared", mu, anchor, batch.weights)
+        >>> isinstance(Ridge(), cl.Solver)
+        True
     """
 
     def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:

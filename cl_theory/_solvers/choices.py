@@ -17,6 +17,12 @@ class LeaveOneOut:
 
     Attributes:
         candidates: The values of μ to choose from. Infinity means not training at all.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> stage = cl.Stage(task, n=30, mu=cl.LeaveOneOut([0.5, 100.0]))
+        >>> print(cl.run(cl.Curriculum([stage]), jax.random.key(0)).stage_mu)
+        [0.5]
     """
 
     candidates: Any
@@ -38,9 +44,10 @@ class CrossValidated:
         stratified: Whether each fold gets its share of every class.
 
     Example:
-        >>> stage = cl.Stage(cl.tasks.GaussianMixture(dim=5, margin=3.0), 40, cl.CrossValidated([0.1, 1e4]))
-        >>> print(cl.run(cl.Curriculum([stage]), jax.random.key(0)).stage_mu)
-        [0.1]
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> stage = cl.Stage(task, n=30, mu=cl.CrossValidated([0.25, 100.0]))
+        >>> print(cl.run(cl.Curriculum([stage]), jax.random.key(0), cl.SGD()).stage_mu)
+        [0.25]
     """
 
     candidates: Any

@@ -46,16 +46,19 @@ class Descent:
             sampler keep no row in most updates.
         radius: Projects each update onto the ball of this radius around the anchor.
         restarts: Extra descents, vectorised, from random points of the ball. The one that ends with the
-            least objective is kept. For a non-convex model this only approximates the best in the ball.
+            lowest objective is kept. For a non-convex model this only approximates the best in the ball.
         validation: Early stopping: hold out this share of the stage's rows, and keep the parameters with the
-            least loss on them. It is checked at the start and after every hundredth of the steps.
+            lowest loss on them. It is checked at the start and after every hundredth of the steps.
         carry_state: Whether the optimiser's state, and so its schedule, goes on from the stage before.
             Otherwise each stage has a fresh one.
         replace: Whether batches are drawn with replacement. False goes through shuffled epochs.
         **settings: Arguments for `optimizer`. Floats are leaves, so a sweep over them compiles once.
 
     Example:
-        >>> solver = cl.Descent(optax.adam, steps=200, learning_rate=0.05)
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> solver = cl.Descent(optax.adam, steps=10, batch_size=8, learning_rate=0.1)
+        >>> print(cl.run(curriculum, jax.random.key(0), solver).converged)
+        [ True  True]
     """
 
     optimizer: Any = static()
@@ -119,6 +122,7 @@ class Descent:
             raise ValueError(f"{optimizer!r} is not an optax optimiser. Pass one such as optax.adam(0.01).")
 
     def fit(self, task: Task, batch: Batch, anchor: Params, mu: Array, key: Array) -> Fit:
+        """Take all the steps from the anchor, and from any restarts."""
         source, held = Source(task, batch, jnp.sum(batch.weights > 0), self.batch_size), None
         if self.validation:
             source, held = hold_out(source, self.validation, source.examples, len(batch.x))
@@ -139,6 +143,7 @@ class Descent:
         return descending.finish(at_index(ends, best))
 
     def check(self, stage: Any) -> None:
+        """Raise `ValueError` if the stage has no gap to meet `tol`, or no rows for validation."""
         if self.tol is not None and (not has_plain_loss(stage.task) or stage.strengths is not None):
             raise ValueError(
                 "Descent has no gap for a network, a robust loss or strengths, so it cannot meet tol. Leave "

@@ -28,6 +28,11 @@ class Exact:
     Attributes:
         tol: The gap to reach, as in `cl.solve`.
         radius: Keeps the solution this close to its anchor. μ may then be zero.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> print(cl.run(curriculum, jax.random.key(0), cl.Exact()).gap <= 1e-5)
+        [ True  True]
     """
 
     tol: Any = None
@@ -37,6 +42,7 @@ class Exact:
         assign(self, tol=as_leaf(check_tol(self.tol)), radius=as_leaf(check_radius(self.radius)))
 
     def check(self, stage: Any) -> None:
+        """Raise `ValueError` unless the stage is a linear model's convex problem, with a certificate."""
         if not is_linear(stage.task):
             raise ValueError(
                 "Exact needs a linear model, but this task has a model of its own. Use cl.Descent."
@@ -53,9 +59,11 @@ class Exact:
         )
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
+        """The certified minimiser for one μ."""
         return at_index(self.fit_path(task, batch, anchor, mu[None], key), 0)
 
     def fit_path(self, task: Task, batch: Batch, anchor: Array, mus: Array, key: Array) -> Fit:
+        """The certified minimisers for all of `mus`, stacked."""
         return self._fit_path(task, batch, anchor, mus)
 
     def _fit_path(

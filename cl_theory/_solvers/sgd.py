@@ -24,10 +24,19 @@ class SGD:
     There is no penalty: short steps keep the iterates near the anchor. It minimises no objective of the
     sample, so its gap is NaN, and it counts as converged unless it diverges.
 
+    A step is w ← w − η∇ℓ(zᵢ; w), as in
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
     Attributes:
         step_size: η. None takes the theory's from the stage's μ: 2/(μn) for hinge, absolute and robust
             losses, which is r/(ρ√n) at `bounds.lipschitz_mu`, and 1/(μn) for smooth ones. Each meets its
             bound.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> result = cl.run(cl.Curriculum([cl.Stage(task, n=30)]), jax.random.key(0), cl.SGD(step_size=0.2))
+        >>> print(result.excess_risk < 0.1, result.gap)
+        [ True] [nan]
     """
 
     step_size: Any = None
@@ -37,6 +46,7 @@ class SGD:
             assign(self, step_size=as_leaf(checks.size("step_size", self.step_size)))
 
     def check(self, stage: Any) -> None:
+        """Raise `ValueError` for a network, or for an infinite step."""
         if not is_array(params_like(stage.task)):
             raise ValueError(
                 "SGD averages one array of parameters. For a network, use cl.Descent(optax.sgd(0.1))."
@@ -45,6 +55,7 @@ class SGD:
             raise ValueError("mu = 0 gives SGD an infinite step. Use a positive mu, or set step_size.")
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
+        """The mean of the iterates of one pass over the batch."""
         objective, n = StageObjective(task, batch, anchor, mu), jnp.sum(batch.weights)
         loss = get_loss(task.loss)
         factor = 2 if isinstance(loss, KinkedLoss) or isinstance(task, Adversarial) else 1

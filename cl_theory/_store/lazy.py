@@ -55,6 +55,19 @@ def open_sweep(store: str | os.PathLike[str]) -> xr.Dataset:
     """The seeds that a store has finished, as `cl.sweep` returns them. Values are read when they are used.
 
     It only reads, so the sweep may still be running. `xr.open_dataset(store)` is the same.
+
+    Args:
+        store: The folder that `cl.sweep` was given.
+
+    Returns:
+        The variables of `cl.sweep`, over the grid's axes, `seed` and `stage`.
+
+    Example:
+        >>> def error_so_far(store):
+        ...     return cl.summarize(cl.open_sweep(store)["error"].isel(stage=-1))
+        >>> error_so_far("never-swept")  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: ...never-swept is not a sweep's store: there is no such folder...
     """
     found = Store(store)
     found.scan(verify=False)

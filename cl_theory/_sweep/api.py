@@ -27,7 +27,15 @@ SHARING = Sharing(1.5, 1 / 8)
 
 
 class ConvergenceWarning(UserWarning):
-    """Some stages of a sweep did not converge. Their results are kept, and marked in `converged`."""
+    """Some stages of a sweep did not converge. Their results are kept, and marked in `converged`.
+
+    Example:
+        >>> import warnings
+        >>> stage = cl.Stage(cl.tasks.LinearRegression(jnp.array([1.0, 0.0])), n=30)
+        >>> with warnings.catch_warnings(action="error", category=cl.ConvergenceWarning):
+        ...     print(cl.sweep(cl.Curriculum([stage]), seeds=8)["converged"].values.all())
+        True
+    """
 
 
 def sweep(
@@ -74,8 +82,8 @@ def sweep(
         repeats its last stage's results to the end.
 
     Example:
-        >>> task = cl.tasks.GaussianMixture(dim=10)
-        >>> build = lambda mu: cl.Curriculum([cl.Stage(task, n=20, mu=mu)])
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> build = lambda mu: cl.Curriculum([cl.Stage(task, n=30, mu=mu)])
         >>> dict(cl.sweep(build, grid={"mu": [0.1, 1.0]}, seeds=8)["error"].sizes)
         {'mu': 2, 'seed': 8, 'stage': 1}
     """

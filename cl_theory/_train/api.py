@@ -48,6 +48,14 @@ class Progress(NamedTuple):
         error: One for each stage's task.
         risk: The same.
         params: What the stage would give if it ended now, which is what is scored.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> solver = cl.Descent(optax.adam, 25, learning_rate=0.1)
+        >>> show = lambda progress: print(progress.step, progress.stage, progress.error.shape)
+        >>> history = cl.train(curriculum, jax.random.key(0), solver, every=25, callback=show)
+        25 0 (2,)
+        50 1 (2,)
     """
 
     step: int
@@ -66,6 +74,13 @@ class History:
         result: As from `cl.run`. After a stop, the stages that were not begun count as skipped.
         curves: `error` and `risk`, over `step` and `task`: each stage's task, scored along the way.
         stopped: Whether the callback ended the run.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> solver = cl.Descent(optax.adam, 25, learning_rate=0.1)
+        >>> history = cl.train(curriculum, jax.random.key(0), solver, every=20, callback=lambda _: True)
+        >>> print(history.stopped, history.curves["step"].values)
+        True [20]
     """
 
     result: Result
@@ -103,9 +118,13 @@ def train(
         devices: Each batch is split over these. None is all the local ones.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
 
+    Returns:
+        A `History`: the result that `cl.run` gives for this key, and the learning curves.
+
     Example:
         >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
-        >>> history = cl.train(curriculum, jax.random.key(0), cl.Descent(optax.adam(0.1), 25), every=20)
+        >>> solver = cl.Descent(optax.adam, 25, learning_rate=0.1)
+        >>> history = cl.train(curriculum, jax.random.key(0), solver, every=20)
         >>> print(history.curves["step"].values, history.curves["error"].shape)
         [20 40 50] (3, 2)
     """

@@ -45,11 +45,30 @@ def apgd(
     *,
     loss: str = "cross_entropy",
 ) -> Array:
-    """Auto-PGD (Croce and Hein, 2020), which needs no step size.
+    """Auto-PGD: ascent with momentum, whose step starts at 2·budget and halves when progress stalls.
+
+    See [Croce and Hein (2020)](https://arxiv.org/abs/2003.01690).
 
     Args:
+        logits: Maps a batch of inputs to class scores, or for two classes to one score each.
+        x: The inputs.
+        y: Their classes.
+        key: Decides the start.
+        budget: The radius of the ball around each input.
+        norm: "linf" or "l2".
         steps: The number of steps, from one random start.
+        bounds: The range of an input's entries, or None for no limits.
         loss: "cross_entropy", or "dlr", which ignores the scale of the scores and needs three classes.
+
+    Returns:
+        The best inputs found, as by `pgd`, shaped like `x`.
+
+    Example:
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> attacked = cl.attacks.apgd(logits, x, y, jax.random.key(0), budget=0.2)
+        >>> print(jax.device_get(logits(attacked)).round(2))
+        [-0.2  0.4]
     """
     if loss not in _LOSSES:
         raise ValueError(f"Unknown loss {loss!r}. Use 'cross_entropy' or 'dlr'.")

@@ -21,12 +21,30 @@ def fgsm(
     norm: str = "linf",
     bounds: Bounds = (0.0, 1.0),
 ) -> Array:
-    """One full step up the cross-entropy's gradient (Goodfellow, Shlens and Szegedy, 2015).
+    """The fast gradient sign method: one full step up the cross-entropy's gradient g.
+
+    For ℓ∞ that is x + budget · sign(g), clipped to the bounds. For ℓ2 it is the allowed point that lies
+    farthest along g.
+
+    See [Goodfellow, Shlens and Szegedy (2015)](https://arxiv.org/abs/1412.6572).
+
+    Args:
+        logits: Maps a batch of inputs to class scores, or for two classes to one score each.
+        x: The inputs.
+        y: Their classes.
+        budget: The radius of the ball around each input.
+        norm: "linf" or "l2".
+        bounds: The range of an input's entries, or None for no limits.
+
+    Returns:
+        Adversarial inputs, shaped like `x`.
 
     Example:
-        >>> x = jnp.array([[0.5, 0.9]])
-        >>> print(cl.attacks.fgsm(lambda x: x[:, 0] - x[:, 1], x, jnp.array([1]), budget=0.25))
-        [[0.25 1.  ]]
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> print(jax.device_get(cl.attacks.fgsm(logits, x, y, budget=0.2)).round(2))
+        [[0.4 0.6]
+         [0.7 0.3]]
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
@@ -51,15 +69,35 @@ def pgd(
     step_size: ArrayLike | None = None,
     restarts: int = 0,
 ) -> Array:
-    """Projected gradient ascent on the cross-entropy, from a random start (Madry et al., 2018).
+    """Projected gradient ascent on the cross-entropy, from a random start.
 
-    Of all the points visited, each example gets one that is misclassified if there is any, and
-    otherwise the one of highest loss.
+    For ℓ∞ a step is x ← Π(x + step_size · sign(g)), where Π projects onto the ball and the bounds. For ℓ2 the
+    gradient g is normalised instead.
+
+    See [Madry et al. (2018)](https://arxiv.org/abs/1706.06083).
 
     Args:
+        logits: Maps a batch of inputs to class scores, or for two classes to one score each.
+        x: The inputs.
+        y: Their classes.
+        key: Decides the starts.
+        budget: The radius of the ball around each input.
+        norm: "linf" or "l2".
         steps: The number of steps from each start.
+        bounds: The range of an input's entries, or None for no limits.
         step_size: None is 2.5·budget/steps for ℓ∞, and twice that for ℓ2, where projecting shortens a step.
         restarts: Further random starts, run one after another.
+
+    Returns:
+        Inputs shaped like `x`. Of all the points visited, each example gets one that is misclassified if
+        there is any, and otherwise the one of highest loss.
+
+    Example:
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> attacked = cl.attacks.pgd(logits, x, y, jax.random.key(0), budget=0.2)
+        >>> print(jax.device_get(logits(attacked)).round(2))
+        [-0.2  0.4]
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)

@@ -42,7 +42,19 @@ Attack = Callable[[Victim, Region, Array, Array], Attempt]
 
 
 class MaskedGradientWarning(UserWarning):
-    """Attacks without gradients broke examples that all the attacks with gradients had missed."""
+    """Attacks without gradients broke examples that all the attacks with gradients had missed.
+
+    On masked gradients, see [Athalye, Carlini and Wagner (2018)](https://arxiv.org/abs/1802.00420).
+
+    Example:
+        >>> import warnings
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> with warnings.catch_warnings(action="error", category=cl.attacks.MaskedGradientWarning):
+        ...     found = cl.attacks.robust_accuracy(logits, x, y, jax.random.key(0), 0.2, steps=0, queries=0)
+        >>> found.masked
+        False
+    """
 
 
 class Robustness(NamedTuple):
@@ -55,6 +67,13 @@ class Robustness(NamedTuple):
         robust: For each example, whether it survived.
         examples: A misclassified input for each example that did not, and otherwise the original.
         masked: Whether the gradient-free attacks took more than two further points.
+
+    Example:
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> found = cl.attacks.robust_accuracy(logits, x, y, jax.random.key(0), 0.2, steps=0, queries=0)
+        >>> print(found.robust, found.after)
+        [False  True] {'pgd': 0.5}
     """
 
     accuracy: float
@@ -87,14 +106,32 @@ def robust_accuracy(
     no gradients, find much that the others missed. After 1,000 queries, Square leaves out the examples
     whose margin shrinks too slowly to reach zero. `cl.attacks.square` never does.
 
+    The idea of such an ensemble is from [Croce and Hein (2020)](https://arxiv.org/abs/2003.01690).
+
     Args:
         logits: The model. A Flax module or a `jax.tree_util.Partial` compiles once for all weights.
+        x: The inputs.
+        y: Their classes.
+        key: Decides the attacks' draws.
+        budget: The radius of the ball around each input.
+        norm: "linf" or "l2".
+        bounds: The range of an input's entries, or None for no limits.
         steps: The steps of each APGD. Zero skips it.
         targets: The most wrong classes to aim at, the likeliest first.
         queries: Square's queries. Finite differences run if their two for each entry are no more than this.
         batch_size: Examples attacked together. None is 16 on each core of a CPU, and 1,024 elsewhere.
-        progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
-            A function is called instead, with each further fraction of the work done.
+        progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook. A
+            function is called instead, with each further fraction of the work done.
+
+    Returns:
+        A `Robustness`: the accuracy, which examples survived, and the inputs that broke the others.
+
+    Example:
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> found = cl.attacks.robust_accuracy(logits, x, y, jax.random.key(0), 0.2, steps=0, queries=0)
+        >>> print(found.natural, found.accuracy)
+        1.0 0.5
     """
     from cl_theory._runtime.progress import progress_bar  # It loads Rich.
 

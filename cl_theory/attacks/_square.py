@@ -31,13 +31,32 @@ def square(
     queries: int = 5000,
     bounds: Bounds = (0.0, 1.0),
 ) -> Array:
-    """The Square attack (Andriushchenko, Croce, Flammarion and Hein, 2020).
+    """The Square attack: a random search that needs no gradients.
 
     It changes one random window at a time, and keeps the change if the margin worsens. Inputs of shape
     (batch, features) count as images one pixel high. It stops early once all examples are misclassified.
 
+    See [Andriushchenko, Croce, Flammarion and Hein (2020)](https://arxiv.org/abs/1912.00049).
+
     Args:
+        logits: Maps a batch of inputs to class scores, or for two classes to one score each.
+        x: The inputs.
+        y: Their classes.
+        key: Decides the windows.
+        budget: The radius of the ball around each input.
+        norm: "linf" or "l2".
         queries: The most changes to try.
+        bounds: The range of an input's entries, or None for no limits.
+
+    Returns:
+        The best inputs found, shaped like `x`.
+
+    Example:
+        >>> logits = jax.tree_util.Partial(jnp.inner, jnp.array([1.0, -1.0]))
+        >>> x, y = jnp.array([[0.6, 0.4], [0.9, 0.1]]), jnp.array([1, 1])
+        >>> attacked = cl.attacks.square(logits, x, y, jax.random.key(0), 0.2, queries=100)
+        >>> print(jax.device_get(logits(attacked)).round(2))
+        [-0.2  0.4]
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)

@@ -19,6 +19,19 @@ def lipschitz(
 ) -> Any:
     """The expected excess risk on a convex, Lipschitz task: 2rρ/√n + α·previous. α may be 1 or more.
 
+    See [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        alpha: α, of the same condition.
+        previous: The excess risk after the stage before.
+        lipschitz: ρ, the Lipschitz constant of the loss in the parameters.
+        task: Gives ρ, in place of `lipschitz`.
+
+    Returns:
+        The bound, which holds at `lipschitz_mu`.
+
     Example:
         >>> print(cl.bounds.lipschitz(radius=1.0, lipschitz=2.0, n=100, alpha=0.5, previous=0.2))
         0.5
@@ -30,13 +43,46 @@ def lipschitz(
 
 
 def lipschitz_mu(*, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None) -> Any:
-    """The μ that achieves `lipschitz`: 2ρ/(r√n), which is infinite at r = 0."""
+    """The μ that achieves `lipschitz`: 2ρ/(r√n), which is infinite at r = 0.
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). This μ is
+    our own derivation.
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        lipschitz: ρ, the Lipschitz constant of the loss in the parameters.
+        task: Gives ρ, in place of `lipschitz`.
+
+    Returns:
+        μ, for a `cl.Stage`.
+
+    Example:
+        >>> print(cl.bounds.lipschitz_mu(radius=1.0, lipschitz=2.0, n=100))
+        0.4
+    """
     r, rho, n = arguments(task, radius=radius, lipschitz=lipschitz, n=n)
     return ratio(2 * rho, r * n**0.5)
 
 
 def lipschitz_step(*, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None) -> Any:
-    """The step size at which `cl.SGD` achieves `lipschitz`: r/(ρ√n)."""
+    """The step size at which `cl.SGD` achieves `lipschitz`: r/(ρ√n).
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        lipschitz: ρ, the Lipschitz constant of the loss in the parameters.
+        task: Gives ρ, in place of `lipschitz`.
+
+    Returns:
+        η, the `step_size` of `cl.SGD`.
+
+    Example:
+        >>> print(cl.bounds.lipschitz_step(radius=1.0, lipschitz=2.0, n=100))
+        0.05
+    """
     r, rho, n = arguments(task, radius=radius, lipschitz=lipschitz, n=n)
     return ratio(r, rho * n**0.5)
 
@@ -50,7 +96,25 @@ def lipschitz_samples(
     lipschitz: Constant = None,
     task: Task | None = None,
 ) -> Any:
-    """The least n at which `lipschitz` is at most `accuracy`."""
+    """The smallest n at which `lipschitz` is at most `accuracy`: ⌈(2rρ/(accuracy − α·previous))²⌉.
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        accuracy: The excess risk to reach.
+        alpha: α, of the same condition.
+        previous: The excess risk after the stage before.
+        lipschitz: ρ, the Lipschitz constant of the loss in the parameters.
+        task: Gives ρ, in place of `lipschitz`.
+
+    Returns:
+        The number of examples. If none is enough it raises `ValueError`, or under a trace gives infinity.
+
+    Example:
+        >>> cl.bounds.lipschitz_samples(radius=1.0, lipschitz=2.0, accuracy=0.5, alpha=0.5, previous=0.2)
+        100
+    """
     r, rho, accuracy, alpha, previous = arguments(
         task, radius=radius, lipschitz=lipschitz, accuracy=accuracy, alpha=alpha, previous=previous
     )
@@ -70,6 +134,24 @@ def smooth(
     """The expected excess risk on a convex, smooth, non-negative task, for α < 1.
 
     It is √(32·L*·H·r²/n) + 9Hr²/((1 − α)n) + (1 + α)/2 · previous.
+
+    See [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        alpha: α, of the same condition.
+        previous: The excess risk after the stage before.
+        smoothness: H, the Lipschitz constant of the loss's gradient in the parameters.
+        optimal_loss: L*, the minimum risk.
+        task: Gives H and L*, in place of those two.
+
+    Returns:
+        The bound, which holds at `smooth_mu`.
+
+    Example:
+        >>> print(cl.bounds.smooth(radius=1, n=72, alpha=0.5, previous=1, smoothness=1, optimal_loss=0))
+        1.0
     """
     slow, fast, carried, n = _smooth_terms(task, radius, smoothness, optimal_loss, alpha, previous, n=n)
     return slow / n**0.5 + fast / n + carried
@@ -84,7 +166,26 @@ def smooth_mu(
     optimal_loss: Constant = None,
     task: Task | None = None,
 ) -> Any:
-    """The μ that achieves `smooth`: the larger of 4H/((1 − α)n) and 2√(H·L*/n)/r. Infinite at r = 0."""
+    """The μ that achieves `smooth`: the larger of 4H/((1 − α)n) and 2√(H·L*/n)/r. Infinite at r = 0.
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). This μ is
+    our own derivation.
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        alpha: α, of the same condition, below 1.
+        smoothness: H, the Lipschitz constant of the loss's gradient in the parameters.
+        optimal_loss: L*, the minimum risk.
+        task: Gives H and L*, in place of those two.
+
+    Returns:
+        μ, for a `cl.Stage`.
+
+    Example:
+        >>> print(cl.bounds.smooth_mu(radius=1, n=64, alpha=0.5, smoothness=1, optimal_loss=0))
+        0.125
+    """
     r, h, best, alpha, n = arguments(
         task, True, radius=radius, smoothness=smoothness, optimal_loss=optimal_loss, alpha=alpha, n=n
     )
@@ -102,7 +203,25 @@ def smooth_step(
     optimal_loss: Constant = None,
     task: Task | None = None,
 ) -> Any:
-    """The step size at which `cl.SGD` achieves `smooth`: 1/(μn), with `smooth_mu`."""
+    """The step size at which `cl.SGD` achieves `smooth`: 1/(μn), with `smooth_mu`.
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        n: The stage's number of examples.
+        alpha: α, of the same condition, below 1.
+        smoothness: H, the Lipschitz constant of the loss's gradient in the parameters.
+        optimal_loss: L*, the minimum risk.
+        task: Gives H and L*, in place of those two.
+
+    Returns:
+        η, the `step_size` of `cl.SGD`.
+
+    Example:
+        >>> print(cl.bounds.smooth_step(radius=1, n=64, alpha=0.5, smoothness=1, optimal_loss=0))
+        0.125
+    """
     mu = smooth_mu(
         radius=radius, n=n, alpha=alpha, smoothness=smoothness, optimal_loss=optimal_loss, task=task
     )
@@ -119,7 +238,27 @@ def smooth_samples(
     optimal_loss: Constant = None,
     task: Task | None = None,
 ) -> Any:
-    """The least n at which `smooth` is at most `accuracy`."""
+    """The smallest n at which `smooth` is at most `accuracy`, from a quadratic equation in √n.
+
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: r, of the (r, α) condition.
+        accuracy: The excess risk to reach.
+        alpha: α, of the same condition.
+        previous: The excess risk after the stage before.
+        smoothness: H, the Lipschitz constant of the loss's gradient in the parameters.
+        optimal_loss: L*, the minimum risk.
+        task: Gives H and L*, in place of those two.
+
+    Returns:
+        The number of examples. If none is enough it raises `ValueError`, or under a trace gives infinity.
+
+    Example:
+        >>> constants = {"smoothness": 1, "optimal_loss": 0}
+        >>> cl.bounds.smooth_samples(radius=1, accuracy=1, alpha=0.5, previous=1, **constants)
+        72
+    """
     slow, fast, carried, accuracy = _smooth_terms(
         task, radius, smoothness, optimal_loss, alpha, previous, accuracy=accuracy
     )

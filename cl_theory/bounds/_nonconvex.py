@@ -13,10 +13,24 @@ from cl_theory.bounds._assumptions import arguments, array_module
 def nonconvex_samples(
     *, radius: Number, lipschitz: Number, loss_range: Number, dim: Number, accuracy: Number, failure: Number
 ) -> Any:
-    """The n at which the best model in the ball has an excess risk of at most 2·accuracy + α·previous.
+    """The n at which the best model in the ball has an excess risk of at most 2ϵ + α·previous.
 
-    That holds with probability 1 − failure, for a loss that is Lipschitz for every example and stays in
-    an interval of length `loss_range`. It is about the global minimum, which descent only approximates.
+    It is ⌈2B²/ϵ² · (d ln(1 + 8rρ/ϵ) + ln(2/δ))⌉. The result is about the global minimum, which descent only
+    approximates.
+
+    The theorem is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The
+    constants are our own derivation.
+
+    Args:
+        radius: r, the radius of the ball around the anchor.
+        lipschitz: ρ, a Lipschitz constant of every example's loss in the parameters.
+        loss_range: B, the length of an interval that holds the loss.
+        dim: d, the number of parameters.
+        accuracy: ϵ.
+        failure: δ, the probability that the guarantee fails.
+
+    Returns:
+        The number of examples.
 
     Example:
         >>> sizes = {"radius": 1, "lipschitz": 1, "loss_range": 1, "dim": 10}
@@ -46,7 +60,29 @@ def nonconvex(
     alpha: Number,
     previous: Number,
 ) -> Any:
-    """2ϵ + α·previous, for the accuracy ϵ that n examples give in `nonconvex_samples`."""
+    """2ϵ + α·previous, for the accuracy ϵ that n examples give in `nonconvex_samples`.
+
+    The theorem is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The
+    constants are our own derivation.
+
+    Args:
+        radius: r, the radius of the ball around the anchor.
+        lipschitz: ρ, a Lipschitz constant of every example's loss in the parameters.
+        loss_range: B, the length of an interval that holds the loss.
+        dim: d, the number of parameters.
+        n: The stage's number of examples.
+        failure: δ, the probability that the guarantee fails.
+        alpha: α, of the (r, α) condition.
+        previous: The excess risk after the stage before.
+
+    Returns:
+        A bound on the excess risk of the best model in the ball, which holds with probability 1 − δ.
+
+    Example:
+        >>> sizes = {"radius": 1, "lipschitz": 1, "loss_range": 1, "dim": 10}
+        >>> print(f"{cl.bounds.nonconvex(**sizes, n=9527, failure=0.05, alpha=0.5, previous=0.2):.3f}")
+        0.300
+    """
     *terms, n, alpha, previous = arguments(
         None,
         radius=radius,

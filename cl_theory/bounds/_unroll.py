@@ -12,12 +12,18 @@ from cl_theory.bounds._assumptions import array_module
 def unroll(bound: Callable[..., Any], *, initial: Number, **settings: Any) -> Any:
     """A bound after each stage of a curriculum, each stage's `previous` being the bound before it.
 
-    For `nonconvex`, the chances of failure add up over the stages.
+    For `lipschitz` the last is α^T · initial + Σ α^(T − t) · 2rρ/√n over the stages t. For `nonconvex`, the
+    chances of failure add up over the stages.
+
+    The bounds are from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
 
     Args:
         bound: `lipschitz`, `smooth` or `nonconvex`.
         initial: The excess risk before the first stage.
         **settings: The bound's other arguments, each one value for all stages or a list with one a stage.
+
+    Returns:
+        An array with one bound a stage.
 
     Example:
         >>> shared = {"lipschitz": 1, "n": 100, "alpha": 0.5}

@@ -31,6 +31,9 @@ def allocate(
         prices: What an example costs at each stage. None is 1.
         limits: The most examples that each stage can have.
 
+    Returns:
+        The number of examples for each stage. Rounding and limits aside, it is proportional to (c/price)^⅔.
+
     Example:
         >>> print(cl.design.allocate([1.0, 8.0], 100))
         [20 80]

@@ -29,10 +29,23 @@ _PILOT_MODELS = 8
 def source_scores(
     sources: Sequence[Task], target: Task, n: int, *, by: Score = "loss", alpha: float = 0.5
 ) -> np.ndarray:
-    """How far each source is from the target. Lower is better.
+    """How far each source is from the target, as pilot models that are trained on the source find it.
 
-    Pilot models are trained on n examples of each source. `by="loss"` gives their mean excess risk on the
-    target, and `by="radius"` the root mean square of r. The loss ranks better when the target has few labels.
+    Args:
+        sources: Tasks with a linear model.
+        target: The task to reach. A `Dataset`'s test rows are not used.
+        n: The examples for each pilot model.
+        by: "loss" gives the models' mean excess risk on the target, and "radius" the root mean square of r.
+            The loss ranks better when the target has few labels.
+        alpha: The α of the (r, α) condition, for "radius".
+
+    Returns:
+        One score for each source. Lower is better.
+
+    Example:
+        >>> far, near, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (-1.0, 0.9, 1.0))
+        >>> print(cl.design.source_scores([far, near], target, n=30).argmin())
+        1
     """
     tasks = _check_tasks(sources, target, by)
     alpha = float(checks.size("alpha", alpha))
@@ -58,6 +71,9 @@ def curriculum(
     budget. The bound is blind to how noisy a task is, so each order is tried with that split and with an
     even one, and `choose_mu`'s pilot runs pick the winner. Their examples are not charged to the budget.
 
+    The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The search
+    is ours.
+
     Args:
         sources: Up to 19 tasks, or more with `in_order`.
         target: The last task. A `Dataset`'s test rows are not used.
@@ -68,6 +84,15 @@ def curriculum(
         alpha: The α of the bound.
         in_order: Keep the sources' order, and choose only which to drop.
         seeds: Pilot runs for each candidate.
+
+    Returns:
+        A `Curriculum` that ends with the target and costs at most `total`.
+
+    Example:
+        >>> far, near, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (-1.0, 0.9, 1.0))
+        >>> chosen = cl.design.curriculum([near], target, total=30, seeds=8)
+        >>> print(chosen.stages[-1].task.optimum, sum(stage.n for stage in chosen))
+        [1. 0.] 30
     """
     tasks = _check_tasks(sources, target, by)
     check_search(len(tasks), alpha, in_order)

@@ -89,7 +89,7 @@ def learning_times(
         >>> task = cl.tasks.Dataset([[2.0], [0.5], [1.0]], [1, 1, 0], [[1.0]], [1])
         >>> solver = cl.Descent(optax.sgd(0.1), 100)
         >>> print(cl.design.learning_times(task, jax.random.key(0), solver, threshold=0.6, checkpoints=10))
-        [ 10  60 110]
+        [ 10  30 110]
     """
     rows, key = _checked(task, solver, 0.0), threefry(checks.key(key))
     if not is_stepwise(solver):

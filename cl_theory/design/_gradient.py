@@ -20,7 +20,20 @@ from cl_theory.design._pilot import for_validation, with_mus
 
 
 class Tuned(NamedTuple):
-    """The tuned curriculum, the settings that build it, and the validation risk before each step."""
+    """What `tune` gives.
+
+    Attributes:
+        curriculum: The tuned curriculum.
+        settings: What builds it. If a `Curriculum` was given, the logarithm of each μ.
+        risks: The validation risk before each step.
+
+    Example:
+        >>> stage = cl.Stage(cl.tasks.LinearRegression(jnp.array([1.0, 0.0])), n=30, mu=10.0)
+        >>> options = {"steps": 5, "batch_size": 1, "solver": cl.SGD()}
+        >>> curriculum, log_mus, risks = cl.design.tune(cl.Curriculum([stage]), jax.random.key(0), **options)
+        >>> print(jnp.isclose(curriculum.stages[0].mu, jnp.exp(log_mus[0])))
+        True
+    """
 
     curriculum: Curriculum
     settings: Any
@@ -51,6 +64,16 @@ def tune(
         batch_size: Runs averaged in each update.
         optimizer: None is Adam with a step that falls from 0.1, which suits settings of about unit scale.
         solver: As in `cl.run`.
+
+    Returns:
+        A `Tuned`: the curriculum, its settings, and the risks along the way.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> curriculum, key = cl.Curriculum([cl.Stage(task, n=30, mu=10.0)]), jax.random.key(0)
+        >>> tuned = cl.design.tune(curriculum, key, steps=5, batch_size=1, solver=cl.SGD())
+        >>> print(tuned.curriculum.stages[0].mu < 10, tuned.risks.shape)
+        True (5,)
     """
     if isinstance(build, Curriculum):
         make, start = _by_log_mu(build, start)

@@ -11,7 +11,17 @@ MAX_FREE_TASKS, MAX_ORDERED_TASKS = 20, 500
 
 
 class Order(NamedTuple):
-    """The indices of the tasks to train on, ending with the target, and the bound that they reach."""
+    """What `best_order` gives.
+
+    Attributes:
+        indices: The tasks to train on, ending with the target.
+        bound: The bound after the last of them.
+
+    Example:
+        >>> indices, bound = cl.design.best_order([[0, 1], [9, 0]], first=[2, 8])
+        >>> [("easy", "hard")[index] for index in indices], bound
+        (['easy', 'hard'], 2.0)
+    """
 
     indices: tuple[int, ...]
     bound: float
@@ -30,6 +40,9 @@ def best_order(
         alpha: How much of the bound is carried to the next stage.
         drop: Whether sources may be left out.
         in_order: Keep the given order, and choose only which sources to drop.
+
+    Returns:
+        An `Order`: the tasks' indices, and the bound that they reach.
 
     Example:
         >>> cl.design.best_order([[0, 9, 9], [9, 0, 1], [9, 9, 0]], first=[1, 2, 8])

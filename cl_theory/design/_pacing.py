@@ -36,6 +36,8 @@ def paced(
 
     Every stage is scored on all the held-out rows.
 
+    On pacing functions, see [Hacohen and Weinshall (2019)](https://arxiv.org/abs/1904.03626).
+
     Args:
         task: A `Dataset`, which may be inside a `Network` or an `Adversarial`.
         difficulty: A score for each training row, in the order of the Dataset's own `x`. Lower is easier.
@@ -47,6 +49,9 @@ def paced(
         order: "easy_first", or one of its controls with the same sizes: "reversed" or "shuffled".
         seed: Breaks ties, and decides the shuffled order.
         first_mu: The first stage's μ, if it differs.
+
+    Returns:
+        A `Curriculum` whose stages each train on all the rows admitted so far.
 
     Example:
         >>> x = jnp.arange(100.0)[:, None]

@@ -106,6 +106,15 @@ def choose_mu(
         candidates: The values to try. None takes 13, from 0.001 to 1,000 times a feature's mean square.
         seeds: Pilot runs for each candidate.
         solver: As in `cl.run`.
+
+    Returns:
+        The curriculum with the chosen μ in each stage.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))
+        >>> chosen = cl.design.choose_mu(cl.Curriculum([cl.Stage(task, n=30)]), [0.01, 100.0], seeds=8)
+        >>> chosen.stages[0].mu
+        0.01
     """
     return tune_each([check_curriculum(curriculum)], candidates, seeds, solver)[0][0]
 

@@ -28,7 +28,8 @@ def ramp(
 ) -> Curriculum:
     """Reach `task` by moving one of its parameters: stage t of T has start + (final − start)·t/T.
 
-    With `parameter="budget"` this is the slides' adversarial curriculum.
+    With `parameter="budget"` this is the adversarial curriculum of
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
 
     Args:
         task: The last stage's task. The parameter may also belong to a task that it wraps.
@@ -39,6 +40,9 @@ def ramp(
         mu: Each stage's μ.
         start: The value one step before the first stage.
         first_mu: The first stage's μ, if it differs. Zero frees a network from its random weights.
+
+    Returns:
+        A `Curriculum` of T stages.
 
     Example:
         >>> task = cl.tasks.Adversarial(cl.tasks.GaussianMixture(dim=10), budget=0.3)

@@ -46,7 +46,18 @@ def _errors(seeds: int, **grid: list[Any]) -> xr.DataArray:
 def gaussian(seeds: int = 400, *, out: Folder | None = None) -> Report:
     """An easy Gaussian mixture and then a hard one, over the hard task's γ, σ, n and μ and their angle.
 
-    `out` names a folder to save the report in.
+    The experiment is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The
+    controls, and all settings but γ and σ, are ours.
+
+    Args:
+        seeds: The runs of each arm.
+        out: A folder to save the report in.
+
+    Returns:
+        A `Report` of each arm's error on the hard task, and of its paired difference from the curriculum's.
+
+    Example:
+        >>> cl.experiments.gaussian(seeds=100, out="results/gaussian").show()  # doctest: +SKIP
     """
     seeds = checks.whole("seeds", seeds, 2, 100_000)
     return produce(lambda: _experiment(seeds), out)

@@ -32,6 +32,11 @@ class Report:
         tables: Tables by name. Those with a `title` attribute are the ones shown.
         figures: Figures by name.
         findings: Sentences worked out from the tables.
+
+    Example:
+        >>> report = cl.experiments.Report({"seeds": 8}, tables={}, figures={}, findings=["It helps."])
+        >>> report.findings
+        ['It helps.']
     """
 
     settings: dict[str, Any]

@@ -17,7 +17,16 @@ MUS = np.logspace(-3, 2, 11)
 def rotated_mnist(seeds: int = 48, dataset: str = "mnist", *, out: Folder | None = None) -> Report:
     """Follow images from 0° to 90° in steps of 5°, and score each arm on the test set at 90°.
 
-    `dataset` is "mnist" or "fashion-mnist", and `out` names a folder to save the report in.
+    Args:
+        seeds: The runs of each arm.
+        dataset: "mnist" or "fashion-mnist".
+        out: A folder to save the report in.
+
+    Returns:
+        A `Report` of each arm's final error, and of the curriculum's error at each angle.
+
+    Example:
+        >>> cl.experiments.rotated_mnist(seeds=8).show()  # doctest: +SKIP
     """
     seeds = checks.whole("seeds", seeds, 2, 100_000)
     return produce(lambda: _experiment(seeds, dataset), out)

@@ -15,6 +15,20 @@ def rotated_tasks(
 
     The components are fitted on the training images at all the angles, without their labels. Turning
     and projecting are both linear, so each angle is one small matrix, and no turned image is stored.
+
+    Args:
+        images: Square images of ten classes, as from `cl.data.load`.
+        angles: In degrees.
+        components: The number of principal components to keep.
+
+    Returns:
+        A `Dataset` for each angle, with `components` + 1 features.
+
+    Example:
+        >>> import numpy as np
+        >>> x, y = np.random.default_rng(0).random((10, 4, 4, 1)), np.arange(10)
+        >>> [task.x.shape for task in cl.experiments.rotated_tasks(cl.data.Images(x, y, x, y), [0, 45], 3)]
+        [(10, 4), (10, 4)]
     """
     side = images.x_train.shape[1]
     train, test = (x.reshape(len(x), -1) for x in (images.x_train, images.x_test))

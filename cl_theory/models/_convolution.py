@@ -29,6 +29,26 @@ def conv_general_dilated(
 
     On a CPU, a plain two-dimensional convolution with channels last becomes patches times a matrix. That
     holds one copy of the input for each position in the kernel. All else goes to JAX's own.
+
+    Args:
+        lhs: The inputs.
+        rhs: The kernel.
+        window_strides: The stride along each spatial axis.
+        padding: "SAME", "VALID", or a pair (low, high) for each spatial axis.
+        lhs_dilation: The dilation of the inputs.
+        rhs_dilation: The dilation of the kernel.
+        dimension_numbers: The layouts of the inputs, the kernel and the output.
+        feature_group_count: The number of groups of channels.
+        **options: Further arguments of JAX's own, such as `precision`.
+
+    Returns:
+        What JAX's own gives, up to rounding.
+
+    Example:
+        >>> x, kernel = jnp.ones((1, 3, 3, 1)), jnp.ones((3, 3, 1, 1))
+        >>> layout = ("NHWC", "HWIO", "NHWC")
+        >>> print(cl.models.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layout))
+        [[[[9.]]]]
     """
     dilations = lhs_dilation, rhs_dilation
 

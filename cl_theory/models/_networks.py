@@ -22,6 +22,12 @@ class MLP(nnx.Module):
         sizes: The widths, from the input's to the output's.
         dropout: The share of hidden units dropped in training.
         batch_norm: Whether to normalise each hidden layer by batch statistics.
+        rngs: The random streams for the first weights and for dropout.
+
+    Example:
+        >>> from flax import nnx
+        >>> jax.eval_shape(lambda: cl.models.MLP([5, 8, 3], rngs=nnx.Rngs(0))(jnp.ones((2, 5)))).shape
+        (2, 3)
     """
 
     def __init__(
@@ -61,6 +67,12 @@ class CNN(nnx.Module):
         classes: The number of scores.
         shape: An image's height, width and channels.
         convolution: "patches", "stock", or "auto" for patches on a CPU and JAX's own elsewhere.
+        rngs: The random streams for the first weights.
+
+    Example:
+        >>> from flax import nnx
+        >>> jax.eval_shape(lambda: cl.models.CNN(rngs=nnx.Rngs(0))(jnp.ones((2, 28, 28, 1)))).shape
+        (2, 10)
     """
 
     def __init__(

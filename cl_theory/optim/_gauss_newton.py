@@ -19,11 +19,14 @@ _ROWS_AT_A_TIME = 16
 def curvature_diagonal(
     predict: Callable[[Any, Array], Array], params: Any, x: ArrayLike, y: ArrayLike, loss: str | Loss
 ) -> Any:
-    """The diagonal of the mean loss's Gauss–Newton matrix, shaped like `params`, for `reanchor`.
+    """The diagonal of the mean loss's Gauss–Newton matrix, (1/n) Σ JᵢᵀHᵢJᵢ, for `reanchor`.
 
-    It is exact, and for a linear model it is the Hessian's own diagonal. For softmax it is also the
-    Fisher information of elastic weight consolidation (Kirkpatrick et al., 2017). The cost is one backward
-    pass for each row and output, so pass a few hundred rows.
+    J is a prediction's Jacobian in the parameters, and H the loss's Hessian in the prediction. It is exact,
+    and for a linear model it is the Hessian's own diagonal. The cost is one backward pass for each row and
+    output, so pass a few hundred rows.
+
+    For softmax it is also the Fisher information of elastic weight consolidation,
+    [Kirkpatrick et al. (2017)](https://arxiv.org/abs/1612.00796).
 
     Args:
         predict: Maps (params, a batch of inputs) to predictions, in evaluation mode. One whose rows affect
@@ -32,6 +35,9 @@ def curvature_diagonal(
         x: Inputs of that stage.
         y: Their labels, as for `cl.solve`.
         loss: One of `cl.solve`'s smooth losses.
+
+    Returns:
+        A pytree shaped like `params`, in float32 or wider.
 
     Example:
         >>> x, y = jnp.array([[1.0, 0.0], [3.0, 2.0]]), jnp.zeros(2)

@@ -18,7 +18,19 @@ Mask = Any | Callable[[optax.Params], Any] | None
 
 
 class AnchorState(NamedTuple):
-    """The step count, the anchor (`optax.MaskedNode` where masked out), any moments, and any curvature."""
+    """The state of every transformation here.
+
+    Attributes:
+        step: The number of updates so far.
+        anchor: A pytree like the parameters, with `optax.MaskedNode` where they are not anchored.
+        moments: The momentum of `proximal_sgd`, or the two moments of `proximal_adam`.
+        curvature: The B of `add_curvature_penalty`, and otherwise None.
+
+    Example:
+        >>> state = cl.optim.add_anchor_penalty(0.5).init(jnp.ones(2))
+        >>> print(state.step, state.anchor)
+        0 [1. 1.]
+    """
 
     step: Array
     anchor: optax.Params
@@ -31,10 +43,18 @@ def reanchor(
 ) -> optax.OptState:
     """Move every anchor in an optimiser's state to a copy of `params`, to begin the next stage.
 
-    It looks inside chains, wrappers and an `nnx.Optimizer`'s `opt_state`, and works under `jit`.
-    Step counts and moments carry on. The B of `add_curvature_penalty` becomes decay · (B + curvature),
-    where `curvature` is shaped like `params`, as from `curvature_diagonal`. If the next stage has another
-    number of examples, multiply `decay` by the old number over the new.
+    It looks inside chains, wrappers and an `nnx.Optimizer`'s `opt_state`, and works under `jit`. The B of
+    `add_curvature_penalty` becomes decay · (B + curvature).
+
+    Args:
+        state: That of an optimiser which holds a transformation of `cl.optim`.
+        params: The new anchor.
+        curvature: Shaped like `params`, as from `curvature_diagonal`. None adds nothing.
+        decay: The factor on B. If the next stage has another number of examples, multiply it by the old
+            number over the new.
+
+    Returns:
+        The new state. Step counts and moments carry on.
 
     Example:
         >>> optimizer = optax.chain(optax.clip(1.0), cl.optim.proximal_adam(1e-3, strength=0.1))

@@ -31,6 +31,16 @@ def add_anchor_penalty(
     Plain SGD is stable only while learning rate · strength < 2; the proximal forms have no such limit.
     One that evaluates the loss itself, as the line search of `optax.lbfgs` does, is refused.
 
+    The penalty is that of [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        strength: μ, a number or a schedule.
+        anchor: A pytree like the parameters. None copies those given to `init`.
+        mask: Which leaves are anchored: a prefix of booleans, a function that gives one, or "matching".
+
+    Returns:
+        An optax transformation, whose `update` needs the parameters.
+
     Example:
         >>> optimizer = optax.chain(cl.optim.add_anchor_penalty(0.5), optax.sgd(1.0))
         >>> state = optimizer.init(jnp.zeros(1))
@@ -54,6 +64,17 @@ def add_curvature_penalty(
 
     B has one entry a parameter. It starts at zero, and `reanchor` adds each finished stage's curvature to
     it. Put this first in a chain, as with `add_anchor_penalty`.
+
+    This is elastic weight consolidation, [Kirkpatrick et al. (2017)](https://arxiv.org/abs/1612.00796), with
+    one running anchor.
+
+    Args:
+        strength: μ, a number or a schedule.
+        anchor: A pytree like the parameters. None copies those given to `init`.
+        mask: Which leaves are anchored: a prefix of booleans, a function that gives one, or "matching".
+
+    Returns:
+        An optax transformation, whose `update` needs the parameters.
 
     Example:
         >>> optimizer, w = cl.optim.add_curvature_penalty(0.5), jnp.zeros(2)
@@ -89,6 +110,21 @@ def proximal_sgd(
 
     With the trace m ← g + βm and κ = ημ/(1 − β), a step is w ← (w − ηm + κa)/(1 + κ). Without the
     factor 1 − β it would converge to another point. At strength zero this is `optax.sgd`.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        strength: μ, a number or a schedule.
+        anchor: a, a pytree like the parameters. None copies those given to `init`.
+        momentum: β. None keeps no trace.
+        mask: Which leaves are anchored: a prefix of booleans, a function that gives one, or "matching".
+
+    Returns:
+        An optax optimiser, whose `update` needs the parameters.
+
+    Example:
+        >>> optimizer, w = cl.optim.proximal_sgd(1.0, strength=3.0, anchor=jnp.zeros(2)), jnp.ones(2)
+        >>> print(w + optimizer.update(jnp.zeros(2), optimizer.init(w), w)[0])
+        [0.25 0.25]
     """
     decay = 0.0 if momentum is None else _check_decay("momentum", momentum)
 
@@ -121,6 +157,25 @@ def proximal_adam(
 
     With Adam's corrected moments m and v, P = √v + eps and κ = ημ/P, a step is
     w ← (w − ηm/P + κa)/(1 + κ). At strength zero this is `optax.adam`.
+
+    Adam is from [Kingma and Ba (2015)](https://arxiv.org/abs/1412.6980).
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        strength: μ, a number or a schedule.
+        anchor: a, a pytree like the parameters. None copies those given to `init`.
+        b1: The decay of m.
+        b2: The decay of v.
+        eps: Keeps P above zero.
+        mask: Which leaves are anchored: a prefix of booleans, a function that gives one, or "matching".
+
+    Returns:
+        An optax optimiser, whose `update` needs the parameters.
+
+    Example:
+        >>> optimizer, w = cl.optim.proximal_adam(1.0, strength=3.0), jnp.zeros(2)
+        >>> print(optimizer.update(jnp.ones(2), optimizer.init(w), w)[0].round(2))
+        [-0.25 -0.25]
     """
     decays = _check_decay("b1", b1), _check_decay("b2", b2)
 
@@ -144,6 +199,23 @@ def project_to_anchor(
     Put it last in a chain. The distance is the ℓ2 norm over all anchored leaves together, and the radius
     may be zero or infinite. After SGD this finds the minimum in the ball. After an optimiser that rescales
     coordinates, such as Adam, it stays in the ball but may stop at another point.
+
+    It is the constraint of the non-convex result of
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        radius: A number or a schedule.
+        anchor: A pytree like the parameters. None copies those given to `init`.
+        mask: Which leaves are anchored: a prefix of booleans, a function that gives one, or "matching".
+
+    Returns:
+        An optax transformation, whose `update` needs the parameters.
+
+    Example:
+        >>> projection, w = cl.optim.project_to_anchor(1.0), jnp.zeros(2)
+        >>> updates, _ = projection.update(jnp.array([3.0, 4.0]), projection.init(w), w)
+        >>> print(jax.device_get(updates).round(2))
+        [0.6 0.8]
     """
 
     def update(updates: Any, state: AnchorState, params: Any, radius: Array) -> tuple[Any, Any]:

@@ -21,6 +21,18 @@ class Sampler(Protocol):
 
     A stage draws its n rows in another order for each seed. So in a stage, each leaf that has an entry for
     every one of the task's training rows is put in that order, and `rows` is n, less any for validation.
+
+    Example:
+        >>> @jax.tree_util.register_static
+        ... class InOrder:
+        ...     def init(self, rows, steps):
+        ...         return jnp.int32(0), jnp.int32(rows)
+        ...     def sample(self, state, key, batch_size):
+        ...         return (state[0] + jnp.arange(batch_size)) % state[1]
+        ...     def update(self, state, chosen, losses):
+        ...         return jnp.ones_like(losses), (chosen[-1] + 1, state[1])
+        >>> isinstance(InOrder(), cl.samplers.Sampler)
+        True
     """
 
     def init(self, rows: int, steps: int) -> Any:
@@ -62,6 +74,7 @@ class Base:
     classes: Labelled | None
 
     def init(self, rows: int, steps: int) -> State:
+        """The first state, for so many rows and updates."""
         rows = checks.whole("rows", rows, 1)
         steps = steps if checks.is_traced(steps) else checks.whole("steps", steps, 1)
         for path, leaf in jax.tree.leaves_with_path(self):
@@ -78,9 +91,11 @@ class Base:
         return State(jnp.int32(0), jnp.asarray(steps, "int32"), jnp.int32(rows), shares, self._start(rows))
 
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
+        """The numbers of `batch_size` rows, drawn uniformly with replacement."""
         return jax.random.randint(key, (batch_size,), 0, state.rows)
 
     def update(self, state: State, chosen: ArrayLike, losses: ArrayLike) -> tuple[Array, State]:
+        """A weight for each chosen row, which carries no gradient, and the next state."""
         chosen, losses = jnp.asarray(chosen), lax.stop_gradient(jnp.asarray(losses, float))
         if losses.shape != chosen.shape:
             raise ValueError(

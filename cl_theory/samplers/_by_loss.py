@@ -65,7 +65,7 @@ class SelfPaced(Base):
 
 @pytree
 class SmallLoss(Base):
-    """Keep the share of each batch that has the least loss. The share falls from 1 to `keep`.
+    """Keep the share of each batch with the smallest losses. The share falls from 1 to `keep`.
 
     The rule of co-teaching, [Han et al. (2018)](https://arxiv.org/abs/1804.06872), with one network.
 
@@ -107,7 +107,8 @@ class SuperLoss(Base):
 
     Example:
         >>> sampler = cl.samplers.SuperLoss()
-        >>> print(sampler.update(sampler.init(3, 100), jnp.arange(3), jnp.array([0.0, 1.0, 2.0]))[0].round(2))
+        >>> weights, _ = sampler.update(sampler.init(3, 100), jnp.arange(3), jnp.array([0.0, 1.0, 2.0]))
+        >>> print(jax.device_get(weights).round(2))
         [2.72 1.   0.7 ]
     """
 
@@ -161,6 +162,7 @@ class Reducible(Base):
         assign(self, classes=labelled("classes", self.classes))
 
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
+        """The numbers of `multiple` times `batch_size` rows, drawn uniformly."""
         return Base.sample(self, state, key, self.multiple * batch_size)
 
     def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, None]:

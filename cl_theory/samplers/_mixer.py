@@ -28,8 +28,8 @@ class Mixer(Base):
     """Draw group g with probability π = (1 − explore) · softmax(w) + explore/groups, and learn w.
 
     By default w follows Exp3.S on learning progress, [Graves et al. (2017)](https://arxiv.org/abs/1704.03003).
-    A group in the batch earns the relative fall of its moving mean loss, 2(m − m′)/(|m| + |m′|), divided by
-    its chance of being in a batch. w rises by `rate` times that, and each group then shares 0.001/steps of
+    A group in the batch earns the relative fall of its moving mean loss, `2(m − m′)/(|m| + |m′|)`, divided
+    by its chance of being in a batch. w rises by `rate` times that, and each group then shares 0.001/steps of
     its weight among the others.
 
     With a `reference`, w rises by `rate` times the mean of max(ℓ − ℓ_reference, 0) over the group's rows in
@@ -46,7 +46,7 @@ class Mixer(Base):
     Example:
         >>> sampler = cl.samplers.Mixer(["a", "a", "b"], reference=[0.0, 0.0, 1.0], explore=0.0)
         >>> _, state = sampler.update(sampler.init(3, 100), jnp.arange(3), jnp.ones(3))
-        >>> print(sampler.shares(state).round(2))
+        >>> print(jax.device_get(sampler.shares(state)).round(2))
         [0.73 0.27]
     """
 
@@ -78,6 +78,7 @@ class Mixer(Base):
         return (1 - self.explore) * learnt + self.explore * present / jnp.sum(present)
 
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
+        """The numbers of `batch_size` rows: a group by `shares`, and then one of its rows uniformly."""
         (order, sizes, *_), totals = state.own, jnp.cumsum(self.shares(state))
         group_key, row_key = jax.random.split(key)
         points = totals[-1] * (1 - jax.random.uniform(group_key, (batch_size,)))

@@ -72,6 +72,7 @@ class Paced(Base):
         assign(self, seed=self.seed if checks.is_traced(self.seed) else checks.whole("seed", self.seed, 0))
 
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
+        """The numbers of `batch_size` rows, drawn uniformly from those in use."""
         t = jnp.minimum(state.progress / self.until, 1)
         in_use = self.pacing(t) if callable(self.pacing) else PACINGS[self.pacing](self.start, t)
         return state.own[jax.random.randint(key, (batch_size,), 0, kept(in_use, state.rows))]

@@ -33,6 +33,9 @@ class Adversarial(Wrapper, HasTrainingLoss):
     each batch inside `cl.Descent`'s step, in evaluation mode. The same PGD then gives the scores, which
     flatter the model: judge it with `cl.attacks.robust_accuracy`.
 
+    With one output and two classes, the closed form is ℓ(y⟨w, x⟩ − budget · ‖w‖), in the dual norm. The
+    min–max objective is that of [Madry et al. (2018)](https://arxiv.org/abs/1706.06083).
+
     Args:
         task: Any task, a `Network` included.
         budget: The ball's radius, in the inputs' own units.
@@ -116,12 +119,15 @@ class Adversarial(Wrapper, HasTrainingLoss):
         return self._mixture().optimal_loss
 
     def init(self, key: Array) -> Params:
+        """The wrapped task's first anchor."""
         return self.task.init(key)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        """The wrapped task's examples, before any attack."""
         return self.task.sample(key, n)
 
     def training_loss(self, params: Params, x: Array, y: Array, key: Array | None) -> tuple[Array, Params]:
+        """Each row's loss at its worst input, and the parameters with their new state."""
         attack_key, model_key = (jax.random.key(0), None) if key is None else jax.random.split(key)
         if self.exact:
             loss = get_loss(self.loss)
@@ -129,6 +135,7 @@ class Adversarial(Wrapper, HasTrainingLoss):
         return objective_of(self.task).losses(params, (self._attack(params, x, y, attack_key), y), model_key)
 
     def evaluate(self, params: Params) -> Score:
+        """The error and the risk under attack."""
         if self._is_mixture():
             return self._mixture().evaluate(params)
         examples = held_out(self.task)

@@ -26,7 +26,12 @@ class Score(NamedTuple):
     Attributes:
         error: The fraction misclassified, or the root mean squared error.
         risk: The expected loss.
-        excess_risk: The risk less the least that any parameters reach.
+        excess_risk: The risk less its minimum over all parameters.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]), noise=0.0)
+        >>> print(*task.evaluate(jnp.zeros(2)))
+        1.0 0.5 0.5
     """
 
     error: Array
@@ -42,6 +47,20 @@ class Task(Protocol):
     pytree. If training needs more than the loss of that prediction, `training_loss(params, x, y, key)`
     returns one loss a row and the parameters with their new state. For `cl.bounds` it may have the
     attributes `lipschitz`, `smoothness` and `optimal_loss`.
+
+    Example:
+        >>> @jax.tree_util.register_static
+        ... class Mean:
+        ...     loss = "squared"
+        ...     def init(self, key):
+        ...         return jnp.zeros(1)
+        ...     def sample(self, key, n):
+        ...         return jnp.ones((n, 1)), 3 + jax.random.normal(key, (n,))
+        ...     def evaluate(self, params):
+        ...         excess = (params[0] - 3) ** 2 / 2
+        ...         return cl.tasks.Score(jnp.sqrt(2 * excess + 1), excess + 0.5, excess)
+        >>> cl.Stage(Mean(), n=30).examples
+        30
     """
 
     @property
@@ -95,6 +114,7 @@ class Wrapper:
 
     @property
     def loss(self) -> str | Loss:
+        """The wrapped task's loss."""
         return self.task.loss
 
 
@@ -149,6 +169,7 @@ class FromNormals:
         raise NotImplementedError
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        """n fresh examples (x, y). With the same key, a smaller n gives a prefix."""
         return self._examples(normal_rows(key, n, self._normals))
 
 

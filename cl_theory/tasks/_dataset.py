@@ -39,6 +39,10 @@ class Dataset(Constants, HasTestRows):
             one-hot rows. Softmax can read it from the labels.
         held_out: The share to hold out when there is no `x_test`.
         seed: Chooses those rows. All runs are scored on the same ones.
+
+    Example:
+        >>> cl.tasks.Dataset([[float(i)] for i in range(10)], [0] * 5 + [1] * 5)
+        Dataset(rows=7, test_rows=3, loss='logistic')
     """
 
     x: Array
@@ -101,14 +105,17 @@ class Dataset(Constants, HasTestRows):
         return jnp.sum(squares) / self.rows, jnp.max(squares)
 
     def init(self, key: Array) -> Array:
+        """Zeros, of shape (d,) or (d, outputs)."""
         outputs = (self.classes,) if self.classes else self.y.shape[1:]
         return jnp.zeros((self.x.shape[1], *outputs), self.x.dtype)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        """The first n training rows (x, y) of a random order."""
         chosen = shuffled_prefix(key, n, self.rows)
         return self.x[chosen], self._targets(self.y[chosen])
 
     def evaluate(self, params: Array) -> Score:
+        """The error and the mean loss on the held-out rows."""
         return score_predictions(
             get_loss(self.loss), matmul(self.x_test, jnp.asarray(params)), self._held_out()
         )

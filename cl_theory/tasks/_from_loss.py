@@ -75,14 +75,18 @@ class FromLoss(HasObjective):
         return f"FromLoss({getattr(self.loss, '__name__', self.loss)}, rows={self.rows})"
 
     def init(self, key: Array) -> Params:
+        """The parameters that `init` gives, with the leaves that are no arrays wrapped."""
         # One structure, though each call may make new functions, such as an activation.
         leaves = jax.tree.leaves(with_constants_hidden(self._init(key)))
         return jax.tree.unflatten(_structure(self._init), list(map(jnp.asarray, leaves)))
 
     def sample(self, key: Array, n: int) -> tuple[Rows, None]:
+        """The first n training rows of a random order, and None in place of labels."""
         return take(self.train, self._draw(key, n)[0]), None
 
     def evaluate(self, params: Params) -> Score:
+        """The mean error and the mean loss on the test rows."""
+
         def scores(_: Array, positions: Array) -> Array:
             model, rows = self.module(params), take(self.test, positions)
             losses = self.loss(model, rows, None)

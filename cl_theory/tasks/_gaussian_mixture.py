@@ -23,6 +23,9 @@ class GaussianMixture(Constants, FromNormals):
 
     Errors and risks are exact, so no test set is drawn.
 
+    It is the synthetic task of [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b), as
+    we read it.
+
     Attributes:
         dim: The number of features.
         margin: γ, the distance of each class's mean from the origin.
@@ -81,6 +84,7 @@ class GaussianMixture(Constants, FromNormals):
         return self.margin**2 + self.dim * self.noise**2, jnp.where(self.noise > 0, jnp.inf, self.margin**2)
 
     def init(self, key: Array) -> Array:
+        """Zeros, of shape (dim,)."""
         return jnp.zeros(self.dim)
 
     @property
@@ -92,6 +96,7 @@ class GaussianMixture(Constants, FromNormals):
         return y[:, None] * (self.margin * self.direction) + self.noise * draws[:, :-1], y
 
     def evaluate(self, params: Array) -> Score:
+        """The exact scores. The error is Φ(−γ⟨w, u⟩/(σ‖w‖))."""
         along, length = jnp.sum(params * self.direction), norm(params)
         risk = self._risk(along, length)
         error = normal_cdf(-self.margin * along / jnp.maximum(self.noise * length, TINY * length + TINY**2))
@@ -108,5 +113,5 @@ class GaussianMixture(Constants, FromNormals):
             return self.margin / power
 
         slope = jax.grad(lambda length: self._risk(length, length))
-        # The risk is convex along u, and these losses all have their kink at a margin of 1 or 2.
+        # The risk is convex along u, and these losses all change form at a margin of 1 or 2.
         return jnp.mean(bisect(lambda length: slope(length) > 0, jnp.array([0, 8]) / jnp.sqrt(power), 56))

@@ -21,6 +21,11 @@ class LinearRegression(Constants, FromNormals):
         covariance: A positive semi-definite (d, d) matrix, or its diagonal, or one variance for all
             features. None is the identity.
         noise: The deviation of the noise in y.
+
+    Example:
+        >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]), covariance=4.0)
+        >>> print(task.evaluate(jnp.zeros(2)).excess_risk)
+        2.0
     """
 
     optimum: Any
@@ -39,6 +44,7 @@ class LinearRegression(Constants, FromNormals):
 
     @property
     def loss(self) -> str:
+        """Always "squared"."""
         return "squared"
 
     @property
@@ -50,6 +56,7 @@ class LinearRegression(Constants, FromNormals):
         return jnp.trace(self.covariance) if self.covariance.ndim == 2 else jnp.sum(self.covariance), jnp.inf
 
     def init(self, key: Array) -> Array:
+        """Zeros, shaped like `optimum`."""
         return jnp.zeros_like(self.optimum)
 
     @property
@@ -64,6 +71,7 @@ class LinearRegression(Constants, FromNormals):
         return x, matmul(x, self.optimum) + self.noise * draws[:, -1]
 
     def evaluate(self, params: Array) -> Score:
+        """The exact scores. The excess risk is ½ (w − optimum)ᵀ covariance (w − optimum)."""
         offset = params - self.optimum
         scaled = matmul(self.covariance, offset) if self.covariance.ndim == 2 else self.covariance * offset
         excess = jnp.maximum(jnp.sum(offset * scaled), 0) / 2

@@ -69,9 +69,11 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
         return f"Network({self.task!r}, {count(params_like(self).trainable):,} trainable parameters)"
 
     def init(self, key: Array) -> Variables:
+        """The model's first variables: those it was built with, or else random ones."""
         return Variables(*self.model.init(key, self.sample(key, 1)[0])) if self.start is None else self.start
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        """The wrapped task's examples, with inputs in their original shape."""
         x, y = self.task.sample(key, n)
         return self._shaped(x), y
 
@@ -89,11 +91,13 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
     def training_loss(
         self, params: Variables, x: Array, y: Array, key: Array | None
     ) -> tuple[Array, Variables]:
+        """One loss a row, and the variables with their new state. A key of None is evaluation mode."""
         loss, (p, state) = get_loss(self.loss), self._apply(params, x, key)
         state = jax.tree.map(lambda old, new: new.astype(old.dtype), params.state, state)
         return loss.value(p, loss.encode(y, p)), params._replace(state=state)
 
     def evaluate(self, params: Variables) -> Score:
+        """The error and the mean loss on the held-out examples, in evaluation mode."""
         examples = self._held_out()
         p = in_batches(lambda _, x: self.predict(params, x), examples.x)
         return score_predictions(get_loss(self.loss), p, examples)

@@ -58,7 +58,7 @@ class RobustMixture(NamedTuple):
             mean, deviation, shift = fixed._moments(direction, u)
             if task.loss == "logistic":
                 return 2 * jnp.maximum(mean - shift, 0) / jnp.maximum(deviation, TINY) ** 2 * direction
-            # The risk is convex along a ray, and these losses all have their kink at a margin of 1 or 2.
+            # The risk is convex along a ray, and these losses all change form at a margin of 1 or 2.
             longest = 8 / jnp.maximum(jnp.hypot(mean - shift, deviation), TINY)
             length = _minimiser(lambda length: fixed._risk(length * direction, u), longest)
             return jnp.where(mean > shift, length, 0) * direction

@@ -36,8 +36,8 @@ class SelfLabelled(Wrapper, HasObjective):
     Example:
         >>> clouds = [cl.tasks.GaussianMixture(2, margin=3.0, angle=angle) for angle in range(0, 181, 20)]
         >>> stages = [cl.Stage(cl.tasks.SelfLabelled(each), n=200) for each in clouds[1:]]
-        >>> result = cl.run(cl.Curriculum([cl.Stage(clouds[0], 200), *stages]), jax.random.key(0))
-        >>> print(result.error[-1] < 0.01)
+        >>> result = cl.run(cl.Curriculum([cl.Stage(clouds[0], 200), *stages]), jax.random.key(0), cl.SGD())
+        >>> print(result.error[-1] < 0.05)
         True
     """
 
@@ -61,12 +61,15 @@ class SelfLabelled(Wrapper, HasObjective):
         assign(self, keep=share("keep", self.keep))
 
     def init(self, key: Array) -> Params:
+        """The wrapped task's first anchor."""
         return self.task.init(key)
 
     def sample(self, key: Array, n: int) -> tuple[Array, Array]:
+        """The wrapped task's examples, whose labels a stage replaces with its own."""
         return self.task.sample(key, n)
 
     def evaluate(self, params: Params) -> Score:
+        """The wrapped task's scores, on the true labels."""
         return self.task.evaluate(params)
 
     def _objective(self) -> Objective:

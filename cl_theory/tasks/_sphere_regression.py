@@ -21,11 +21,19 @@ class SphereRegression(Constants, FromNormals):
     If ρ or H shrinks by α from one task to the next, the (r, α) condition holds everywhere, and r is the
     distance between the optima.
 
+    That condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). These
+    families are ours.
+
     Attributes:
         optimum: The true parameters, (d,).
         scale: The length of every input.
         noise: The deviation of the noise in y. It must be zero for the absolute loss.
         loss: "squared" or "absolute".
+
+    Example:
+        >>> task = cl.tasks.SphereRegression(jnp.array([1.0, 0.0]), scale=2.0)
+        >>> print(task.smoothness, task.evaluate(jnp.zeros(2)).excess_risk)
+        4.0 1.0
     """
 
     optimum: Any
@@ -52,6 +60,7 @@ class SphereRegression(Constants, FromNormals):
         return self.scale**2, self.scale**2
 
     def init(self, key: Array) -> Array:
+        """Zeros, shaped like `optimum`."""
         return jnp.zeros_like(self.optimum)
 
     @property
@@ -63,6 +72,7 @@ class SphereRegression(Constants, FromNormals):
         return x, matmul(x, self.optimum) + self.noise * draws[:, -1]
 
     def evaluate(self, params: Array) -> Score:
+        """The exact scores, which depend only on the distance from `optimum`."""
         dim, offset = self.optimum.size, params - self.optimum
         mean_square = self.scale**2 * jnp.sum(offset**2) / dim
         excess = (

@@ -19,7 +19,19 @@ from cl_theory.tasks._shapes import check_params
 
 
 class RadiusEstimate(NamedTuple):
-    """The distance to the nearest witness found, or infinity, and that witness. There is no lower bound."""
+    """What `estimate_radius` gives. There is no lower bound.
+
+    Attributes:
+        upper_estimate: The distance to the nearest witness found, or infinity if none was.
+        witness: Parameters at that distance which meet the condition.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> w, key = jnp.array([-1.0, 0.0]), jax.random.key(0)
+        >>> distance, witness = cl.transfer.estimate_radius(source, target, w, key, alpha=0.25)
+        >>> print(f"{distance:.1f} {witness[0]:.1f}")
+        3.5 2.5
+    """
 
     upper_estimate: Array
     witness: Params
@@ -38,12 +50,30 @@ def estimate_radius(
 ) -> RadiusEstimate:
     """An upper estimate of r(params; α) for any tasks whose `evaluate` can be differentiated.
 
-    Adam runs from many starts around `params`, on the target's risk plus a pull towards `params`. The pull
-    strengthens while a run meets the condition, and weakens while it does not. Where a task does not know its
-    excess risk, its minimum risk is estimated by descents too, and the result is then not even a true bound.
+    Adam runs from many starts v around `params`, on the target's risk plus λ/2 · ‖v − params‖². λ rises while
+    a run meets the condition, and falls while it does not. Where a task does not know its excess risk, its
+    minimum risk is estimated by descents too, and the result is then not even a true bound.
 
-    For one array of parameters the defaults are 16 starts of 1,000 steps at a rate of 0.05. For a network,
-    whose every step reads all its held-out rows, they are one start of 200 steps at 0.003.
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        source: The earlier task.
+        target: The next task.
+        params: Usually the solution of the stage on `source`.
+        key: Decides the starts.
+        alpha: Zero or more.
+        starts: None is 16, or 1 for a network, whose every step reads all its held-out rows.
+        steps: From each start. None is 1,000, or 200 for a network.
+        learning_rate: Adam's first. None is 0.05, or 0.003 for a network.
+
+    Returns:
+        A `RadiusEstimate`: the distance to the nearest witness found, and that witness.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> w, key = jnp.array([-1.0, 0.0]), jax.random.key(0)
+        >>> print(f"{cl.transfer.estimate_radius(source, target, w, key, alpha=0.25).upper_estimate:.1f}")
+        3.5
     """
     w = check_params("params", params, [source, target])
     usual = (16, 1000, 0.05) if is_array(w) else (1, 200, 0.003)

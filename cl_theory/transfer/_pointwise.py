@@ -20,7 +20,18 @@ _RUNS_AT_A_TIME = 64
 
 
 class Interval(NamedTuple):
-    """The two ends of a bracket or of a confidence interval."""
+    """The two ends of a bracket or of a confidence interval.
+
+    Attributes:
+        lower: The lower end.
+        upper: The upper end, which may be infinite.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> lower, upper = cl.transfer.rms_radius(source, target, jnp.tile(jnp.array([-1.0, 0.0]), (8, 1)))
+        >>> print(lower <= upper <= 1.001 * lower)
+        True
+    """
 
     lower: Array
     upper: Array
@@ -29,14 +40,19 @@ class Interval(NamedTuple):
 def radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
     """Bracket r(params; α) between two convex tasks, to a width of 0.1% where the precision allows.
 
-    The bracket is wider if a `Dataset`'s least risk is itself uncertain. `upper` is infinite if no witness
-    can be certified. Both ends can be differentiated.
+    With ε the excess risks, r(w; α) is the minimum of ‖v − w‖ subject to ε_target(v) ≤ α · ε_source(w). The
+    bracket is wider if a `Dataset`'s minimum risk is itself uncertain.
+
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
 
     Args:
         source: The earlier task. For a `Dataset`, the training rows stand for the distribution.
         target: The next task.
         params: Usually the solution of the stage on `source`.
         alpha: Zero or more. A vector of values gives r as a curve against α.
+
+    Returns:
+        A `Radius`. Both ends can be differentiated, and `upper` is infinite if no witness can be certified.
 
     Example:
         >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
@@ -49,17 +65,50 @@ def radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5
 
 
 def rms_radius(source: Task, target: Task, params: ArrayLike, alpha: ArrayLike = 0.5) -> Interval:
-    """Bracket the root mean square of r over runs, which is the r that the convex bounds need.
+    """Bracket √(mean r(w; α)²) over runs, which is the r that the convex bounds need.
 
-    `params` stacks the parameters of many runs, such as `results["params"].sel(stage=0)` from a sweep with
-    `keep_params=True`. The other arguments are those of `radius`.
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        source: The earlier task.
+        target: The next task.
+        params: The parameters of many runs, stacked, such as `results["params"].sel(stage=0)` from a sweep
+            with `keep_params=True`.
+        alpha: Zero or more, or a vector of such values.
+
+    Returns:
+        An `Interval` that holds the root mean square.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> runs = jnp.tile(jnp.array([-1.0, 0.0]), (8, 1))
+        >>> print(f"{cl.transfer.rms_radius(source, target, runs, alpha=0.25).upper:.2f}")
+        3.50
     """
     ws, alpha = _check([source, target], params, alpha, stacked=True)
     return root_mean_square(landscape(source), landscape(target), ws, alpha)
 
 
 def radius_matrix(tasks: Sequence[Task], params: ArrayLike, alpha: ArrayLike = 0.5) -> Radius:
-    """`radius` for all pairs: entry [i, j] goes from task i, at `params[i]`, to task j."""
+    """`radius` for all pairs of tasks.
+
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        tasks: Convex tasks, with parameters of one shape.
+        params: Parameters for each task, stacked.
+        alpha: Zero or more.
+
+    Returns:
+        A `Radius` whose entry [i, j] goes from task i, at `params[i]`, to task j.
+
+    Example:
+        >>> tasks = [cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0)]
+        >>> radii = cl.transfer.radius_matrix(tasks, [[-1.0, 0.0], [4.0, 0.0]], alpha=0.25)
+        >>> print(jax.device_get(radii.upper).round(1))
+        [[0.5 3.5]
+         [3.5 0.5]]
+    """
     ws, alpha = _check(tasks, params, checks.scalar("alpha", alpha), stacked=True)
     if len(ws) != len(tasks):
         raise ValueError(f"There are {len(tasks)} tasks but {len(ws)} sets of parameters. Give one a task.")
@@ -84,6 +133,27 @@ def bootstrap_radius(
 
     It shows how much r depends on the sample. It does not remove the bias of a small one, whose minimum risk
     is too low: that needs many more rows than features.
+
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        source: The earlier task.
+        target: The next task. At least one of the two must be a `Dataset`.
+        params: Usually the solution of the stage on `source`. They are not fitted again.
+        key: Decides the resamples.
+        alpha: Zero or more, or a vector of such values.
+        resamples: Their number.
+        level: The interval's coverage.
+
+    Returns:
+        An `Interval`, from a quantile of the brackets' lower ends to one of their upper ends.
+
+    Example:
+        >>> x, y = [[1.0]] * 4, [2.0, 3.0, 3.0, 4.0]
+        >>> source, target = cl.tasks.LinearRegression([0.0]), cl.tasks.Dataset(x, y, x, y, loss="squared")
+        >>> lower, upper = cl.transfer.bootstrap_radius(source, target, [-1.0], jax.random.key(0), alpha=0.25)
+        >>> print(lower < 3.5 < upper)
+        True
     """
     w, alpha = _check([source, target], params, alpha)
     if not any(isinstance(task, Dataset) for task in (source, target)):

@@ -20,7 +20,19 @@ _MAX_TRIALS = 40
 
 
 class Radius(NamedTuple):
-    """lower ≤ r ≤ upper, and a witness: parameters at the distance `upper` that meet the condition."""
+    """A certified bracket on r.
+
+    Attributes:
+        lower: At most r, by duality.
+        upper: At least r. It is infinite if no witness was certified.
+        witness: Parameters at the distance `upper` that meet the condition.
+
+    Example:
+        >>> source, target = (cl.tasks.LinearRegression(jnp.array([x, 0.0])) for x in (0.0, 3.0))
+        >>> lower, upper, witness = cl.transfer.radius(source, target, jnp.array([-1.0, 0.0]), alpha=0.25)
+        >>> print(lower <= upper, f"{witness[0]:.1f}")
+        True 2.5
+    """
 
     lower: Array
     upper: Array

@@ -26,6 +26,12 @@ class StageMatrix(NamedTuple):
             own stage until the one before the last. It is NaN for the last task.
         forward_transfer: For each task, the untrained error less that of its anchor: what the earlier stages
             gave it before it saw an example. It is NaN for the first task.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> matrix = cl.transfer.stage_matrix(curriculum, cl.run(curriculum, jax.random.key(0)))
+        >>> print(matrix.untrained, matrix.forward_transfer[1] > 0)
+        [0.5 0.5] True
     """
 
     error: Array
@@ -36,14 +42,42 @@ class StageMatrix(NamedTuple):
 
 
 class Movement(NamedTuple):
-    """For each stage, the distance that it moved from its anchor, and `estimate_radius` at that anchor."""
+    """What `movement` gives, with one entry a stage.
+
+    Attributes:
+        distance: How far the stage moved from its anchor.
+        radius: `estimate_radius` at that anchor. The first stage has no task before it, and gets NaN.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> result = cl.run(curriculum, key := jax.random.key(0))
+        >>> distance, radius = cl.transfer.movement(curriculum, result, key)
+        >>> print(distance > 0, jnp.isnan(radius))
+        [ True  True] [ True False]
+    """
 
     distance: Array
     radius: Array
 
 
 def stage_matrix(curriculum: Curriculum, result: Result) -> StageMatrix:
-    """Score the models that `cl.run` gave on all of its curriculum's tasks. This is a pure function."""
+    """Score the models that `cl.run` gave on all of its curriculum's tasks. This is a pure function.
+
+    Forward transfer is from [Lopez-Paz and Ranzato (2017)](https://arxiv.org/abs/1706.08840), and forgetting
+    from [Chaudhry et al. (2018)](https://arxiv.org/abs/1801.10112).
+
+    Args:
+        curriculum: The stages.
+        result: What one `cl.run` of them returned.
+
+    Returns:
+        A `StageMatrix`: the errors and risks, and each task's forgetting and forward transfer.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> cl.transfer.stage_matrix(curriculum, cl.run(curriculum, jax.random.key(0))).error.shape
+        (2, 2)
+    """
     models, count = _models(curriculum, result), len(curriculum)
     scores = [_evaluate(stage.task, models) for stage in curriculum]
     error, risk = (
@@ -69,7 +103,25 @@ def movement(
 ) -> Movement:
     """How far each stage moved, beside how far the (r, α) condition says that it had to.
 
-    The first stage has no task before it, so its radius is NaN. The keywords are `estimate_radius`'s.
+    That condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        curriculum: The stages.
+        result: What one `cl.run` of them returned.
+        key: Decides the starts of `estimate_radius`.
+        alpha: Zero or more.
+        starts: As in `estimate_radius`.
+        steps: As in `estimate_radius`.
+        learning_rate: As in `estimate_radius`.
+
+    Returns:
+        A `Movement`: each stage's distance and radius.
+
+    Example:
+        >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
+        >>> result = cl.run(curriculum, key := jax.random.key(0))
+        >>> cl.transfer.movement(curriculum, result, key).radius.shape
+        (2,)
     """
     models, tasks = _models(curriculum, result), [stage.task for stage in curriculum]
     options: dict[str, Any] = {"starts": starts, "steps": steps, "learning_rate": learning_rate}

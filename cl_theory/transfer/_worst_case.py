@@ -21,9 +21,19 @@ _FAR = 1e4
 
 
 class GlobalRadius(NamedTuple):
-    """lower ≤ the supremum of r ≤ upper, and the parameters with the largest r that was found.
+    """A bracket on the supremum of r. Both ends are infinite if the supremum is.
 
-    Both ends are infinite if the supremum is. If only `upper` is, no bound from above is known.
+    Attributes:
+        lower: At most the supremum.
+        upper: At least the supremum. If it alone is infinite, no upper bound is known.
+        params: The parameters with the largest r that was found.
+
+    Example:
+        >>> source = cl.tasks.SphereRegression(jnp.array([0.0, 0.0]), scale=2.0)
+        >>> target = cl.tasks.SphereRegression(jnp.array([3.0, 0.0]), scale=1.0)
+        >>> lower, upper, params = cl.transfer.global_radius(source, target, jax.random.key(0), alpha=0.1)
+        >>> print(lower, upper)
+        inf inf
     """
 
     lower: Array
@@ -32,7 +42,20 @@ class GlobalRadius(NamedTuple):
 
 
 class Counterexample(NamedTuple):
-    """Whether the claim was broken, the parameters that broke it or came closest, and a bound on their r."""
+    """What `counterexample` gives.
+
+    Attributes:
+        found: Whether the claim was broken.
+        params: The parameters that broke it, or that came closest.
+        radius: A lower bound on r at those parameters.
+
+    Example:
+        >>> source = cl.tasks.SphereRegression(jnp.array([0.0, 0.0]), scale=2.0)
+        >>> target = cl.tasks.SphereRegression(jnp.array([3.0, 0.0]), scale=1.0)
+        >>> found, params, radius = cl.transfer.counterexample(source, target, 2.0, jax.random.key(0))
+        >>> print(found, 2 < radius < 3.01)
+        True True
+    """
 
     found: Array
     params: Array
@@ -45,6 +68,23 @@ def global_radius(source: Task, target: Task, key: Array, alpha: ArrayLike = 0.5
     It is infinite if, along some direction, the target's excess risk grows faster than α times the
     source's. For two squared losses, or two `SphereRegression` tasks with the same loss, that test and the
     finite value are exact up to rounding. For other pairs, they are searched for from random starts.
+
+    This is the r of [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        source: The earlier task.
+        target: The next task.
+        key: Decides the starts of the search.
+        alpha: Zero or more.
+
+    Returns:
+        A `GlobalRadius`: a bracket on the supremum, and the parameters with the largest r that was found.
+
+    Example:
+        >>> source = cl.tasks.SphereRegression(jnp.array([0.0, 0.0]), scale=2.0)
+        >>> target = cl.tasks.SphereRegression(jnp.array([3.0, 0.0]), scale=1.0)
+        >>> print(f"{cl.transfer.global_radius(source, target, jax.random.key(0), alpha=0.5).upper:.2f}")
+        3.00
     """
     return _global_radius(*_prepare(source, target, key, alpha))
 
@@ -55,6 +95,26 @@ def counterexample(
     """Search for parameters at which convex tasks break a claimed (r, α) condition.
 
     A find is certified by the lower end of r's bracket. Finding none proves nothing.
+
+    The (r, α) condition is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
+
+    Args:
+        source: The earlier task.
+        target: The next task.
+        radius: The r that is claimed to hold at every w.
+        key: Decides the starts of the search.
+        alpha: The α of the claim.
+
+    Returns:
+        A `Counterexample`. Of the parameters that break the claim, it has those nearest the source's optimum.
+
+    Example:
+        >>> source = cl.tasks.SphereRegression(jnp.array([0.0, 0.0]), scale=2.0)
+        >>> target = cl.tasks.SphereRegression(jnp.array([3.0, 0.0]), scale=1.0)
+        >>> for claim in (2.0, 4.0):
+        ...     print(cl.transfer.counterexample(source, target, claim, jax.random.key(0)).found)
+        True
+        False
     """
     claim = checks.size("radius", radius)
     return _counterexample(*_prepare(source, target, key, alpha), claim)

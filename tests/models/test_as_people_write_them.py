@@ -103,8 +103,8 @@ def test_a_new_head_is_named_or_left_free_on_request():
     with pytest.raises(ValueError, match=r"nothing at the anchor's .*'gone'"):
         cl.optim.add_anchor_penalty(1.0, old).init({"body": np.zeros(2), "head": np.zeros(3)})
     optimizer = cl.optim.add_anchor_penalty(1.0, old, mask="matching")
-    pull = jax.jit(optimizer.update)(new, optimizer.init(new), new)[0]
-    assert {name: np.sum(np.asarray(leaf)) for name, leaf in pull.items()} == {
+    penalty_gradient = jax.jit(optimizer.update)(new, optimizer.init(new), new)[0]
+    assert {name: np.sum(np.asarray(leaf)) for name, leaf in penalty_gradient.items()} == {
         "body": -2,
         "head": 0,
         "added": 0,

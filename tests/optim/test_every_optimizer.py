@@ -151,5 +151,5 @@ def test_reanchor_sees_through_flatten():
     optimizer = optax.flatten(cl.optim.add_curvature_penalty(1.0))
     zero, later = {"a": np.zeros((1, 2)), "b": np.zeros(1)}, {"a": np.array([[1.0, 2]]), "b": np.array([3.0])}
     state = cl.optim.reanchor(optimizer.init(zero), later, curvature=later)
-    pull = optimizer.update(zero, state, zero)[0]
-    assert (pull["a"].tolist(), pull["b"].tolist()) == ([[-2, -6]], [-12])
+    penalty_gradient = optimizer.update(zero, state, zero)[0]
+    assert (penalty_gradient["a"].tolist(), penalty_gradient["b"].tolist()) == ([[-2, -6]], [-12])

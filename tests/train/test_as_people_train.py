@@ -16,7 +16,7 @@ from cl_theory.tasks._shuffle import in_epochs
 KEY = jax.random.key(0)
 
 
-def pull(w, rows, key):
+def squared_loss(w, rows, key):
     return (w["a"] - rows) ** 2 / 2 + (w["b"] - rows) ** 2 / 2
 
 
@@ -26,7 +26,7 @@ def zeros(key):
 
 def towards(centre, n=10, mu=0.0, **more):
     rows = np.full(n, centre, np.float32)
-    return cl.Stage(cl.tasks.FromLoss(pull, zeros, rows, rows), n, mu, **more)
+    return cl.Stage(cl.tasks.FromLoss(squared_loss, zeros, rows, rows), n, mu, **more)
 
 
 def test_one_schedule_and_adams_moments_go_on_across_the_stages():

@@ -46,6 +46,9 @@ def adversarial_mnist(
 
     All arms take the same number of steps from the same start.
 
+    The budgets and the ramp are from
+    [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The other settings are ours.
+
     Args:
         preset: "smoke", "cpu" or "full".
         dataset: "mnist" or "fashion-mnist".
@@ -53,6 +56,12 @@ def adversarial_mnist(
         model: Your own network for (batch, 28, 28, 1) images and ten classes, as for `cl.tasks.Network`.
         progress: Whether to show progress and the time left. None does so in a terminal or notebook.
         **changes: Settings that replace the preset's, such as `seeds`, `steps`, `budgets` or `mus`.
+
+    Returns:
+        A `Report` of each arm's natural, PGD and worst-case accuracy at each budget.
+
+    Example:
+        >>> cl.experiments.adversarial_mnist("smoke", out="results/adversarial").show()  # doctest: +SKIP
     """
     settings = read_preset(preset, changes)
     with tempfile.TemporaryDirectory() as scratch:
