@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from cl_theory import estimators as estimators
     from cl_theory._analysis.diagnosis import diagnose
     from cl_theory._analysis.statistics import paired_difference, summarize, updates_to_reach
-    from cl_theory._compare.api import compare
-    from cl_theory._compare.from_table import compare_table
-    from cl_theory._compare.model import Model
+    from cl_theory._compare.api import compare, compare_table
+    from cl_theory._compare.saved.model import Model
     from cl_theory._compare.study import Study
     from cl_theory._convex import Fit, solve, solve_many, solve_path
     from cl_theory._curriculum.anchors import Curvature, Rescaled
@@ -99,9 +98,8 @@ __all__ = [
 _HOMES = {
     "_analysis.diagnosis": ["diagnose"],
     "_analysis.statistics": ["paired_difference", "summarize", "updates_to_reach"],
-    "_compare.api": ["compare"],
-    "_compare.from_table": ["compare_table"],
-    "_compare.model": ["Model"],
+    "_compare.api": ["compare", "compare_table"],
+    "_compare.saved.model": ["Model"],
     "_compare.study": ["Study"],
     "_convex": ["Fit", "solve", "solve_many", "solve_path"],
     "_curriculum.anchors": ["Curvature", "Rescaled"],

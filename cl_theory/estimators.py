@@ -15,11 +15,11 @@ except ImportError as error:
         "cl_theory.estimators needs scikit-learn 1.6 or later. Install cl-theory with its sklearn extra."
     ) from error
 
-from cl_theory._compare.arrays import check_features, check_labels
-from cl_theory._compare.draws import Data
-from cl_theory._compare.features import Features
-from cl_theory._compare.labels import read_labels
-from cl_theory._compare.model import Model, check_arm, fit_model
+from cl_theory._compare.data.arrays import check_features, check_labels
+from cl_theory._compare.data.features import Features
+from cl_theory._compare.data.labels import read_labels
+from cl_theory._compare.data.splits import Data
+from cl_theory._compare.saved.model import Model, check_arm, fit_model
 from cl_theory._tables import Table
 
 __all__ = ["CurriculumClassifier", "CurriculumRegressor"]
@@ -102,21 +102,42 @@ class CurriculumRegressor(RegressorMixin, _Curriculum):
     Attributes:
         model_: The `cl.Model`, which can be saved without pickle, and trained further.
         coef_: The weights, in the raw features' units, with `intercept_`.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (120, 12))
+        >>> regressor = cl.estimators.CurriculumRegressor().fit(x, 3 * x[:, 0], stages=[0] * 90 + [1] * 30)
+        >>> print(regressor.coef_[0].round(1))
+        3.0
     """
 
     _task = "regression"
 
     def predict(self, X: Any) -> np.ndarray:
+        """A number for each row."""
         scores = self._scores(X)
         return self.model_._predictions(scores)
 
 
 class CurriculumClassifier(ClassifierMixin, _Curriculum):
-    """Like `CurriculumRegressor`, for classes. A `loss` of None is logistic for two, and softmax for more."""
+    """One arm of `cl.compare` as a linear classifier, which tunes itself on the rows that it is given.
+
+    Args:
+        arm: "curriculum", "rescaled", "curvature", "recency_pooled", or another arm of a study.
+        loss: None is logistic for two classes, and softmax for more.
+        order: The stages, the target last. None sorts them.
+        standardize: As in `cl.compare`.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (120, 12))
+        >>> classifier = cl.estimators.CurriculumClassifier(loss="squared")
+        >>> classifier.fit(x, x[:, 0] > 0, stages=[0] * 90 + [1] * 30).score(x, x[:, 0] > 0) > 0.8
+        True
+    """
 
     _task = "classification"
 
     def predict(self, X: Any) -> np.ndarray:
+        """A class for each row."""
         scores = self._scores(X)
         return self.classes_[self.model_._labels.decode(scores)]
 
@@ -129,5 +150,6 @@ class CurriculumClassifier(ClassifierMixin, _Curriculum):
 
     @available_if(lambda self: self.loss in (None, "logistic", "softmax"))
     def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, classes), in the order of `classes_`."""
         scores = self._scores(X)
         return self.model_._labels.probabilities(scores)

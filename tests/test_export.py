@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import cl_theory as cl
-from cl_theory._compare import batching
+from cl_theory._compare.training import batching
 from cl_theory._core.losses import get_loss
 from cl_theory._solvers import tuning
 from cl_theory._sweep import execute

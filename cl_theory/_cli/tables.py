@@ -18,12 +18,8 @@ def _option(panel: str, help: str, default: str | bool = False, **more: Any) -> 
     return typer.Option(help=help, rich_help_panel=panel, show_default=default, **more)
 
 
-_COLUMNS, _STUDY, _OUTPUT, _READING = (
-    "Columns",
-    "The study",
-    "Output",
-    "Reading the file (worked out if not given)",
-)
+_COLUMNS, _ROWS, _STUDY, _MODEL, _OUTPUT = "Columns", "Rows", "The study", "The model", "Output"
+_READING = "Reading the file (worked out if not given)"
 TableFile = Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet file.", show_default=False)]
 ModelFile = Annotated[Path, typer.Argument(help="A model that `compare --model` saved.", show_default=False)]
 Force = Annotated[
@@ -38,9 +34,19 @@ Dates = Annotated[str | None, _option(_READING, "dmy or mdy, for dates such as 0
 
 
 def compare(
-    table: TableFile,
+    table: Annotated[
+        list[Path],
+        typer.Argument(
+            help="A CSV, Excel or Parquet file. Or one for each stage, the target last.", show_default=False
+        ),
+    ],
     label: Annotated[str, _option(_COLUMNS, "The column to predict.")],
-    stage: Annotated[str, _option(_COLUMNS, "The column of months, sites or levels. a:b crosses two.")],
+    stage: Annotated[
+        str | None, _option(_COLUMNS, "The column of months, sites or levels. a:b crosses two.")
+    ] = None,
+    period: Annotated[
+        str | None, _option(_COLUMNS, "Make stages of its dates: day, week, month, quarter or year.")
+    ] = None,
     order: Annotated[
         str | None, _option(_COLUMNS, "Stages, with commas, the target last.", "all, sorted")
     ] = None,
@@ -52,12 +58,25 @@ def compare(
     categorical: Annotated[
         list[str] | None, _option(_COLUMNS, "Columns of numbers that are categories.")
     ] = None,
+    text: Annotated[list[str] | None, _option(_COLUMNS, "Columns of sentences, for --encoder.")] = None,
+    missing: Annotated[
+        list[str] | None, _option(_COLUMNS, "Codes for a missing value, such as -200, or COLUMN=CODE.")
+    ] = None,
     where: Annotated[
-        list[str] | None, _option(_COLUMNS, "Keep only rows with COLUMN=VALUE. Repeatable.")
+        list[str] | None, _option(_ROWS, "Keep only rows with COLUMN=VALUE, or !=, <, <=, >, >=. Repeatable.")
+    ] = None,
+    group: Annotated[
+        str | None, _option(_ROWS, "The column of patients or users. None both trains and tests.")
+    ] = None,
+    time: Annotated[
+        str | None, _option(_ROWS, "The column of times. The target's latest rows are the test.")
+    ] = None,
+    metric: Annotated[
+        str | None, _option(_STUDY, "rmse, mae, error, balanced_error, auc or log_loss.", "rmse or error")
     ] = None,
     n: Annotated[int | None, _option(_STUDY, "Rows to train on from each source.", "all")] = None,
     n_target: Annotated[int | None, _option(_STUDY, "Rows to train on from the target.", "70%")] = None,
-    seeds: Annotated[int | None, _option(_STUDY, "Random splits.", "32, fewer if large")] = None,
+    seeds: Annotated[int | None, _option(_STUDY, "Random splits.", "32, fewer if costly")] = None,
     task: Annotated[str | None, _option(_STUDY, "regression or classification.", "by the label")] = None,
     loss: Annotated[
         str | None,
@@ -67,6 +86,18 @@ def compare(
     ] = None,
     standardize: Annotated[bool, _option(_STUDY, "Give all columns one spread.", True)] = True,
     level: Annotated[float, _option(_STUDY, "The intervals' coverage.", True)] = 0.95,
+    leave_out: Annotated[
+        bool, typer.Option("--leave-out", help="Show what each source adds.", rich_help_panel=_STUDY)
+    ] = False,
+    hidden: Annotated[str | None, _option(_MODEL, "An MLP's hidden widths, such as 64,64.", "linear")] = None,
+    steps: Annotated[int | None, _option(_MODEL, "Its updates in each stage.", "about 30 epochs")] = None,
+    learning_rate: Annotated[float | None, _option(_MODEL, "Adam's.", "0.005")] = None,
+    encoder: Annotated[
+        str | None, _option(_MODEL, "A sentence encoder on the Hugging Face hub, or its folder.")
+    ] = None,
+    trees: Annotated[
+        bool, typer.Option("--trees", help="Add boosted trees as a yardstick.", rich_help_panel=_MODEL)
+    ] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_OUTPUT)
     ] = False,
@@ -85,13 +116,13 @@ def compare(
     reading = _given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
-    from cl_theory._compare.model import check_arm
-    from cl_theory._compare.terminal import show
+    from cl_theory._compare.saved.model import check_arm
+    from cl_theory._compare.views.terminal import show
 
     with plain_errors():
-        if arm is not None and check_arm(arm, loss) and model is None:
+        if arm is not None and check_arm(arm, loss, hidden is not None) and model is None:
             raise ValueError("--arm chooses the model to save. Say where, with --model.")
-        _check_outputs([table], force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
+        _check_outputs(table, force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
         cl.enable_compile_cache()
         study = cl.compare_table(
             table,
@@ -101,7 +132,7 @@ def compare(
             features=_split(features) if features else None,
             exclude=_split(exclude),
             categorical=_split(categorical),
-            where=_conditions(where or []),
+            where=where,
             loss=loss,
             task=task,
             n=n,
@@ -110,6 +141,18 @@ def compare(
             standardize=standardize,
             level=level,
             read_options=reading,
+            period=period,
+            missing=_split(missing),
+            group=group,
+            time=time,
+            text=_split(text),
+            encoder=encoder,
+            metric=metric,
+            hidden=None if hidden is None else _widths(hidden),
+            steps=steps,
+            learning_rate=learning_rate,
+            trees=trees,
+            leave_out=leave_out,
         )
         if as_json:
             typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
@@ -139,12 +182,12 @@ def predict(
     reading = _given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
-    from cl_theory._compare.model import as_table
     from cl_theory._tables import printable_csv, to_csv
 
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
-        trained, rows = cl.Model.load(model), as_table(table, **reading)
+        trained = cl.Model.load(model)
+        rows = trained._read(table, reading)
         scores, notes = trained._scores(rows)
         added = {f"predicted_{trained.label or 'label'}": trained._predictions(scores)}
         if trained.classes is not None and trained.loss in ("logistic", "softmax"):
@@ -185,11 +228,10 @@ def update(
     reading = _given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
-    from cl_theory._compare.model import as_table
-
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
-        trained, rows = cl.Model.load(model), as_table(table, **reading)
+        trained = cl.Model.load(model)
+        rows = trained._read(table, reading, labelled=True)
         cl.enable_compile_cache()
         updated, notes = trained._updated(rows, None, anchor, name or table.stem)
         _remark(rows.notes + notes, [])
@@ -206,11 +248,10 @@ def _split(lists: list[str] | None) -> list[str]:
     return [name.strip() for row in rows for name in row if name.strip()]
 
 
-def _conditions(texts: list[str]) -> dict[str, str]:
-    pairs = [text.partition("=") for text in texts]
-    if not all(sign for _, sign, _ in pairs) or len({name for name, _, _ in pairs}) < len(pairs):
-        raise ValueError("--where takes COLUMN=VALUE, such as --where year=2011, and each column once.")
-    return {name: value for name, _, value in pairs}
+def _widths(text: str) -> list[int]:
+    if not all(width.isdecimal() for width in _split([text])):
+        raise ValueError(f"--hidden is {text!r}. Give each hidden layer's width, such as 64 or 64,64.")
+    return [int(width) for width in _split([text])]
 
 
 def _check_outputs(inputs: list[Path], force: bool, *outputs: tuple[Path | None, bytes | None]) -> None:

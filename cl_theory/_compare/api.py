@@ -1,29 +1,15 @@
-"""`compare`: from a stage's arrays to a study."""
+"""`compare` and `compare_table`: prepare the data, design the study, and judge it."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from cl_theory._compare import wording
-from cl_theory._compare.arms import DECAYS, MAX_CURVATURE_SIZE, RIDGES, SCALES, Trained
-from cl_theory._compare.arrays import by_name, check_features, check_labels, column_names
-from cl_theory._compare.columns import Columns
-from cl_theory._compare.draws import Data, check_size, plan_sizes
-from cl_theory._compare.evidence import Estimate
-from cl_theory._compare.features import Features
-from cl_theory._compare.labels import read_labels
-from cl_theory._compare.leaks import find_leaks
-from cl_theory._compare.measure import measure
-from cl_theory._compare.study import StageFacts, Study
-from cl_theory._core import checks
-from cl_theory._core.checks import read_seeds
-from cl_theory._runtime.progress import progress_bar
-from cl_theory._runtime.versions import versions
-
-MAX_SEEDS = 10_000
-_USUAL_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 5, 500_000
+from cl_theory._compare.data.arrays import prepare_arrays
+from cl_theory._compare.data.columns import Columns
+from cl_theory._compare.data.splits import Prepared, dropped_for_time
+from cl_theory._compare.data.table import Wanted, prepare_table, with_text
+from cl_theory._compare.judging.judge import judge, make_design
+from cl_theory._compare.study import Study
+from cl_theory._compare.views.command import command
 
 
 def compare(
@@ -37,25 +23,51 @@ def compare(
     standardize: bool = False,
     level: float = 0.95,
     progress: bool | None = None,
+    groups: Sequence[Any] | None = None,
+    times: Sequence[Any] | None = None,
+    metric: Any = None,
+    hidden: Sequence[int] | None = None,
+    model: Any = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    trees: bool = False,
+    leave_out: bool = False,
 ) -> Study:
     """Does training through the earlier stages help on the last one? Judge that against controls.
 
     Each seed draws training rows from every stage, and the target's other rows score all the arms. The
-    model is linear, with an intercept. Scaling and tuning see training rows alone.
+    model is linear, with an intercept, unless `hidden` or `model` is given. Scaling and tuning see training
+    rows alone.
 
     Args:
         stages: One (x, y) a stage, the target last. NaN in x is a missing value. y holds numbers, rows of
             numbers, classes of any type, or one-hot rows. DataFrames are matched to the target's by name.
         loss: Any of `cl.solve`'s. None is squared for a regression, and logistic or softmax for classes.
-        seeds: A count, or the seeds themselves. None is 32, falling to 5 for a very large table.
+        seeds: A count, or the seeds themselves. None is 32, or 8 with a network or trees, falling to 5 for
+            a very large table.
         n: Rows to train on from each source. None takes them all.
         n_target: Rows to train on from the target. None holds out 30%.
-        task: "regression" or "classification". None goes by the loss and the labels: text, booleans and
-            one-hot rows are classes, and if no loss is given, so are two values or up to ten whole numbers.
+        task: "regression" or "classification". None goes by the loss, the metric and the labels: text,
+            booleans and one-hot rows are classes, and if no loss is given, so are two values or up to ten
+            whole numbers.
         standardize: Give every column the same spread. Otherwise columns keep their relative spread, up
             to a factor of 4 from the median, which suits principal components and embeddings.
         level: The intervals' coverage.
         progress: As in `cl.sweep`.
+        groups: For each stage, each row's group, such as its patient. No group then both trains and tests.
+        times: For each stage, each row's time, as numbers or dates. The target's latest rows are the test.
+        metric: "rmse", "mae", "error", "balanced_error", "auc" or "log_loss". Or your own function from
+            (predictions, labels) to one error a row. For classes, it gets each class's probability, or its
+            score under a loss that has none, and the labels as positions among the sorted classes.
+        hidden: The widths of an MLP's hidden layers.
+        model: A Flax model, as for `cl.tasks.Network`. It gets the scaled features.
+        steps: A network's updates in each stage. None is about 30 epochs, from 400 to 4,000.
+        learning_rate: Adam's, for a network. None is 0.005.
+        trees: Add scikit-learn's gradient-boosted trees as a yardstick.
+        leave_out: Also run the curriculum without each source in turn, for `Study.sources`.
+
+    Returns:
+        A `Study`, with the verdict, every arm's metric, and the reasons.
 
     Example:
         >>> x = jax.random.normal(jax.random.key(0), (120, 12))
@@ -63,126 +75,134 @@ def compare(
         >>> cl.compare([(x[:90], y[:90]), (x[90:], y[90:])], loss="squared", n_target=10).verdict
         'helps'
     """
-    pairs = list(stages) if isinstance(stages, Iterable) else []
-    if len(pairs) < 2 or not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            "stages must list at least two pairs (x, y), with the target's last. For a table, use "
-            "cl.compare_table."
-        )
-    names = column_names(pairs[-1][0])
-    xs = [
-        check_features(by_name(x, names, f"x of stage {i}"), f"x of stage {i}")
-        for i, (x, _) in enumerate(pairs)
-    ]
-    ys = [
-        check_labels(pair[1], len(x), f"y of stage {i}")
-        for i, (pair, x) in enumerate(zip(pairs, xs, strict=True))
-    ]
-    check_size(xs[0].shape[1] + 1, 0, len(xs))
-    for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
-        if (x.shape[1:], y.shape[1:], y.dtype.kind in "UO") != (
-            xs[0].shape[1:],
-            ys[0].shape[1:],
-            ys[0].dtype.kind in "UO",
-        ):
-            raise ValueError(
-                f"Stage 0 has x of shape {xs[0].shape} and {ys[0].dtype} y of shape {ys[0].shape}, but "
-                f"stage {i} has {x.shape} and {y.dtype} {y.shape}. Give every stage the same columns and "
-                "kind of label."
-            )
-    if loss in ("logistic", "hinge", "squared_hinge") and all(np.isin(y, (-1, 0, 1)).all() for y in ys):
-        ys = _one_negative_class(ys)
-
-    labels, y = read_labels(np.concatenate(ys), loss, task)
-    rows = np.split(np.arange(len(y)), np.cumsum([len(x) for x in xs])[:-1])
-    features = Features.of_numbers(np.concatenate(xs))
-    data = Data(features, y, labels, {str(i): each for i, each in enumerate(rows)}, standardize)
-    study = run_study(data, seeds, n, n_target, level, progress)
-    study.warnings.extend(find_leaks(data, names or [f"x{i}" for i in range(xs[0].shape[1])], [], {}))
-    if gaps := int(np.isnan(features.numbers).any(axis=1).sum()):
-        study.notes.append(f"Filled in missing values in {gaps:,} of the rows, with the training mean.")
-    return dataclasses.replace(study, _columns=Columns(names, (), ()) if names else None)
+    prepared, names = prepare_arrays(stages, groups, times, loss, task, metric, standardize)
+    options: dict[str, Any] = {
+        "seeds": seeds,
+        "n": n,
+        "n_target": n_target,
+        "level": level,
+        "trees": trees,
+        "leave_out": leave_out,
+    }
+    options |= {"hidden": hidden, "model": model, "steps": steps, "learning_rate": learning_rate}
+    return _study(prepared, Columns(names, (), ()) if names else None, options, progress)
 
 
-def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:
-    """One stage may write the negative class as 0 and another as −1, as `cl.solve` allows."""
-    negatives = [set(np.unique(y[y <= 0]).tolist()) for y in ys]
-    mixed = all(len(each) < 2 for each in negatives) and len(set().union(*negatives)) > 1
-    return [(y > 0).astype(int) for y in ys] if mixed else ys
-
-
-def run_study(
-    data: Data, seeds: Any, n: int | None, n_target: int | None, level: float, progress: bool | None
+def compare_table(
+    table: Any,
+    *,
+    label: str,
+    stage: str | None = None,
+    order: Sequence[Any] | None = None,
+    features: Sequence[str] | None = None,
+    exclude: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    where: Mapping[str, Any] | Sequence[str] | None = None,
+    loss: str | None = None,
+    task: str | None = None,
+    n: int | None = None,
+    n_target: int | None = None,
+    seeds: int | Iterable[int] | None = None,
+    standardize: bool = True,
+    level: float = 0.95,
+    progress: bool | None = None,
+    read_options: Mapping[str, Any] | None = None,
+    period: str | None = None,
+    missing: Any = None,
+    group: str | None = None,
+    time: str | None = None,
+    text: str | Sequence[str] | None = None,
+    encoder: Any = None,
+    metric: Any = None,
+    hidden: Sequence[int] | None = None,
+    model: Any = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    trees: bool = False,
+    leave_out: bool = False,
 ) -> Study:
-    checks.coverage(level)
-    sizes = plan_sizes(data, n, n_target)
-    if seeds is None:  # The splits of a large table barely differ.
-        seeds = min(max(_ROWS_IN_ALL // sum(sizes.stages), _FEWEST_SEEDS), _USUAL_SEEDS)
-    chosen = read_seeds(seeds if isinstance(seeds, Iterable) else checks.whole("seeds", seeds, 2, MAX_SEEDS))
-    if not 2 <= len(chosen) <= MAX_SEEDS:
-        raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_SEEDS:,}.")
-    with progress_bar("Comparing", len(chosen), progress) as advance:
-        evidence, results = measure(data, sizes, chosen.tolist(), level, advance)
+    """`cl.compare` for a table, as `cl-theory compare` does it.
 
-    place = {name: index for index, name in enumerate(results)}
+    Args:
+        table: A DataFrame, or the path of a CSV, Excel or Parquet file. Or a list of them, a stage each.
+        label: The column to predict.
+        stage: The column that names each row's stage. `year:month` crosses two.
+        order: The stages to use, the target last. None takes all, sorted.
+        features: None takes all other columns. `hour:weekday` is a category for each pair of values.
+        exclude: Columns to leave out of the features.
+        categorical: Columns to treat as categories though they hold numbers or dates.
+        where: Keep only the rows that have these values, as in `{"year": 2011}`, or that meet these
+            conditions, as in `["age>=18", "site!=Oslo"]`.
+        loss: As in `cl.compare`.
+        task: As in `cl.compare`.
+        n: As in `cl.compare`.
+        n_target: As in `cl.compare`.
+        seeds: As in `cl.compare`.
+        standardize: As in `cl.compare`.
+        level: As in `cl.compare`.
+        progress: As in `cl.sweep`.
+        read_options: Any of `delimiter`, `decimal`, `encoding`, `header`, `sheet` and `dates`.
+        period: "day", "week", "month", "quarter" or "year": a stage for each, from the dates in `stage`.
+        missing: Codes that stand for a missing value, as in `[-200]`, or by column, as in `{"age": 999}`.
+        group: The column of each row's group, such as its patient. No group then both trains and tests.
+        time: A column of dates or numbers. The target's latest rows are the test.
+        text: Columns of sentences, to embed with `encoder`. They need the `text` extra.
+        encoder: A sentence encoder's name on the Hugging Face hub, or its folder.
+        metric: As in `cl.compare`.
+        hidden: As in `cl.compare`.
+        model: As in `cl.compare`. It gets the numbers, then the embeddings, then an input for each category.
+        steps: As in `cl.compare`.
+        learning_rate: As in `cl.compare`.
+        trees: As in `cl.compare`.
+        leave_out: As in `cl.compare`.
 
-    def difference(arm: str, baseline: str) -> Estimate:
-        return evidence.difference(place[arm], place[baseline])
+    Returns:
+        A `Study`, whose model takes raw rows of such a table.
 
-    arms = {name: evidence.arm(index) for name, index in place.items()}
-    best = min((name for name in arms if name != "all_on_target"), key=lambda name: arms[name].mean)
-    mus = _median([[fit.mu for fit in trained.stages] for trained in results["curriculum"]])
-    facts = zip(data.stages, map(len, data.stages.values()), sizes.stages, mus, strict=True)
-    settings = {
-        "task": "regression" if data.labels.classes is None else "classification",
-        "loss": data.labels.loss,
-        "n": n and int(n),
-        "n_target": sizes.stages[-1],
-        "test_rows": len(data.target) - sizes.kept,
-        "seeds": chosen.tolist(),
-        "standardize": bool(data.standardize),
-        "level": float(level),
-        "candidates": {"scale": list(SCALES), "decay": list(DECAYS), "ridge": list(RIDGES)},
-        "versions": versions(),
-    }
-    return Study(
-        verdict=wording.verdict_of(difference("curriculum", "target_only")),
-        metric=data.labels.metric,
-        arms=arms,
-        differences={name: difference(name, "target_only") for name in arms},
-        best=best,
-        findings=wording.findings(data.labels.metric, arms, best, level, difference),
-        stages=[StageFacts(*each) for each in facts],
-        chosen={
-            name: {key: _median([t.chosen[key] for t in done]) for key in done[0].chosen}
-            for name, done in results.items()
-        },
-        warnings=_uncertified(results),
-        notes=[_NO_CURVATURE] * ("curvature" not in arms),
-        settings=settings,
-        _data=data,
-        _sizes=sizes,
+    Example:
+        >>> import pandas as pd
+        >>> x = jax.random.normal(jax.random.key(0), (120, 12))
+        >>> y = x.sum(axis=1) + jax.random.normal(jax.random.key(1), (120,))
+        >>> table = pd.DataFrame(x).assign(y=y, week=[1] * 90 + [2] * 30)
+        >>> cl.compare_table(table, label="y", stage="week", n_target=10).verdict
+        'helps'
+    """
+    rows, columns = (
+        (label, stage, period, order, where),
+        (features, exclude, categorical, text, encoder, missing),
     )
-
-
-_NO_CURVATURE = (
-    f"There is no curvature arm: it needs a smooth loss, and at most {MAX_CURVATURE_SIZE:,} encoded columns "
-    "(times the classes, for softmax)."
-)
-
-
-def _median(values: Any) -> Any:
-    """One of the values themselves, with the digits that float32 can vouch for."""
-    middle = np.quantile(np.array(values, float), 0.5, axis=0, method="lower")
-    return np.vectorize(lambda value: float(f"{value:.4g}"))(middle).tolist()
-
-
-def _uncertified(results: dict[str, list[Trained]]) -> list[str]:
-    failed = {
-        name: sum(not all(f.converged for f in (t.fit, *t.stages)) for t in done)
-        for name, done in results.items()
+    wanted = Wanted(*rows, *columns, group, time, loss, task, metric, standardize)
+    prepared, found = prepare_table(table, wanted, read_options or {})
+    options: dict[str, Any] = {
+        "seeds": seeds,
+        "n": n,
+        "n_target": n_target,
+        "level": level,
+        "trees": trees,
+        "leave_out": leave_out,
     }
-    counts = ", ".join(f"{name} ({number})" for name, number in failed.items() if number)
-    return [
-        f"On some seeds a solver stopped short of its tolerance: {counts}. Look for extreme values."
-    ] * bool(counts)
+    options |= {"hidden": hidden, "model": model, "steps": steps, "learning_rate": learning_rate}
+    if prepared.texts:
+        make_design(prepared.data, **options)
+        prepared, found = with_text(prepared, found, encoder, progress)
+    study = _study(prepared, found, options, progress)
+    if "sha256" in study.settings:
+        study.settings["command"] = None if callable(metric) else command(study.settings)
+    return study
+
+
+def _study(
+    prepared: Prepared, columns: Columns | None, options: dict[str, Any], progress: bool | None
+) -> Study:
+    outcome = judge(make_design(prepared.data, **options), progress)
+    doubted = [flag for flag in ("--group", "--time") if any(flag in each for each in prepared.warnings)]
+    caution = (
+        f"The rows do not look independent, so this may not hold: see the warning on {' and '.join(doubted)}."
+    )
+    changes: dict[str, Any] = {
+        "findings": [outcome.findings[0], *[caution] * bool(doubted), *outcome.findings[1:]],
+        "notes": prepared.notes + dropped_for_time(prepared.data) + outcome.notes,
+        "warnings": prepared.warnings + outcome.warnings,
+        "settings": prepared.settings | {"n": options["n"] and int(options["n"])} | outcome.settings,
+    }
+    return Study(**vars(outcome) | changes, _columns=columns)

@@ -1,113 +1,71 @@
-"""What a comparison found."""
+"""An outcome with its views and its model."""
 
 import dataclasses
 import os
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from cl_theory._compare.columns import Columns
-from cl_theory._compare.draws import Data, Sizes
-from cl_theory._compare.evidence import Estimate
-from cl_theory._compare.model import Model, fit_model
-from cl_theory._compare.radii import measure_radii
+from cl_theory._compare.data.columns import Columns
+from cl_theory._compare.judging.outcome import Outcome
+from cl_theory._compare.judging.radii import measure_radii
+from cl_theory._compare.saved.model import Model, fit_model
+from cl_theory._compare.views import report, terminal
 from cl_theory._core import checks
 from cl_theory._runtime.files import write_file
 
-FORMAT, FORMAT_VERSION = "cl-theory study", 1
-
-
-class StageFacts(NamedTuple):
-    """A stage's rows, how many each seed trains on, and the curriculum's median μ there."""
-
-    name: str
-    rows: int
-    n: int
-    mu: float
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Study:
+class Study(Outcome):
     """The outcome of `cl.compare`. Printing it gives the table.
+
+    Each estimate is a (mean, low, high) in the metric's units. Lower is better, so a difference below zero
+    is a gain.
 
     Attributes:
         verdict: "helps", "hurts" or "inconclusive": the curriculum against `target_only`.
-        metric: "rmse", or "error" as a fraction.
-        arms: Each arm's metric on the target's test rows, as (mean, low, high).
-        differences: Each arm less `target_only`, paired. Below zero is better.
-        best: The arm with the least mean, of those that need no further labels.
+        metric: Its name. Errors are fractions, and "auc" is reported as 1 − AUC.
+        arms: Each arm's metric on the target's test rows.
+        differences: Each arm less `target_only`, paired.
+        best: The arm with the least mean, other than `all_on_target` and trees.
         findings: The above, in sentences.
         stages: Each stage's name, rows, n and μ.
         chosen: For each arm, the median over seeds of what tuning chose last.
-        warnings: Reasons to doubt the result, such as features that give the label away.
+        warnings: Reasons to doubt the result, such as rows that are not independent.
         notes: What was dropped, filled in or assumed.
         settings: What is needed to repeat the study.
+        why: Three parts whose means add up to the effect: "data" is `pooled` less `target_only`, "order" is
+            `curriculum` less `shuffled`, and "anchor" is `shuffled` less `pooled`.
+        labels_saved: How many more labels `target_only` needs to match the curriculum. None if it needs
+            none, or if its learning curve ends before it does. `high` is at most that curve's end.
+        sources: With `leave_out`, for each source, the curriculum less the curriculum without it.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (120, 12))
+        >>> y = x.sum(axis=1) + jax.random.normal(jax.random.key(1), (120,))
+        >>> study = cl.compare([(x[:90], y[:90]), (x[90:], y[90:])], loss="squared", n_target=10)
+        >>> min(study.why, key=study.why.get)
+        'data'
     """
 
-    verdict: str
-    metric: str
-    arms: dict[str, Estimate]
-    differences: dict[str, Estimate]
-    best: str
-    findings: list[str]
-    stages: list[StageFacts]
-    chosen: dict[str, dict[str, float]]
-    warnings: list[str]
-    notes: list[str]
-    settings: dict[str, Any]
-    _data: Data
-    _sizes: Sizes
     _columns: Columns | None = None
-
-    @property
-    def effect(self) -> Estimate:
-        """The curriculum less `target_only`. The verdict says on which side of zero its interval lies."""
-        return self.differences["curriculum"]
 
     def __repr__(self) -> str:
         return f"Study(verdict={self.verdict!r}, best={self.best!r}, metric={self.metric!r})"
 
     def __str__(self) -> str:
-        from cl_theory._compare.terminal import as_text
-
-        return as_text(self)
+        return terminal.as_text(self)
 
     def model(self, arm: str | None = None) -> Model:
         """Train an arm, by default the best, on all the rows of every stage, test rows included."""
-        return fit_model(self._data, arm or self.best, self.settings.get("label"), self._columns)
+        design, label = self._design, self.settings.get("label")
+        return fit_model(design.data, arm or self.best, label, self._columns, design.neural)
 
     def radii(self, alpha: float = 0.5) -> list[tuple[float, float]]:
-        """A bracket on r(w; α) for each stage after the first, at the first seed's anchors w."""
-        alpha = float(checks.size("alpha", alpha))
-        return measure_radii(self._data, self._sizes, int(np.min(self.settings["seeds"])), alpha)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `cl-theory compare --json` prints."""
-        arms = {
-            name: {
-                **arm._asdict(),
-                "difference": self.differences[name]._asdict(),
-                "chosen": self.chosen[name],
-            }
-            for name, arm in self.arms.items()
-        }
-        return {
-            "verdict": self.verdict,
-            "metric": self.metric,
-            "effect": self.effect._asdict(),
-            "best": self.best,
-            "arms": arms,
-            "stages": [stage._asdict() for stage in self.stages],
-            **{name: getattr(self, name) for name in ("findings", "warnings", "notes", "settings")},
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-        }
+        """A bracket on r(w; α) for each stage after the first, at the first seed's linear anchors w."""
+        return measure_radii(self._design, float(checks.size("alpha", alpha)))
 
     def to_html(self) -> str:
         """The report: one page that loads nothing and runs no script."""
-        from cl_theory._compare.report import render
-
-        return render(self)
+        return report.render(self)
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_html` to a file. A failure leaves any file of that name as it was."""
         write_file(path, self.to_html().encode())

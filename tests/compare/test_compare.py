@@ -11,10 +11,12 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 
 import cl_theory as cl
-from cl_theory._compare import arms, draws
-from cl_theory._compare.evidence import Evidence
-from cl_theory._compare.features import Features, fit_scaling
-from cl_theory._compare.labels import read_labels
+from cl_theory._compare.data import draws, splits
+from cl_theory._compare.data.features import Features, fit_scaling
+from cl_theory._compare.data.labels import read_labels
+from cl_theory._compare.data.metrics import METRICS
+from cl_theory._compare.judging.evidence import Evidence
+from cl_theory._compare.training import arms, linear
 
 
 def tables(seed=0, related=1.0, rows=(40, 40, 60), dim=12):
@@ -28,14 +30,15 @@ def tables(seed=0, related=1.0, rows=(40, 40, 60), dim=12):
 def data_of(stages, loss):
     labels, y = read_labels(np.concatenate([y for _, y in stages]), loss, None)
     rows = np.split(np.arange(len(y)), np.cumsum([len(x) for x, _ in stages])[:-1])
-    return draws.Data(
+    return splits.Data(
         Features.of_numbers(np.vstack([x for x, _ in stages])), y, labels, dict(enumerate(rows)), True
     )
 
 
 def drawn(stages, loss="squared", n_target=14):
     data = data_of(stages, loss)
-    return draws.split(data, draws.plan_sizes(data, None, n_target), 0)
+    sizes = splits.plan_sizes(data, None, n_target)
+    return draws.draw_split(data, sizes, rows := splits.split(data, sizes, 0)), rows.test
 
 
 def real(rows):
@@ -60,13 +63,13 @@ def by_refitting(rows, previous=None, scale=1.0):
     def score(mu):
         return np.mean([(y[i] - x[i] @ fit(mu, weights * (np.arange(len(x)) != i))) ** 2 / 2 for i in scored])
 
-    best = min(arms.mu_grid(rows), key=score)
+    best = min(linear.mu_grid(rows), key=score)
     return score(best), fit(best, weights)
 
 
 def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
     draw, _ = drawn(tables(related=0.6))
-    trainer, (first, second, target) = arms.Trainer([draw]), draw.stages
+    trainer, (first, second, target) = linear.LinearTrainer([draw]), draw.stages
     sources = by_refitting(second, by_refitting(first)[1])
     expected = {
         "sources_only": sources,
@@ -77,9 +80,9 @@ def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
     }
     (pooled_x, *_), (own_x, *_) = real(target), real(draw.target.rows)
     same_outputs = np.linalg.lstsq(own_x, pooled_x @ sources[1])[0]
-    by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in arms.SCALES]
-    expected["rescaled"] = by_scale[np.argmin(7 * np.log([s for s, _ in by_scale]) + np.sign(arms.SCALES))]
-    by_decay = [by_refitting(arms.aged(draw, decay)) for decay in arms.DECAYS]
+    by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in linear.SCALES]
+    expected["rescaled"] = by_scale[np.argmin(7 * np.log([s for s, _ in by_scale]) + np.sign(linear.SCALES))]
+    by_decay = [by_refitting(arms.aged(draw, decay)) for decay in linear.DECAYS]
     shares = special.softmax(-14 * np.log([score for score, _ in by_decay]) / 4)
     expected["recency_pooled"] = (
         min(s for s, _ in by_decay),
@@ -93,9 +96,9 @@ def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
 
 def test_the_curvature_arm_scores_each_candidate_by_exact_leave_one_out(monkeypatch):
     draw, _ = drawn(tables(related=0.6))
-    monkeypatch.setattr(arms, "DECAYS", (0.5,) * len(arms.DECAYS))
-    monkeypatch.setattr(arms, "RIDGES", (3.0,) * len(arms.RIDGES))
-    (trained,), (x, y, _) = arms.Trainer([draw]).curvature(), real(draw.pooled)
+    monkeypatch.setattr(linear, "DECAYS", (0.5,) * len(linear.DECAYS))
+    monkeypatch.setattr(linear, "RIDGES", (3.0,) * len(linear.RIDGES))
+    (trained,), (x, y, _) = linear.LinearTrainer([draw]).curvature(), real(draw.pooled)
     ages = draw.ages[: len(x)]
 
     def pooled(kept):
@@ -110,7 +113,7 @@ def test_the_curvature_arm_scores_each_candidate_by_exact_leave_one_out(monkeypa
 
 def test_a_classifier_is_cross_validated_as_scikit_learn_would():
     draw, _ = drawn([(x, y > 50) for x, y in tables()], "logistic", n_target=40)
-    (trained,), rows = arms.Trainer([draw]).target_only(), draw.target.rows
+    (trained,), rows = linear.LinearTrainer([draw]).target_only(), draw.target.rows
     (x, y, _), fold = real(rows), rows.fold[:40]
 
     def fit(mu, kept):
@@ -121,7 +124,7 @@ def test_a_classifier_is_cross_validated_as_scikit_learn_would():
         margins = [((2 * y[:, 0] - 1) * (x @ fit(mu, fold != k)))[fold == k] for k in range(5)]
         return np.logaddexp(0, -np.concatenate(margins)).mean()
 
-    best = min(arms.mu_grid(rows).astype(float), key=score)
+    best = min(linear.mu_grid(rows).astype(float), key=score)
     assert (trained.fit.mu, trained.fit.score) == pytest.approx((best, score(best)), rel=0.02)
     np.testing.assert_allclose(trained.fit.params[:, 0], fit(best, fold >= 0), atol=0.05)
 
@@ -215,17 +218,17 @@ def test_more_seeds_do_not_shrink_the_interval_below_that_of_the_rows():
     rng = np.random.default_rng(0)
     errors = (rng.random((200, 2)) < [0.2, 0.3]).astype(float)
     of_the_rows = 1.96 * np.std(errors[:, 0] - errors[:, 1]) / 200**0.5
-    evidence = Evidence("error", 200, 0.95)
+    evidence = Evidence(METRICS["error"], 200, 0.95)
     for _ in range(3000):
-        evidence.add(errors[rng.permutation(200)[:60]])
+        evidence.add(errors[rows := rng.permutation(200)[:60]], rows)
     difference = evidence.difference(0, 1)
     assert (difference.high - difference.low) / 2 == pytest.approx(of_the_rows, rel=0.03)
 
 
 def test_a_difference_from_a_perfect_arm_is_as_uncertain_as_the_other_arm():
-    rng, evidence = np.random.default_rng(0), Evidence("rmse", 100, 0.95)
+    rng, evidence = np.random.default_rng(0), Evidence(METRICS["rmse"], 100, 0.95)
     for _ in range(8):
-        evidence.add((rng.normal(size=(30, 2)) * [1e-6, 5]) ** 2)
+        evidence.add((rng.normal(size=(30, 2)) * [1e-6, 5]) ** 2, np.arange(30))
     assert evidence.difference(1, 0) == pytest.approx(evidence.arm(1), rel=1e-4)
     mean, low, high = evidence.arm(1)
     assert evidence.difference(0, 1) == pytest.approx((-mean, -high, -low), rel=1e-4)
@@ -281,7 +284,7 @@ def test_a_later_stage_keeps_what_the_model_knew(study, anchor):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda stored: stored.update(format_version=2), "Upgrade"),
+        (lambda stored: stored.update(format_version=3), "Upgrade"),
         (lambda stored: stored.pop("scaling"), "damaged"),
         (lambda stored: stored["params"].pop(), "damaged"),
         (lambda stored: stored.pop("format"), "not a whole"),

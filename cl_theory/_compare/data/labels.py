@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from cl_theory._compare.features import float_type
+from cl_theory._compare.data.features import float_type
+from cl_theory._compare.data.metrics import METRICS, Metric, named_metric, own_metric
 from cl_theory._core.losses import get_loss
 
 MAX_CLASSES = 1000
@@ -22,6 +23,7 @@ class Labels(NamedTuple):
     classes: np.ndarray | None
     centre: np.ndarray
     scale: np.ndarray
+    metric: Metric
 
     @property
     def outputs(self) -> int:
@@ -30,8 +32,16 @@ class Labels(NamedTuple):
         return 1 if get_loss(self.loss).labels == "binary" else len(self.classes)
 
     @property
-    def metric(self) -> str:
-        return "rmse" if self.classes is None else "error"
+    def balanced(self) -> bool:
+        """Whether the classes weigh alike in training. Otherwise a rare one would never be predicted."""
+        return self.metric is METRICS["balanced_error"]
+
+    def weights(self, y: np.ndarray) -> np.ndarray:
+        """Of one stage's rows. Their mean is 1."""
+        if not self.balanced:
+            return np.ones(len(y), float_type())
+        counts = np.bincount(y)
+        return (len(y) / np.count_nonzero(counts) / counts[y]).astype(float_type())
 
     def fitted(self, y: np.ndarray) -> "Labels":
         if self.classes is not None:
@@ -46,6 +56,11 @@ class Labels(NamedTuple):
         one_hot = self.loss == "squared"
         return (y[:, None] == np.arange(self.outputs) if one_hot else y[:, None]).astype(float_type())
 
+    def unencode(self, y: np.ndarray) -> np.ndarray:
+        if self.classes is None:
+            return self.decode(y)
+        return y.argmax(axis=1) if self.loss == "squared" else y[:, 0].astype(int)
+
     def decode(self, scores: np.ndarray) -> np.ndarray:
         """Raw labels from a linear model's outputs, which lie along the last axis."""
         if self.classes is None:
@@ -56,7 +71,7 @@ class Labels(NamedTuple):
         """The outputs that predict the mean, or the commonest class."""
         if self.classes is None:
             return self.encode(y).mean(axis=0)
-        shares = np.log(np.bincount(y, minlength=len(self.classes)) + 0.5)
+        shares = np.log(np.bincount(y, self.weights(y), len(self.classes)) + 0.5)
         return np.diff(shares) if self.outputs == 1 else shares
 
     def trust_in_constant(self, y: np.ndarray, weights: np.ndarray) -> float:
@@ -67,17 +82,17 @@ class Labels(NamedTuple):
         """
         if self.classes is None:
             return 1.0
-        codes = y.argmax(axis=1) if self.loss == "squared" else y[:, 0].astype(int)
+        codes = self.unencode(y)
         count, total = len(self.classes), weights.sum(dtype=float)
         shares, rows = np.bincount(codes, weights, count) / total, total**2 / np.sum(weights**2)
         chi_squared = rows * count * np.sum((shares - 1 / count) ** 2)
         return 1 - (count - 1) / max(chi_squared, count - 1)
 
     def errors(self, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The squared error or the mistake, (n, arms), for scores of shape (n, arms, outputs)."""
+        """The metric's errors, (n, arms), for scores of shape (n, arms, outputs)."""
         if self.classes is None:
-            return np.mean((self.decode(scores) - y[:, None]) ** 2, axis=-1)
-        return (self.decode(scores) != y[:, None]).astype(float)
+            return self.metric.errors(self.decode(scores), y)
+        return self.metric.errors(np.pad(scores, [(0, 0), (0, 0), (self.outputs == 1, 0)]), y)
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         if self.loss not in ("logistic", "softmax"):
@@ -104,8 +119,24 @@ class Labels(NamedTuple):
         return np.array([known[value] for value in found.tolist()])[codes.reshape(-1)]
 
 
-def read_labels(values: np.ndarray, loss: str | None, task: str | None) -> tuple[Labels, np.ndarray]:
-    """Settle the task and the loss, and give the raw labels."""
+def read_labels(
+    values: np.ndarray, loss: str | None, task: str | None, metric: Any = None
+) -> tuple[Labels, np.ndarray]:
+    """Settle the task, the loss and the metric, and give the raw labels."""
+    named = None if metric is None or callable(metric) else named_metric(metric)
+    labels, y = _read_labels(values, loss, task or (named and named.task))
+    classes, logits = labels.classes is not None, labels.loss in ("logistic", "softmax")
+    if named is None:
+        return labels._replace(metric=own_metric(metric, classes, logits)) if metric else labels, y
+    if named.task != labels.metric.task:
+        suited = ", ".join(name for name, each in METRICS.items() if each.task == labels.metric.task)
+        raise ValueError(f"The metric {named.name} does not suit a {task}. Choose one of: {suited}.")
+    if named.name == "log_loss" and not logits:
+        raise ValueError(f"The {labels.loss} loss gives no probabilities. Use logistic or softmax.")
+    return labels._replace(metric=named), y
+
+
+def _read_labels(values: np.ndarray, loss: str | None, task: str | None) -> tuple[Labels, np.ndarray]:
     if task not in (None, "regression", "classification"):
         raise ValueError(f"Unknown task {task!r}. Choose regression or classification.")
     values = values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
@@ -125,7 +156,7 @@ def read_labels(values: np.ndarray, loss: str | None, task: str | None) -> tuple
         y = _real(values)
         if kind not in (None, "real") or (y.shape[1] > 1 and loss not in (None, "squared")):
             raise ValueError(f"The {loss} loss does not suit this regression. Use the squared loss.")
-        return Labels(loss or "squared", None, np.zeros(y.shape[1]), np.ones(y.shape[1])), y
+        return Labels(loss or "squared", None, np.zeros(y.shape[1]), np.ones(y.shape[1]), METRICS["rmse"]), y
 
     if values.ndim == 2 and not _is_one_hot(values):
         raise ValueError(f"Class labels of shape {values.shape} must be one-hot rows. Give one class a row.")
@@ -133,14 +164,15 @@ def read_labels(values: np.ndarray, loss: str | None, task: str | None) -> tuple
     if len(classes) > MAX_CLASSES or (len(classes) > FEW_VALUES and len(classes) > 0.9 * len(y)):
         raise ValueError(
             f"The label has {len(classes):,} classes in {len(y):,} rows, too many to learn (the limit is "
-            f"{MAX_CLASSES:,}, with several rows each). Choose another label, or regression for a number."
+            f"{MAX_CLASSES:,}, with several rows each). Choose another label, or regression and its metrics "
+            "for a number."
         )
     if len(classes) < 2:
         raise ValueError(f"The label has one class only, {_some(classes.tolist())}. It needs two or more.")
     if (kind == "binary" and len(classes) > 2) or (kind == "real" and loss != "squared"):
         raise ValueError(f"The {loss} loss cannot tell {len(classes)} classes apart. Use softmax or squared.")
     loss = loss or ("logistic" if len(classes) == 2 else "softmax")
-    return Labels(loss, classes, np.zeros(0), np.ones(0)), y
+    return Labels(loss, classes, np.zeros(0), np.ones(0), METRICS["error"]), y
 
 
 def _are_classes(values: np.ndarray, loss: str | None) -> bool:

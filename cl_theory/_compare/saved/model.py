@@ -4,33 +4,38 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from cl_theory._compare import model_file
-from cl_theory._compare.arms import ARMS, MAX_CURVATURE_SIZE, Trained, Trainer, aged, curvature_size
-from cl_theory._compare.arrays import by_name, check_features, check_labels
-from cl_theory._compare.columns import Columns, read_label
-from cl_theory._compare.draws import MIN_ROWS, Data, Draw, check_size, draw, padded_width
-from cl_theory._compare.features import Features, Scaling, float_type
-from cl_theory._compare.labels import Labels
+from cl_theory._compare.data.arrays import by_name, check_features, check_labels
+from cl_theory._compare.data.columns import Columns, read_label, read_ties
+from cl_theory._compare.data.draws import Draw, draw, padded_width
+from cl_theory._compare.data.features import Features, Scaling, float_type
+from cl_theory._compare.data.files import is_file
+from cl_theory._compare.data.labels import Labels
+from cl_theory._compare.data.splits import MIN_ROWS, Data, check_size
+from cl_theory._compare.saved import file
+from cl_theory._compare.saved.inputs import read_rows
+from cl_theory._compare.training import networks
+from cl_theory._compare.training.arms import ARMS, YARDSTICKS, Fitted, Trained, aged
+from cl_theory._compare.training.choose import make_trainer
+from cl_theory._compare.training.linear import MAX_CURVATURE_SIZE, curvature_size
+from cl_theory._compare.training.networks import Neural
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._core.text import count
-from cl_theory._solvers.tuning import Tuned, summed_hessian
-
-if TYPE_CHECKING:
-    from cl_theory._tables import Table
+from cl_theory._solvers.tuning import summed_hessian
 
 T = TypeVar("T")
 ReadOptions = Mapping[str, Any] | None
-MODEL_ARMS = [name for name in ARMS if name != "all_on_target"]
+MODEL_ARMS = [name for name in ARMS if name not in YARDSTICKS]
 _ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A linear model that takes raw rows. Get one from `Study.model` or `Model.load`.
+    """A linear model or a network that takes raw rows. Get one from `Study.model` or `Model.load`.
 
     One that was trained on a table takes a DataFrame or a file's path, and finds its columns by name.
     One that was trained on arrays takes an array. Unseen categories and missing values give a warning.
@@ -41,6 +46,13 @@ class Model:
         label: The name of the label's column, for a table.
         chosen: What tuning chose at the latest stage.
         converged: Whether that stage's solver met its tolerance.
+
+    Example:
+        >>> x = jax.random.normal(jax.random.key(0), (120, 12))
+        >>> y = x.sum(axis=1) + jax.random.normal(jax.random.key(1), (120,))
+        >>> study = cl.compare([(x[:90], y[:90]), (x[90:], y[90:])], loss="squared", n_target=10)
+        >>> study.model("constant").predict(x[:3]).shape
+        (3,)
     """
 
     arm: str
@@ -51,14 +63,16 @@ class Model:
     _columns: Columns | None
     _scaling: Scaling
     _labels: Labels
-    _params: np.ndarray
+    _params: Any
     _curvature: np.ndarray | None
+    _neural: Neural | None = None
 
     def __repr__(self) -> str:
         return f"Model(arm={self.arm!r}, loss={self.loss!r}, {count(len(self.stages), 'stage')})"
 
     @property
     def loss(self) -> str:
+        """Its name."""
         return self._labels.loss
 
     @property
@@ -69,24 +83,25 @@ class Model:
     @property
     def feature_names(self) -> list[str]:
         """The rows of `coefficients`. A category is named as in `weather=rain`."""
-        return self._columns.names if self._columns else [f"x{i}" for i in range(len(self._params) - 1)]
+        return self._columns.names if self._columns else [f"x{i}" for i in range(len(self._scaling.scale))]
 
     @property
     def coefficients(self) -> np.ndarray:
-        """(features, outputs), in the units of the raw features and labels."""
+        """A linear model's, (features, outputs), in the units of the raw features and labels."""
         return self._unscaled()[1:]
 
     @property
     def intercept(self) -> np.ndarray:
+        """(outputs,), to go with `coefficients`."""
         return self._unscaled()[0]
 
     def predict(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
         """A number or a class for each row. `read_options` are as in `cl.compare_table`."""
-        return self._predictions(_warned(*self._scores(_read(x, read_options))))
+        return self._predictions(_warned(*self._scores(self._read(x, read_options))))
 
     def predict_proba(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
         """(rows, classes), for the logistic and softmax losses."""
-        return self._labels.probabilities(_warned(*self._scores(_read(x, read_options))))
+        return self._labels.probabilities(_warned(*self._scores(self._read(x, read_options))))
 
     def update(
         self,
@@ -105,22 +120,34 @@ class Model:
             x: The stage's features, or its table with the label's column.
             y: The labels, for arrays.
             anchor: "plain", "rescaled" or "curvature". None takes the curvature anchor if the model keeps
-                its curvature, the plain one after the `curriculum` arm, and otherwise the rescaled one.
+                its curvature, the plain one after the `curriculum` arm and for a network, and otherwise the
+                rescaled one.
             name: The stage's name.
             read_options: As in `cl.compare_table`.
         """
-        return _warned(*self._updated(_read(x, read_options), y, anchor, name))
+        return _warned(*self._updated(self._read(x, read_options, True), y, anchor, name))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one JSON file, with a format version. A failure leaves any file of that name as it was."""
-        model_file.write(path, vars(self))
+        file.write(path, vars(self))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Model":
-        """Read a saved model. The file holds data only, so loading it runs no code."""
-        return cls(**model_file.read(path))
+    def load(cls, path: str | os.PathLike[str], model: Any = None) -> "Model":
+        """Read a saved model. The file holds data only, so loading it runs no code.
+
+        A network that was trained with `model=` therefore needs that same `model` here.
+        """
+        return cls(**file.read(path, model))
+
+    def _read(self, x: Any, options: ReadOptions, labelled: bool = False) -> Any:
+        """A table, if the model takes one."""
+        if self._columns is None or (self.label is None and not is_file(x) and not options):
+            return x
+        return read_rows(x, self._columns, labelled, options or {})
 
     def _unscaled(self) -> np.ndarray:
+        if self._neural is not None:
+            raise ValueError("A network has no coefficients. Leave out hidden and model for a linear one.")
         raw = self._scaling._replace(centre=np.zeros(1), scale=np.ones(1))
         params = self._scaling.translate(self._params.astype(float), raw)
         if self.classes is None:
@@ -135,17 +162,21 @@ class Model:
         return raw[:, 0] if raw.shape[1] == 1 else raw
 
     def _scores(self, x: Any) -> tuple[np.ndarray, list[str]]:
-        """The linear outputs, and notes on the rows."""
-        if self._columns is None or (self.label is None and not _is_file(x)):
+        """The outputs for what `_read` gave, and notes on the rows."""
+        if self._columns is None or not is_file(x):
             features, notes = self._array_features(x), list[str]()
         else:
-            table = as_table(x)
-            features, notes = self._columns.read(table, np.arange(len(table)))
-        scores = self._scaling.apply(features, np.arange(len(features.numbers)), self._params.astype(float))
-        return np.concatenate(list(scores)), notes
+            features, notes = self._columns.read(x, np.arange(len(x)))
+        blocks = (
+            self._scaling.encode(features, rows) for rows in features.blocks(np.arange(len(features.codes)))
+        )
+        if self._neural is None:
+            return np.concatenate([block @ self._params.astype(float) for block in blocks]), notes
+        task = networks.make_task(self._neural, self._labels, features.width - 1)
+        return np.concatenate([networks.outputs(task, self._params, block) for block in blocks]), notes
 
     def _array_features(self, x: Any) -> Features:
-        if _is_file(x):
+        if is_file(x):
             raise ValueError("This model was trained on arrays, not on a table. Pass arrays, in Python.")
         matrix, width = (
             check_features(by_name(x, self._columns and self._columns.numbers)),
@@ -156,16 +187,13 @@ class Model:
         return Features.of_numbers(matrix)
 
     def _updated(self, x: Any, y: Any, anchor: str | None, name: str | None) -> tuple["Model", list[str]]:
-        usual = (
-            "curvature"
-            if self._curvature is not None
-            else "plain"
-            if self.arm == "curriculum"
-            else "rescaled"
-        )
+        plain = self.arm == "curriculum" or self._neural is not None
+        usual = "curvature" if self._curvature is not None else "plain" if plain else "rescaled"
         if (arm := _ANCHORS.get(anchor or usual)) is None:
             raise ValueError(f"Unknown anchor {anchor!r}. Choose one of: {', '.join(_ANCHORS)}.")
-        columns, features, values, notes = self._stage(x, y)
+        if self._neural is not None and arm != "curriculum":
+            raise ValueError(f"The {anchor} anchor is for linear models. A network takes the plain one.")
+        columns, features, values, ties, notes = self._stage(x, y)
         if len(values) < MIN_ROWS:
             raise ValueError(
                 f"The stage has too few labelled rows: {len(values)}. Give it {MIN_ROWS} or more."
@@ -182,47 +210,53 @@ class Model:
             arm = "rescaled"  # New categories have made it too large.
 
         rows = np.arange(len(values))
-        data = Data(features, self._labels.raw(values), self._labels, {}, True)
+        data = Data(features, self._labels.raw(values), self._labels, {}, True, *ties)
         drawn = draw(data, [rows], np.random.default_rng(0), scaling=self._scaling)
         start = self._start(columns, padded_width(features.width), arm == "curvature")
-        (trained,) = getattr(Trainer([drawn], start, alone=True), arm)()
+        (trained,) = getattr(make_trainer(data, self._neural, [drawn], start=start, alone=True), arm)()
         stages = (*self.stages, str(len(self.stages)) if name is None else str(name))
-        return _model(arm, trained, drawn, features.width, stages, self.label, columns), notes
+        return _model(arm, trained, drawn, features.width, stages, self.label, columns, self._neural), notes
 
-    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, list[str]]:
+    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, Any, list[str]]:
+        """The columns, the features, the labels, the groups and times, and notes."""
         if self._columns is None or self.label is None:
             features = self._array_features(x)
-            return self._columns, features, check_labels(y, len(features.numbers)), []
+            return self._columns, features, check_labels(y, len(features.numbers)), (), []
         if y is not None:
             raise ValueError(f"This model takes its labels from the column {self.label!r}. Leave y out.")
-        table = as_table(x)
         kind = "f" if self.classes is None else self.classes.dtype.kind
-        text = kind in "UO" or (kind == "b" and table.kind(self.label) == "text")
-        values, rows = read_label(table, self.label, np.arange(len(table)), text)
-        columns = self._columns.grown(table, rows)
-        features, notes = columns.read(table, rows)
-        dropped = [f"Dropped {count(len(table) - len(rows), 'row')} with no label."] * (
-            len(rows) < len(table)
-        )
-        return columns, features, values, dropped + notes
+        text = kind in "UO" or (kind == "b" and x.kind(self.label) == "text")
+        values, rows = read_label(x, self.label, np.arange(len(x)), text)
+        fixed = self._neural is not None and self._neural.hidden is None  # A user's model has its own width.
+        columns = self._columns if fixed else self._columns.grown(x, rows)
+        features, notes = columns.read(x, rows)
+        groups, times = read_ties(x, columns.group, columns.time, rows)
+        if groups is not None and np.ptp(groups) == 0:
+            groups = None  # One group cannot be dealt into folds.
+        ties = None if groups is None else groups + 1, None if times is None else np.nan_to_num(times)
+        dropped = [f"Dropped {count(len(x) - len(rows), 'row')} with no label."] * (len(rows) < len(x))
+        return columns, features, values, ties, dropped + notes
 
-    def _start(self, columns: Columns | None, width: int, curved: bool) -> Tuned:
+    def _start(self, columns: Columns | None, width: int, curved: bool) -> Fitted:
         """The parameters, laid out for columns that may have gained categories."""
-        places = np.arange(len(self._params))
+        places = np.arange(1 + len(self.feature_names))
         if columns and self._columns:
-            first = 1 + len(columns.numbers)
+            first = 1 + len(columns.scaled)
             for old, new in zip(self._columns.categories, columns.categories, strict=True):
                 first += len(old.levels)
                 places[first:] += len(new.levels) - len(old.levels)
+        if self._neural is not None:
+            inputs = len(columns.names) if columns else len(places) - 1
+            return Fitted(networks.widened(self._params, places[1:] - 1, inputs), np.nan, np.nan, True)
         params = np.zeros((width, self._params.shape[1]), float_type())
         params[places] = self._params
         if not curved or self._curvature is None:
-            return Tuned(params, np.nan, np.nan, True)
+            return Fitted(params, np.nan, np.nan, True)
         each = len(self._curvature) // len(places)
         places = (each * places[:, None] + np.arange(each)).ravel()
         curvature = np.zeros((width * each, width * each), float_type())
         curvature[np.ix_(places, places)] = self._curvature
-        return Tuned(params, np.nan, np.nan, True, curvature)
+        return Fitted(params, np.nan, np.nan, True, curvature)
 
 
 def _warned(value: T, notes: list[str]) -> T:
@@ -231,16 +265,11 @@ def _warned(value: T, notes: list[str]) -> T:
     return value
 
 
-def _read(x: Any, options: ReadOptions) -> Any:
-    return as_table(x, **options) if options else x
-
-
-def _is_file(x: Any) -> bool:
-    """A path, or a table that a command has read from one."""
-    return isinstance(x, str | os.PathLike) or hasattr(x, "as_written")
-
-
-def check_arm(arm: str, loss: str | None = None) -> str:
+def check_arm(arm: str, loss: str | None = None, neural: bool = False) -> str:
+    if neural and arm in ("rescaled", "curvature"):
+        raise ValueError(
+            f"The {arm} arm is for linear models. For a network, use curriculum or recency_pooled."
+        )
     if arm == "curvature" and loss is not None and not isinstance(get_loss(loss), SmoothLoss):
         raise ValueError(f"The curvature arm needs a smooth loss, and {loss} is not. Use recency_pooled.")
     if arm not in MODEL_ARMS:
@@ -248,12 +277,18 @@ def check_arm(arm: str, loss: str | None = None) -> str:
     return arm
 
 
-def fit_model(data: Data, arm: str, label: str | None = None, columns: Columns | None = None) -> Model:
+def fit_model(
+    data: Data,
+    arm: str,
+    label: str | None = None,
+    columns: Columns | None = None,
+    neural: Neural | None = None,
+) -> Model:
     """Train an arm on all the rows."""
     width, stages = data.features.width, list(data.stages.values())
     check_size(width, sum(map(len, stages)), len(stages))
-    curved = curvature_size(data.labels, width)
-    if check_arm(arm) == "curvature" and not curved:
+    curved = neural is None and curvature_size(data.labels, width)
+    if check_arm(arm, neural=neural is not None) == "curvature" and not curved:
         raise ValueError(
             f"The curvature arm needs a smooth loss and a matrix of side at most {MAX_CURVATURE_SIZE:,}. "
             "Use recency_pooled, which does the same with the old rows."
@@ -261,31 +296,32 @@ def fit_model(data: Data, arm: str, label: str | None = None, columns: Columns |
     drawn = draw(data, stages, np.random.default_rng(0))
     # With one stage there is no source to use.
     method = arm if len(stages) > 1 or arm == "constant" else "pooled"
-    (trained,) = getattr(Trainer([drawn], alone=True), method)()
+    (trained,) = getattr(make_trainer(data, neural, [drawn], alone=True), method)()
     if curved and arm in ("curvature", "pooled", "recency_pooled") and trained.fit.curvature is None:
         rows = aged(drawn, trained.chosen.get("decay", 1.0))
         curvature = np.asarray(summed_hessian(get_loss(data.labels.loss), rows, trained.fit.params))
         trained = trained._replace(fit=trained.fit._replace(curvature=curvature))
-    return _model(arm, trained, drawn, width, tuple(data.stages), label, columns)
+    return _model(
+        arm, trained, drawn, width, tuple(data.stages), label, columns, None if arm == "constant" else neural
+    )
 
 
 def _model(
-    arm: str, trained: Trained, drawn: Draw, width: int, stages: tuple[str, ...], label: Any, columns: Any
+    arm: str,
+    trained: Trained,
+    drawn: Draw,
+    width: int,
+    stages: tuple[str, ...],
+    label: str | None,
+    columns: Columns | None,
+    neural: Neural | None,
 ) -> Model:
-    params, curvature = np.array(trained.fit.params), trained.fit.curvature
-    if not np.isfinite(params).all():
+    params, curvature = jax.tree.map(np.array, trained.fit.params), trained.fit.curvature
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
         raise ValueError("Training overflowed. Look for labels or features of wildly different sizes.")
     if curvature is not None:
         side = len(curvature) // len(params) * width
         curvature = np.array(curvature[:side, :side])
-    facts = arm, stages, label, trained.chosen, bool(trained.fit.converged)
-    return Model(*facts, columns, trained.scaling or drawn.scaling, drawn.labels, params[:width], curvature)
-
-
-def as_table(source: Any, **format: Any) -> "Table":
-    from cl_theory._tables import Format, Table, read_table  # It loads pandas, which arrays do not need.
-
-    if isinstance(source, Table):
-        return source
-    read = read_table if isinstance(source, str | os.PathLike) else Table.from_frame
-    return read(source, Format(**format))
+    facts = arm, stages, label, trained.chosen, bool(trained.fit.converged), columns
+    scaling = trained.scaling or drawn.scaling
+    return Model(*facts, scaling, drawn.labels, params if neural else params[:width], curvature, neural)

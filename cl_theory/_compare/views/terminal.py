@@ -1,21 +1,19 @@
 """A study as a table of text."""
 
 import io
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from cl_theory._compare.wording import Units
+from cl_theory._compare.judging.outcome import Outcome
+from cl_theory._compare.judging.wording import Units, reasons
 from cl_theory._core.text import printable
 
-if TYPE_CHECKING:
-    from cl_theory._compare.study import Study
 
-
-def show(study: "Study", console: Console) -> None:
-    units, settings = Units(study.metric, study.arms), study.settings
+def show(study: Outcome, console: Console) -> None:
+    units, settings = Units(study), study.settings
     interval = f"{100 * settings['level']:g}% interval"
     table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False)
     for title in (units.name + " (%)" * units.percent, interval, "vs target", interval):
@@ -31,7 +29,10 @@ def show(study: "Study", console: Console) -> None:
 
     *sources, target = study.stages
     console.print(f"Verdict: {study.verdict}", style="bold")
-    console.print(printable(" ".join(study.findings)), table)
+    console.print(printable(" ".join(study.findings)), end="\n\n")
+    console.print(printable(" ".join(reasons(study))), table)
+    if study.sources:
+        console.print(_sources(study, units, interval))
     names = [stage.name for stage in sources]
     console.print(
         printable(
@@ -43,7 +44,16 @@ def show(study: "Study", console: Console) -> None:
     )
 
 
-def as_text(study: "Study") -> str:
+def _sources(study: Outcome, units: Units, interval: str) -> Table:
+    table = Table("source", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("with it, less without", interval):
+        table.add_column(title, justify="right")
+    for name, effect in study.sources.items():
+        table.add_row(Text(printable(name)), units.number(effect.mean, "+"), units.interval(effect, "+"))
+    return table
+
+
+def as_text(study: Outcome) -> str:
     text = io.StringIO()
     show(
         study,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from cl_theory._compare.draws import Data
+from cl_theory._compare.data.splits import Data
 
 _SAMPLE, _MIN_ROWS, _MAX_COLUMNS = 2000, 20, 500
 _UNEXPLAINED = 1e-4  # The share of the label's variance that rounding may leave.
@@ -16,6 +16,14 @@ def sample_rows(rows: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(rows)[:_SAMPLE]
 
 
+def first_copies(data: Data, rows: np.ndarray) -> np.ndarray:
+    """The positions among these rows of those that repeat no earlier one."""
+    cells = np.ascontiguousarray(
+        np.column_stack([data.features.numbers[rows], data.features.codes[rows], data.y[rows]])
+    )
+    return np.sort(np.unique(cells.view(f"V{cells[0].nbytes}"), return_index=True)[1])
+
+
 def find_leaks(
     data: Data, numbers: Collection[str], categories: Collection[str], unused: Mapping[str, np.ndarray]
 ) -> list[str]:
@@ -24,10 +32,13 @@ def find_leaks(
     `unused` holds other columns at `sample_rows`: a part of a sum leaks even if the rest is left out.
     """
     rows = sample_rows(len(data.y))
+    # Copies of a row agree on the label, whatever the features are.
+    if len(distinct := first_copies(data, rows)) >= _MIN_ROWS:
+        rows, unused = rows[distinct], {name: x[distinct] for name, x in unused.items()}
     y, real = data.y[rows].reshape(len(rows), -1)[:, 0], data.labels.classes is None
     if len(rows) < _MIN_ROWS or np.ptp(y) == 0:
         return []
-    columns = dict(zip(numbers, data.features.numbers[rows].T.astype(float), strict=True))
+    columns = dict(zip(numbers, data.features.numbers[rows].T.astype(float), strict=False))
     alone = [name for name, x in columns.items() if _orders(x, y, real) or _groups(x, y)]
     alone += [name for name, x in zip(categories, data.features.codes[rows].T, strict=True) if _groups(x, y)]
     others = {name: x for name, x in {**columns, **unused}.items() if name not in alone}

@@ -68,10 +68,6 @@ class Scaling(NamedTuple):
         moved[numbers] *= (other.scale / self.scale)[:, None]
         return moved.astype(params.dtype)
 
-    def apply(self, features: Features, rows: np.ndarray, params: np.ndarray) -> Iterator[np.ndarray]:
-        """The encoded rows times `params`, a block at a time."""
-        return (self.encode(features, block) @ params for block in features.blocks(rows))
-
 
 def fit_scaling(features: Features, rows: np.ndarray, standardize: bool) -> Scaling:
     """Centre and scale by these rows alone. Columns of zeros and ones are left as they are.

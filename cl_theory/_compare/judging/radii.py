@@ -3,8 +3,10 @@
 import numpy as np
 
 from cl_theory import transfer
-from cl_theory._compare.arms import Trainer
-from cl_theory._compare.draws import Data, Sizes, padded_rows, split
+from cl_theory._compare.data.draws import draw_split, padded_rows
+from cl_theory._compare.data.splits import split
+from cl_theory._compare.judging.measure import Design
+from cl_theory._compare.training.choose import make_trainer
 from cl_theory._core.losses import get_loss
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._dataset import pad_rows
@@ -12,13 +14,14 @@ from cl_theory.tasks._dataset import pad_rows
 MAX_ROWS = 2000
 
 
-def measure_radii(data: Data, sizes: Sizes, seed: int, alpha: float) -> list[tuple[float, float]]:
+def measure_radii(design: Design, alpha: float) -> list[tuple[float, float]]:
     """Brackets on r for every stage after the first, at the anchors that one seed's curriculum reaches.
 
     Up to `MAX_ROWS` of a stage's rows stand for its distribution, test rows too: r feeds into no model.
     """
-    drawn = split(data, sizes, seed)[0]
-    (trained,) = Trainer([drawn]).curriculum()
+    data, sizes, seed = design.data, design.sizes, min(design.seeds)
+    drawn = draw_split(data, sizes, split(data, sizes, seed))
+    (trained,) = make_trainer(data, None, [drawn]).curriculum()
     labels, rng = drawn.labels, np.random.default_rng(seed)
     flat = labels.loss != "squared"
     classes = labels.outputs if get_loss(labels.loss).labels == "classes" else None

@@ -13,8 +13,9 @@ from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import vectorised
 from cl_theory._runtime import sharding
 from cl_theory._runtime.executor import Executor, fitting
+from cl_theory._runtime.sharding import Devices
 from cl_theory._runtime.threads import cores
-from cl_theory._solvers.tuning import Curved, Plain, Tuned, has_fallback, train
+from cl_theory._solvers.tuning import Job, Tuned, has_fallback, train
 
 _MAX_CPU_LANES, _MAX_ACCELERATOR_LANES = 4, 32
 _FITS_AT_ONCE = 4  # A job is solved for several folds and values of μ, whose arrays outweigh its own.
@@ -22,23 +23,33 @@ _LARGE_BYTES = 64 << 20  # XLA spreads such a job over the cores by itself, and 
 
 
 @functools.cache
-def program(loss: Loss, first_order: bool = False) -> Callable[[None, Plain | Curved], Tuned]:
-    def train_lanes(common: None, jobs: Plain | Curved) -> Tuned:
+def program(loss: Loss, first_order: bool = False) -> Callable[[None, Job], Tuned]:
+    def train_lanes(common: None, jobs: Job) -> Tuned:
         return vectorised(functools.partial(train, loss, first_order=first_order), jobs)
 
     return train_lanes
 
 
-def train_all(
-    loss: Loss,
-    jobs: Sequence[Plain | Curved],
-    alone: bool = False,
-    advance: Callable[[float], None] = lambda rows: None,
-) -> list[Tuned]:
-    """The lanes on each device follow a job's size, not the count of jobs, so each shape compiles once.
+def solve_all(loss: Loss, jobs: Sequence[Job], alone: bool, advance: Callable[[float], None]) -> list[Tuned]:
+    def solve(devices: Devices, stacked: Job) -> Tuned:
+        def attempt(first_order: bool) -> Tuned:
+            return sharding.sharded(program(loss, first_order), devices)(None, stacked)
 
-    `alone` takes one job a call, for a single model that would leave the other lanes empty. `advance` hears
-    of the rows that have been trained on.
+        if not has_fallback(loss, jax.tree.map(lambda leaf: leaf[0], stacked)):
+            return jax.device_get(attempt(False))
+        return with_fallback(
+            attempt, lambda fits: fits.converged.reshape(len(stacked.rows.x), -1).all(axis=1)
+        )
+
+    return run_all(solve, jobs, alone, advance)
+
+
+def run_all(
+    call: Callable[[Devices, Any], Any], jobs: Sequence[Any], alone: bool, advance: Callable[[float], None]
+) -> list[Any]:
+    """`call` takes stacked jobs and gives stacked results. `alone` gives it one job at a time.
+
+    The lanes on each device follow a job's size, not the count of jobs, so each shape compiles once.
     """
     shapes: dict[Hashable, list[int]] = defaultdict(list)
     for index, job in enumerate(jobs):
@@ -50,14 +61,7 @@ def train_all(
         chosen = indices[positions.start : positions.stop]
         filled = [jobs[index] for index in np.resize(chosen, length)]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves) if leaves[1:] else leaves[0][None], *filled)
-
-        def attempt(first_order: bool) -> Tuned:
-            return sharding.sharded(program(loss, first_order), devices)(None, stacked)
-
-        if has_fallback(loss, filled[0]):
-            done = with_fallback(attempt, lambda fits: fits.converged.reshape(length, -1).all(axis=1))
-        else:
-            done = jax.device_get(attempt(False))
+        done = call(devices, stacked)
         for lane, index in enumerate(chosen):
             results[index] = jax.tree.map(lambda leaf, lane=lane: leaf[lane], done)
             advance(int(np.count_nonzero(jobs[index].rows.weights)))

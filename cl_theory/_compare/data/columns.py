@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cl_theory._compare.features import Features
+from cl_theory._compare.data.features import Features
+from cl_theory._compare.data.text import Encoder, embed
 from cl_theory._core.text import count
 
 if TYPE_CHECKING:
@@ -34,18 +35,44 @@ class Category(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """`dates` are those of `numbers` that count days. `unnamed` is the width of a table without a header."""
+    """A table's features: its numbers, then its texts' embeddings, then its categories.
+
+    Attributes:
+        dates: Those of `numbers` that count days.
+        unnamed: The width of a table without a header.
+        dimensions: Of each text's embedding.
+        missing: For some columns, the codes that stand for a missing value.
+        group: The column of the rows' groups, which is no feature. `time` is that of their times.
+    """
 
     numbers: tuple[str, ...]
     dates: tuple[str, ...]
     categories: tuple[Category, ...]
     unnamed: int | None = None
+    texts: tuple[str, ...] = ()
+    encoder: Encoder | None = None
+    dimensions: int = 0
+    missing: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    group: str | None = None
+    time: str | None = None
+
+    @property
+    def scaled(self) -> list[str]:
+        """The encoded columns that are no categories."""
+        return [*self.numbers, *(f"{name}[{i}]" for name in self.texts for i in range(self.dimensions))]
 
     @property
     def names(self) -> list[str]:
         """One for each encoded column after the intercept."""
         levels = (f"{each.name}={':'.join(level)}" for each in self.categories for level in each.levels)
-        return [*self.numbers, *levels]
+        return [*self.scaled, *levels]
+
+    def blanked(self, table: "Table") -> "Table":
+        """The same table, in which the codes for a missing value now count as that."""
+        for name, codes in self.missing:
+            if name in table:
+                table.blank(name, codes)
+        return table
 
     def grown(self, table: "Table", rows: np.ndarray) -> "Columns":
         """With any further categories that these rows have, after the known ones."""
@@ -85,6 +112,11 @@ class Columns(NamedTuple):
                     f"{category.name!r} that training never saw, such as {new[0]!r}. It counts as no "
                     "category."
                 )
+        for name in self.texts:
+            assert self.encoder is not None
+            vectors = embed(self.encoder, np.array(table.text(name), object)[rows])
+            counts[name], any_gap = np.isnan(vectors[:, 0]).sum(), any_gap | np.isnan(vectors[:, 0])
+            numbers = np.hstack([numbers, vectors])
         if any_gap.any():
             where = [f"{name!r} ({number:,})" for name, number in counts.items() if number]
             notes.append(
@@ -111,7 +143,7 @@ def choose_columns(
             raise ValueError(
                 f"Column {':'.join(columns)!r} has {len(levels):,} different values in {present:,} rows, "
                 "like a name or an identifier, so nothing can be learnt from it. Leave it out with "
-                "--exclude or --features."
+                "--exclude or --features, or if it holds sentences, embed it with --text and --encoder."
             )
         categories.append(Category(columns, tuple(levels)))
     return Columns(
@@ -145,6 +177,19 @@ def read_numbers(table: "Table", name: str, rows: np.ndarray) -> np.ndarray:
             f"{LARGEST:g}. Rescale it, or leave the cell empty if it stands for a missing value."
         )
     return values
+
+
+def read_ties(
+    table: "Table", group: str | None, time: str | None, rows: np.ndarray
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Each row's group, −1 if it is missing, and its time. A column that is not given is None."""
+    if time is not None and (time not in table or table.kind(time) == "text"):
+        raise ValueError(
+            f"The time {time!r} is no column of dates or numbers. Choose one that is, such as 2024-01-31 or "
+            "a count of days."
+        )
+    groups = None if group is None else crossed(table, parts(table, group), rows)[0]
+    return groups, None if time is None else read_numbers(table, time, rows)
 
 
 def read_label(table: "Table", name: str, rows: np.ndarray, text: bool) -> tuple[np.ndarray, np.ndarray]:

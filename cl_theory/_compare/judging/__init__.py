@@ -1,0 +1,1 @@
+"""From the arms' errors to a verdict, its reasons and their intervals."""

@@ -1,0 +1,166 @@
+"""Intervals that allow for every split coming from one table, and for rows that depend on one another."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from scipy import fft
+from scipy.special import stdtrit
+
+from cl_theory._compare.data.metrics import Metric
+from cl_theory._compare.data.splits import Data
+
+_ENDS = np.array([0, -1, 1])
+_MAX_COSINES = 40
+
+
+class Estimate(NamedTuple):
+    """A value with the two ends of its interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+class Dependence(Protocol):
+    """How uncertain a mean is because of which rows the table has."""
+
+    def add(self, centred: np.ndarray, rows: np.ndarray) -> None:
+        """Take one split's errors, less their means, and the numbers of their rows."""
+
+    def variance(self, slope: np.ndarray) -> tuple[float, float]:
+        """Of this combination of the arms, summed over the splits, and its degrees of freedom."""
+
+
+class Clusters:
+    """Independent groups, or else independent rows. `units` is how many the target has.
+
+    `freedom` may count fewer, when a rare class decides the metric.
+    """
+
+    def __init__(self, units: int, freedom: int, groups: np.ndarray | None = None) -> None:
+        self.units, self.freedom, self.groups, self.covariance = units, freedom, groups, np.zeros(())
+
+    def add(self, centred: np.ndarray, rows: np.ndarray) -> None:
+        if self.groups is not None:
+            centred = _totals(centred, self.groups[rows])
+        self.covariance = self.covariance + centred.T @ centred / (len(centred) - 1)
+
+    def variance(self, slope: np.ndarray) -> tuple[float, float]:
+        return max(slope @ self.covariance @ slope, 0) / self.units, self.freedom
+
+
+class Serial:
+    """The long-run variance from the slowest cosines, as in Lazarus, Lewis, Stock and Watson (2018).
+
+    A persistent series has fewer cosines that are slow enough, and so fewer degrees of freedom.
+    """
+
+    def __init__(self, times: np.ndarray, freedom: int) -> None:
+        self.times, self.freedom, self.length = times, freedom, 0
+        self.powers = self.lagged = self.level = np.zeros(())
+
+    def add(self, centred: np.ndarray, rows: np.ndarray) -> None:
+        series = _totals(centred, self.times[rows])
+        waves = fft.dct(series, axis=0, norm="ortho")[1 : 1 + _MAX_COSINES]
+        waves, self.length = np.pad(waves, [(0, _MAX_COSINES - len(waves)), (0, 0)]), len(series)
+        self.powers = self.powers + waves[:, :, None] * waves[:, None] / len(series)
+        self.lagged, self.level = self.lagged + series[1:].T @ series[:-1], self.level + series.T @ series
+
+    def variance(self, slope: np.ndarray) -> tuple[float, float]:
+        rho = slope @ self.lagged @ slope / max(slope @ self.level @ slope, 1e-300)
+        rho = np.clip(rho + (1 + 3 * rho) / self.length, 0, 1)  # Kendall's correction for a short series.
+        independent = self.length * (1 - rho) / (1 + rho)
+        count = int(np.clip(min(0.4 * self.length ** (2 / 3), independent / 4), 2, _MAX_COSINES))
+        return max(slope @ self.powers[:count].mean(axis=0) @ slope, 0), min(count, self.freedom)
+
+
+def _totals(centred: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For each key in order, the sum of its rows over the mean number of rows a key."""
+    distinct, places = np.unique(keys, return_inverse=True)
+    return np.column_stack([np.bincount(places, arm) for arm in centred.T]) * len(distinct) / len(keys)
+
+
+class Evidence:
+    """Collects each split's errors, (test rows, arms), and gives intervals for arms and their differences.
+
+    Two things make the mean over splits uncertain, and more seeds remove only the second:
+
+    - Which rows the table has. That comes from the spread within each split's test rows. Averaging each
+      row over the splits first would leave out how the models vary with their training rows.
+    - Which splits were drawn: their variance over their number.
+
+    With several kinds of dependence, the widest interval stands. RMSEs are compared by their ratio, whose
+    logarithm is far closer to normal than their difference is.
+    """
+
+    def __init__(self, metric: Metric, rows: int, level: float, *dependences: Dependence) -> None:
+        self.metric, self.rows, self.level = metric, rows, level
+        self.dependences = dependences or (Clusters(rows, rows - 1),)
+        self._scores: list[np.ndarray] = []
+
+    @classmethod
+    def of(cls, data: Data, tested: np.ndarray, level: float) -> "Evidence":
+        """`tested` are the rows that some split may test on."""
+        rows, metric, dependences = len(tested), data.labels.metric, list[Dependence]()
+        if metric.by_class:
+            counts = np.unique(data.y[tested], return_counts=True)[1]
+            rows = int(len(counts) ** 2 / np.sum(1 / counts))
+        if data.groups is not None:
+            groups = len(np.unique(data.groups[tested]))
+            dependences.append(Clusters(groups, min(groups, rows) - 1, data.groups))
+        if data.times is not None:
+            dependences.append(Serial(data.times, rows - 1))
+        return cls(metric, rows, level, *(dependences or [Clusters(len(tested), rows - 1)]))
+
+    def add(self, errors: np.ndarray, rows: np.ndarray) -> None:
+        scores = errors.mean(axis=0)
+        centred = errors - scores
+        if self.metric.root:
+            scores = np.sqrt(scores)
+            centred /= np.where(scores > 0, 2 * scores, 1)  # A row's effect on the root.
+        self._scores.append(scores)
+        for dependence in self.dependences:
+            dependence.add(centred, rows)
+
+    def arm(self, arm: int) -> Estimate:
+        mean, steps = self._means()[arm], self._half_width({arm: 1}) * _ENDS
+        if self.metric.root:
+            return Estimate(*(mean * np.exp(steps)).tolist())
+        bounds = 0 if mean >= 0 else -np.inf, 1 if self.metric.share else np.inf
+        return Estimate(*np.clip(mean + steps, *bounds).tolist())
+
+    def difference(self, arm: int, baseline: int) -> Estimate:
+        """In the metric's own units. Below zero, `arm` is the better one."""
+        if arm == baseline:
+            return Estimate(0.0, 0.0, 0.0)
+        means, steps = self._means(), self._half_width({arm: 1, baseline: -1}) * _ENDS
+        if not self.metric.root:
+            bound = 1 if self.metric.share else np.inf
+            return Estimate(*np.clip(means[arm] - means[baseline] + steps, -bound, bound).tolist())
+        sign, larger, smaller = (1, arm, baseline) if means[arm] > means[baseline] else (-1, baseline, arm)
+        ends = sign * (means[larger] - means[smaller] * np.exp(-sign * steps))
+        # The ratio settles each end's sign. Its size is also as uncertain as the larger RMSE is.
+        sizes = ends * np.expm1(np.sign(ends) * _ENDS * self._half_width({larger: 1}))
+        return Estimate(*(ends[0] + _ENDS * np.hypot(ends - ends[0], sizes)).tolist())
+
+    def _means(self) -> np.ndarray:
+        return np.mean(self._scores, axis=0)
+
+    def _half_width(self, signs: dict[int, int]) -> float:
+        """Of a signed sum of arms, or of their logarithms."""
+        means, splits = self._means(), len(self._scores)
+        slope = np.zeros(len(means))
+        for arm, sign in signs.items():
+            slope[arm] = sign / means[arm] if self.metric.root and means[arm] > 0 else sign
+        from_splits = np.var(np.array(self._scores) @ slope, ddof=1) / splits
+        # One row's worth of doubt always remains, even between arms that never disagreed.
+        row = 1 if self.metric.root or self.metric.share else max(np.abs(means[list(signs)]).max(), 1e-30)
+
+        def half_width(summed: float, freedom: float) -> float:
+            from_rows = summed / splits + (row / self.rows) ** 2
+            variance = from_rows + from_splits
+            share = from_rows / variance
+            freedom = 1 / (share**2 / freedom + (1 - share) ** 2 / (splits - 1))
+            return float(stdtrit(freedom, (1 + self.level) / 2) * np.sqrt(variance))
+
+        return max(half_width(*dependence.variance(slope)) for dependence in self.dependences)

@@ -1,0 +1,1 @@
+"""The model that a study leaves behind, and its file."""

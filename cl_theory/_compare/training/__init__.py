@@ -1,0 +1,1 @@
+"""The arms of a study, for a linear model, a network or trees."""

@@ -1,0 +1,189 @@
+"""The arms of a linear model, each solved to a certified gap."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cl_theory._compare.data.draws import MIN_WIDTH, Draw, padded_width
+from cl_theory._compare.data.features import float_type
+from cl_theory._compare.data.labels import Labels
+from cl_theory._compare.training.arms import Fitted, Request, Trained, Trainer, aged
+from cl_theory._compare.training.batching import solve_all
+from cl_theory._convex import hessian
+from cl_theory._convex.folds import negative_log_likelihood
+from cl_theory._core.losses import SmoothLoss, get_loss
+from cl_theory._curriculum.anchors import SCALES, Curvature, Rescaled
+from cl_theory._solvers.tuning import LEAST_MU, RIDGES, Curved, Job, Past, Plain, Rows
+
+DECAYS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.85, 1.0)
+MAX_CURVATURE_SIZE = 1024
+_RESCALED, _CURVATURE = Rescaled(SCALES, penalty=1.0), Curvature(DECAYS)
+_MUS = 11
+
+
+class Carried(NamedTuple):
+    """What the curvature anchor passes on: a fit and the earlier curvature for each ridge and decay."""
+
+    fit: Fitted
+    past: Any
+
+
+def curvature_size(labels: Labels, width: int) -> int | None:
+    """The side of the matrix that the curvature arm keeps, or None if there is no such arm."""
+    loss = get_loss(labels.loss)
+    if not isinstance(loss, SmoothLoss):
+        return None
+    side, padded = (
+        hessian.size(loss, (d, labels.outputs)) for d in (max(width, MIN_WIDTH), padded_width(width))
+    )
+    return padded if side <= MAX_CURVATURE_SIZE else None
+
+
+def keeps_rows(labels: Labels, side: int, rows: int) -> bool:
+    """Whether a study's curvature arm is quicker with the earlier rows than with their Hessian."""
+    return labels.loss != "squared" and rows <= 4 * side
+
+
+def mu_grid(rows: Rows) -> np.ndarray:
+    """From 100 down to 0.001, and further for a large stage, where even that would bias the fit."""
+    smallest = np.clip(0.1 / rows.weights.sum(), LEAST_MU, 1e-3)
+    return np.geomspace(100, smallest, _MUS, dtype=float_type())
+
+
+class LinearTrainer(Trainer):
+    """Each fit is validated by its loss within one compiled program, as independent rows allow."""
+
+    def fit(self, requests: Sequence[Request]) -> list[Fitted]:
+        return self._solve([self._job(request) for request in requests])
+
+    def rescaled(self) -> list[Trained]:
+        """In the target's own scaling, so that an anchor scaled to nothing is `target_only` itself."""
+        fits = [trained.fit for trained in self.sources_only()] if self.sources else [self.start]
+        anchors = [fit and _translated(fit, draw) for draw, fit in zip(self.draws, fits, strict=True)]
+        rivals = self._each(
+            SCALES, lambda i, c: Request(self.draws[i], self.draws[i].target.rows, anchors[i], c)
+        )
+        picks = [_RESCALED._best(self._nll(*pair)) for pair in zip(self.draws, rivals, strict=True)]
+        return [
+            self.trained(fits[pick], scale=SCALES[pick])._replace(scaling=draw.target.scaling)
+            for draw, fits, pick in zip(self.draws, rivals, picks, strict=True)
+        ]
+
+    def recency_pooled(self) -> list[Trained]:
+        rivals = self._each(DECAYS, lambda i, decay: Request(self.draws[i], aged(self.draws[i], decay)))
+        return [self._blend(*pair) for pair in zip(self.draws, rivals, strict=True)]
+
+    def curvature(self) -> list[Trained]:
+        """Every pair of a ridge and a decay runs through all the stages, and the target's rows judge it."""
+        carried = self._through_sources(lambda rows: rows)
+        carried = self._curved_stage(self.sources, [draw.stages[-1] for draw in self.draws], carried)
+        return [
+            self._blend_decays(draw, last, functools.partial(_least_loss, last.fit.score))
+            for draw, last in zip(self.draws, carried, strict=True)
+        ]
+
+    def _through_sources(self, kept: Callable[[Rows], Rows]) -> list[Carried]:
+        carried = [self._before_any(draw) for draw in self.draws]
+        for position in range(self.sources):
+            stages = [unvalidated(kept(draw.stages[position])) for draw in self.draws]
+            carried = self._curved_stage(position, stages, carried)
+        return carried
+
+    def _before_any(self, draw: Draw) -> Carried:
+        def each(array: Any) -> np.ndarray:
+            return np.broadcast_to(array, (len(RIDGES) * len(DECAYS), *np.shape(array)))
+
+        if self.start is not None:
+            return Carried(Fitted(each(self.start.params), 0, 0, True), each(self.start.curvature))
+        fit = Fitted(each(np.zeros_like(draw.constant)), 0, 0, True)
+        side = hessian.size(get_loss(self.labels.loss), draw.constant.shape)
+        if self.alone or not keeps_rows(self.labels, side, len(draw.pooled.x)):
+            return Carried(fit, each(np.zeros((side, side), float_type())))
+        none = np.zeros((len(draw.pooled.x), self.labels.outputs), float_type())
+        return Carried(fit, Past(draw.pooled.x, each(none[:, 0]), each(none)))
+
+    def _curved_stage(
+        self, position: int, stages: Sequence[Rows], before: Sequence[Carried]
+    ) -> list[Carried]:
+        ridges, decays = (grid.ravel().astype(float_type()) for grid in np.meshgrid(RIDGES, DECAYS))
+        # The first stage has nothing to keep, which a decay of zero says.
+        kept = decays * (position > 0 or self.start is not None)
+        jobs = [
+            Curved(rows, last.fit.params, self._fresh(rows), ridges, kept, last.past)
+            for rows, last in zip(stages, before, strict=True)
+        ]
+        return [
+            Carried(fit, _remembered(job, fit, draw, position))
+            for job, fit, draw in zip(jobs, self._solve(jobs), self.draws, strict=True)
+        ]
+
+    def _blend_decays(self, draw: Draw, last: Carried, best: Callable[[np.ndarray], Any]) -> Trained:
+        """`best` picks one of some candidates, which are a decay's ridges."""
+        fields = last.fit[: 4 if isinstance(last.past, Past) else 5]
+        groups = np.arange(len(RIDGES) * len(DECAYS)).reshape(len(DECAYS), -1)
+        return self._blend(
+            draw, [Fitted(*(leaf[i] for leaf in fields)) for i in (g[best(g)] for g in groups)]
+        )
+
+    def _blend(self, draw: Draw, fits: Sequence[Fitted]) -> Trained:
+        """Average the fits for each of `DECAYS`, as `Curvature` does."""
+        shares = _CURVATURE._shares(self._nll(draw, fits))
+        used = [(share, fit) for share, fit in zip(shares, fits, strict=True) if share > 1e-6]
+
+        def mean(name: str) -> np.ndarray:
+            return np.asarray(sum(share * getattr(fit, name) for share, fit in used), float_type())
+
+        best = fits[int(shares.argmax())]
+        blend = best._replace(params=mean("params"), converged=all(fit.converged for _, fit in used))
+        blend = blend if best.curvature is None else blend._replace(curvature=mean("curvature"))
+        return self.trained(blend, decay=float(shares @ DECAYS))
+
+    def _nll(self, draw: Draw, fits: Sequence[Fitted]) -> np.ndarray:
+        """Each fit's negative log likelihood on the target's rows when held out, up to a constant."""
+        scores, rows = np.array([float(fit.score) for fit in fits]), draw.stages[-1].weights.sum()
+        return negative_log_likelihood(get_loss(self.labels.loss), scores, rows, self.labels.outputs)
+
+    def _solve(self, jobs: Sequence[Job]) -> list[Fitted]:
+        return [Fitted(*fit) for fit in solve_all(get_loss(self.labels.loss), jobs, self.alone, self.advance)]
+
+    def _job(self, request: Request) -> Plain:
+        draw, rows, previous, scale, _ = request
+        if previous is None:
+            return Plain(rows, np.zeros_like(draw.constant), self._fresh(rows), mu_grid(rows))
+        anchor = previous.params * np.asarray(scale, float_type())
+        return Plain(rows, anchor, self._fresh(rows, 1 - scale), mu_grid(rows))
+
+    def _fresh(self, rows: Rows, share: float = 1.0) -> np.ndarray:
+        return np.asarray(share and share * self.labels.trust_in_constant(rows.y, rows.weights), float_type())
+
+    def _each(self, values: Sequence[float], request: Callable[[int, float], Request]) -> list[list[Fitted]]:
+        """For each draw, a fit for each value."""
+        fits = self.fit([request(i, value) for i in range(len(self.draws)) for value in values])
+        return [fits[start : start + len(values)] for start in range(0, len(fits), len(values))]
+
+
+def unvalidated(rows: Rows) -> Rows:
+    return rows._replace(fold=np.full_like(rows.fold, -1))
+
+
+def _translated(fit: Fitted, draw: Draw) -> Fitted:
+    def moved(params: np.ndarray) -> np.ndarray:
+        return draw.scaling.translate(params, draw.target.scaling)
+
+    return fit._replace(params=moved(fit.params), by_fold=fit.by_fold and list(map(moved, fit.by_fold)))
+
+
+def _remembered(job: Curved, fit: Fitted, draw: Draw, position: int) -> Any:
+    """The curvature that a stage passes on."""
+    if not isinstance(job.curvature, Past):
+        return fit.curvature
+    own = np.flatnonzero((draw.ages == len(draw.stages) - 1 - position) & (draw.pooled.weights > 0))
+    weights, curvature = job.decay[:, None] * job.curvature.weights, np.array(job.curvature.curvature)
+    weights[:, own], curvature[:, own] = job.rows.weights[: len(own)], fit.curvature[:, : len(own)]
+    return Past(job.curvature.x, weights, curvature)
+
+
+def _least_loss(scores: np.ndarray, group: np.ndarray) -> int:
+    return int(np.argmin(np.nan_to_num(scores[group], nan=np.inf)))

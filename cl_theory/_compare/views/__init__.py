@@ -1,0 +1,1 @@
+"""An outcome for a terminal and for a browser."""
