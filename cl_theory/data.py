@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import platformdirs
-import pooch  # type: ignore[import-untyped]
+import pooch
 
 from cl_theory._runtime.files import atomic_write, writable_folder
 

@@ -34,9 +34,11 @@ class Dialect(NamedTuple):
             most = max(most, line.count("\t"))
             if '"' in line:
                 tabs.add(line.count("\t"))
-                if len(tabs) > 1 or '"\t"' in line:  # The writer does quote its cells.
+                valid = _is_row(line.replace(" ", ""), delimiter)
+                # A doubled quote, or two quoted cells side by side, shows a writer that does quote.
+                if len(tabs) > 1 or (valid and re.search(r'(^|\t)"[^\t]*""|"\t"', line)):
                     return cls(delimiter)
-                stray = stray or not _is_row(line.replace(" ", ""), delimiter)
+                stray = stray or not valid
         return cls(delimiter, quoted=not (stray and tabs == {most}))
 
 

@@ -420,6 +420,8 @@ def test_bare_quotes_between_tabs_are_text(read, sentences):
 def test_proper_quotes_between_tabs_are_quotes(read):
     cells = ['"Great" is the word', "two\nlines", "a\ttab", "plain"]
     assert read(saved([["x", "y"], *([cell, 1] for cell in cells)], delimiter="\t")).text("x") == cells
+    cells = ['a "b"', "looks\t1\nlike rows", "plain"]
+    assert read(saved([["x", "y"], *([cell, 1] for cell in cells)], delimiter="\t")).text("x") == cells
 
 
 REFUSED = {
