@@ -1,5 +1,5 @@
 import gc
-import importlib
+import importlib.util
 import os
 import pkgutil
 import socket
@@ -66,8 +66,11 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch, tmp_path):
-    """No test may reach another host, or touch the user's cache."""
+def loopback_only(monkeypatch, tmp_path, request):
+    """No test may touch the user's cache, or reach another host unless it is marked to fetch a model."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
+    if request.node.get_closest_marker("hub"):
+        return
     resolve = socket.getaddrinfo
 
     def guarded(host, *args, **kwargs):
@@ -76,7 +79,6 @@ def loopback_only(monkeypatch, tmp_path):
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
 
 
 @pytest.fixture
@@ -94,10 +96,19 @@ def real_data(monkeypatch):
             if (Path(root) / name).is_dir():
                 monkeypatch.setenv("CL_THEORY_DATA", root)
                 return Path(root) / name
-        missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        return missing(f"needs {name} in $CL_THEORY_DATA/{name}/")
+        return _lacking(f"needs {name} in $CL_THEORY_DATA/{name}/")
 
     return find
+
+
+@pytest.fixture
+def needs():
+    """Name a module of the `examples` extra."""
+    return lambda name: importlib.util.find_spec(name) or _lacking(f"needs {name}, from the examples extra")
+
+
+def _lacking(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 @pytest.fixture

@@ -86,7 +86,12 @@ def self_training(
     out: Annotated[
         Path | None, typer.Option(help="The folder for results.", show_default="results/self-training")
     ] = None,
-    seeds: Annotated[int, typer.Option(help="Runs of each arm, at about two minutes each on one core.")] = 5,
+    seeds: Annotated[
+        int, typer.Option(help="Runs of each arm, at about three minutes each on one core.")
+    ] = 5,
+    arm: Annotated[
+        list[str] | None, typer.Option(help="An arm to run, such as gradual. Repeatable.", show_default="all")
+    ] = None,
     pilot: Annotated[
         bool, typer.Option("--pilot", help="Compare our candidates, on other angles and digits.")
     ] = False,
@@ -95,7 +100,9 @@ def self_training(
     """Follow rotating digits without their labels, as Kumar, Ma and Liang did. Run it again to resume."""
     folder = out or Path("results", "self-training" + "-pilot" * pilot)
     _resumable(
-        lambda: cl.experiments.self_training(seeds, out=folder, pilot=pilot, epochs=epochs, progress=True),
+        lambda: cl.experiments.self_training(
+            seeds, out=folder, arms=arm, pilot=pilot, epochs=epochs, progress=True
+        ),
         folder,
     )
 

@@ -43,8 +43,8 @@ def compare(
         stages: One (x, y) a stage, the target last. NaN in x is a missing value. y holds numbers, rows of
             numbers, classes of any type, or one-hot rows. DataFrames are matched to the target's by name.
         loss: Any of `cl.solve`'s. None is squared for a regression, and logistic or softmax for classes.
-        seeds: A count, or the seeds themselves. None is 32, or 8 with a network or trees, falling to 5 for
-            a very large table.
+        seeds: A count, or the seeds themselves. None is 32, or 8 with a network, with trees, or if `times`
+            leaves no rows to draw. It falls to 5 for a very large table.
         n: Rows to train on from each source. None takes them all.
         n_target: Rows to train on from the target. None holds out 30%.
         task: "regression" or "classification". None goes by the loss, the metric and the labels: text,

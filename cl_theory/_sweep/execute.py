@@ -54,6 +54,8 @@ def execute(
         chunk_size = capped(chunk_size, len(seeds), devices)
     executor = Executor(len(seeds), chunk_size, devices, _spare_threads(jobs))
     replicate, linear = sharding.replicator(devices), all(map(is_linear, plan.roots))
+    costs = {id(job): max(int(job.step.updates), 1) for job in jobs}  # For the progress bar.
+    total = sum(costs.values())
     code = object() if plan.programs is None else plan.programs
 
     def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
@@ -69,12 +71,12 @@ def execute(
                 for name, array in by_stage.items():
                     values = _joined(getattr(found, name))[:count, job.columns]
                     array[job.points, :, position] = values.swapaxes(0, 1)
-                done += 1
-                advance(count / len(jobs))
-                if executor.stopping.is_set() and done < len(jobs):
+                done += costs[id(job)]
+                advance(count * costs[id(job)] / total)
+                if executor.stopping.is_set() and done < total:
                     return
         except Exception:
-            advance(-done * count / len(jobs))  # The chunk may be dealt again.
+            advance(-done * count / total)  # The chunk may be dealt again.
             raise
         _repeat_last_stages(plan, by_stage)
         deliver(positions, results)

@@ -53,7 +53,7 @@ class Report:
                 Text(summary.attrs["title"], style="bold"),
                 _as_table(summary) if "mean" in summary else _as_rows(summary),
             )
-        if shown and "mean" in shown[0]:
+        if shown and "mean" in shown[0] and shown[0].attrs["seeds"] > 1:
             console.print(f"± spans the 95% interval of a mean over {shown[0].attrs['seeds']:,} seeds.\n")
         for finding in self.findings:
             console.print(finding)
@@ -115,7 +115,10 @@ def _as_table(summary: xr.Dataset) -> Table:
         table.add_column(header, justify="right")
     means, highs = (summary[name].values.reshape(-1, len(headers)) for name in ("mean", "high"))
     for label, mean, half in zip(summary[rows].values, means, np.abs(highs - means), strict=True):
-        table.add_row(str(label), *(f"{m:.2f} ± {h:.2f}" for m, h in zip(mean, half, strict=True)))
+        table.add_row(
+            str(label),
+            *(f"{m:.2f} ± {h:.2f}".removesuffix(" ± nan") for m, h in zip(mean, half, strict=True)),
+        )
     return table
 
 

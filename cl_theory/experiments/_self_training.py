@@ -1,6 +1,7 @@
 """Gradual self-training on rotating MNIST, as Kumar, Ma and Liang (2020) set it up, and our variant."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +38,8 @@ ARMS = {
     "source model": Arm(window=0),
     "direct": Arm(direct=True),
     "gradual": Arm(),
-    "gradual, anchored": Arm(mu=0.01),
-    "gradual, ours": Arm(window=500, shift=2, balanced=True),
+    "anchored": Arm(mu=0.01),
+    "ours": Arm(window=1000, shift=2),  # The best of the pilots.
 }
 PILOTS = {
     "gradual": Arm(),
@@ -76,6 +77,7 @@ def self_training(
     seeds: int = 5,
     *,
     out: Folder | None = None,
+    arms: Sequence[str] | None = None,
     pilot: bool = False,
     epochs: int = 10,
     progress: bool | None = None,
@@ -83,19 +85,32 @@ def self_training(
     """Follow MNIST from 0° to 60° with labels only at the start, against the source model and a direct jump.
 
     Args:
-        seeds: Runs of each arm. Each takes about two minutes on one core.
+        seeds: Runs of each arm. Each takes about three minutes on one core.
         out: A folder for the report and the finished seeds. A second call resumes from it.
+        arms: Some of "source model", "direct", "gradual", "anchored" and "ours". None is all.
         pilot: Compare the candidates for our variant instead: turning the other way, and on other test
             digits.
         epochs: On the source, and on each window.
         progress: As in `cl.sweep`.
+
+    Returns:
+        A `Report` with each arm's accuracy on the target, and along the way.
+
+    Example:
+        >>> report = cl.experiments.self_training(seeds=2, arms=["gradual"])  # doctest: +SKIP
     """
     seeds, epochs = checks.whole("seeds", seeds, 1, 10_000), checks.whole("epochs", epochs, 1, 10_000)
-    return produce(lambda: _experiment(seeds, out, pilot, epochs, progress), out)
+    known = PILOTS if pilot else ARMS
+    if unknown := set(arms or ()) - set(known):
+        raise ValueError(f"Unknown arm {min(unknown)!r}. Choose some of: {'; '.join(known)}.")
+    chosen = {name: arm for name, arm in known.items() if not arms or name in arms}
+    return produce(lambda: _experiment(chosen, seeds, out, pilot, epochs, progress), out)
 
 
-def _experiment(seeds: int, out: Folder | None, pilot: bool, epochs: int, progress: bool | None) -> Report:
-    arms, (source, drift, unlabelled, test) = PILOTS if pilot else ARMS, _digits(pilot)
+def _experiment(
+    arms: dict[str, Arm], seeds: int, out: Folder | None, pilot: bool, epochs: int, progress: bool | None
+) -> Report:
+    source, drift, unlabelled, test = _digits(pilot)
     models = {arm.shift: functools.partial(_Net, arm.shift) for arm in arms.values()}
 
     def build(arm: str) -> cl.Curriculum:
@@ -128,16 +143,22 @@ def _experiment(seeds: int, out: Folder | None, pilot: bool, epochs: int, progre
             )
         return cl.Curriculum([*stages, cl.Stage(task(test, test), 0)])
 
-    store = None if out is None else Path(out, "pilot" if pilot else "store")
-    results = cl.sweep(build, {"arm": list(arms)}, seeds, store=store, progress=progress).load()
-    accuracy = (100 - 100 * results["error"]).reset_coords(drop=True).rename("accuracy (%)")
-    final = accuracy.isel(stage=-1, drop=True)
+    def run(arm: str) -> xr.DataArray:
+        """A store for each arm lets a later call add arms."""
+        store = None if out is None else Path(out, "pilots" if pilot else "stores", arm)
+        errors = cl.sweep(build, {"arm": [arm]}, seeds, store=store, progress=progress)["error"].load()
+        return (100 - 100 * errors).reset_coords(drop=True).rename("accuracy (%)")
+
+    accuracy = {arm: run(arm) for arm in arms}
+    final = xr.concat([each.isel(stage=-1, drop=True) for each in accuracy.values()], "arm")
     tables = {
         "accuracy": cl.summarize(final).assign_attrs(title="Accuracy (%) on digits turned by 55° to 60°"),
-        "paired": cl.paired_difference(final, {"arm": "gradual"}),
         "runs": final.to_dataset(),
     }
-    findings = [_against_gradual(tables["paired"].sel(arm=arm), arm) for arm in arms if arm != "gradual"]
+    findings = []
+    if "gradual" in arms:
+        tables["paired"] = cl.paired_difference(final, {"arm": "gradual"})
+        findings = [_against_gradual(tables["paired"].sel(arm=arm), arm) for arm in arms if arm != "gradual"]
     published = ", ".join(f"{arm} {value}" for arm, value in PUBLISHED.items())
     findings += [] if pilot else [f"Published: {published}."]
     settings = {
@@ -146,7 +167,8 @@ def _experiment(seeds: int, out: Folder | None, pilot: bool, epochs: int, progre
         "epochs": epochs,
         "arms": {n: a._asdict() for n, a in arms.items()},
     }
-    return Report(settings, tables, {"self_training": _figure(accuracy, arms)}, findings)
+    followed = {name: each for name, each in accuracy.items() if arms[name].window and not arms[name].direct}
+    return Report(settings, tables, {"self_training": _figure(followed, arms)} if followed else {}, findings)
 
 
 def _digits(pilot: bool) -> list[Digits]:
@@ -177,12 +199,11 @@ def _against_gradual(difference: xr.Dataset, arm: str) -> str:
     )
 
 
-def _figure(accuracy: xr.DataArray, arms: dict[str, Arm]) -> Figure:
+def _figure(accuracy: dict[str, xr.DataArray], arms: dict[str, Arm]) -> Figure:
     along, angles = {}, np.linspace(5, 60, DRIFT // WINDOW + 1)[1:]
-    for name, arm in arms.items():
-        if arm.window and not arm.direct:
-            stages = accuracy.sel(arm=name, drop=True).isel(stage=slice(1, 1 + DRIFT // arm.window))
-            along[name] = stages.coarsen(stage=WINDOW // arm.window).mean().assign_coords(stage=angles)
+    for name, each in accuracy.items():
+        stages = each.isel(arm=0, stage=slice(1, 1 + DRIFT // arms[name].window), drop=True)
+        along[name] = stages.coarsen(stage=WINDOW // arms[name].window).mean().assign_coords(stage=angles)
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     lines = xr.concat(list(along.values()), "arm").assign_coords(arm=list(along)).rename(stage="angle")
     ax = cl.plot.curves(lines, "angle", "arm", ax=figure.subplots())

@@ -205,9 +205,13 @@ def test_the_tutorial_runs_and_matches_an_independent_study(real_data, tmp_path,
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("\\\n", "")
     Path("tomorrow.csv").write_text(re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
-    leaky, honest, predicted = (run(line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.MULTILINE))
+    leaky, honest, later, predicted = (
+        run(line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.MULTILINE)
+    )
     assert "'casual' and 'registered' together give the label away" in leaky.stderr
-    assert "Warning" not in honest.stderr
+    assert "Pass --time dteday" in honest.stderr
+    assert "Warning" not in later.stderr
+    assert "Verdict: helps" in later.stdout
     assert "Verdict: helps" in honest.stdout
     # Measured by a separate implementation.
     for arm, expected in {"curriculum": 63.0, "target_only": 126.7, "pooled": 81.7, "reversed": 93.2}.items():

@@ -9,46 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 from sklearn.linear_model import LogisticRegression
+from studies import drawn, real, ridge, tables
 
 import cl_theory as cl
-from cl_theory._compare.data import draws, splits
 from cl_theory._compare.data.features import Features, fit_scaling
-from cl_theory._compare.data.labels import read_labels
 from cl_theory._compare.data.metrics import METRICS
 from cl_theory._compare.judging.evidence import Evidence
 from cl_theory._compare.training import arms, linear
-
-
-def tables(seed=0, related=1.0, rows=(40, 40, 60), dim=12):
-    """Sources whose law is `related` times the target's, plus noise."""
-    rng = np.random.default_rng(seed)
-    law, xs = rng.normal(size=dim), [rng.normal(size=(n, dim)) for n in rows]
-    factors = [related] * (len(rows) - 1) + [1]
-    return [(x, 50 + c * x @ law + rng.normal(size=len(x))) for x, c in zip(xs, factors, strict=True)]
-
-
-def data_of(stages, loss):
-    labels, y = read_labels(np.concatenate([y for _, y in stages]), loss, None)
-    rows = np.split(np.arange(len(y)), np.cumsum([len(x) for x, _ in stages])[:-1])
-    return splits.Data(
-        Features.of_numbers(np.vstack([x for x, _ in stages])), y, labels, dict(enumerate(rows)), True
-    )
-
-
-def drawn(stages, loss="squared", n_target=14):
-    data = data_of(stages, loss)
-    sizes = splits.plan_sizes(data, None, n_target)
-    return draws.draw_split(data, sizes, rows := splits.split(data, sizes, 0)), rows.test
-
-
-def real(rows):
-    return (np.asarray(array[rows.weights > 0], float) for array in rows[:3])
-
-
-def ridge(x, y, weights, strength, anchor):
-    return anchor + np.linalg.solve(
-        x.T * weights @ x + strength * np.eye(x.shape[1]), x.T * weights @ (y - x @ anchor)
-    )
 
 
 def by_refitting(rows, previous=None, scale=1.0):
@@ -131,11 +98,12 @@ def test_a_classifier_is_cross_validated_as_scikit_learn_would():
 
 def test_nothing_that_is_trained_or_tuned_depends_on_a_test_row():
     stages = tables()
-    draw, test = drawn(stages)
+    draw, split = drawn(stages)
+    test = split.test
     x, y = stages[-1]
     x[test - 80], y[test - 80] = 1e6, -1e9
-    changed, same_test = drawn(stages)
-    np.testing.assert_array_equal(test, same_test)
+    changed, same = drawn(stages)
+    np.testing.assert_array_equal(test, same.test)
     np.testing.assert_equal(tuple(draw), tuple(changed))
 
 

@@ -4,6 +4,7 @@ Each test is strict enough that independent rows pass it nearly always.
 """
 
 import re
+import shlex
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,6 +17,7 @@ from cl_theory._compare.data.splits import MIN_TARGET_GROUPS, Data
 _MIN_ROWS, _RUN, _MAX_COLUMNS, _NEIGHBOURS, _GRAPH_ROWS = 20, 2000, 100, 3, 700
 _MANY_VALUES = 25  # A column with fewer, such as the hour, is more likely a feature that was left out.
 _STRICT = 3.7  # In standard deviations.
+_TOO_SURE = "so the intervals are too narrow, and the verdict may not hold for new rows"
 _IDENTIFIER = re.compile(
     r"(?i)subj|patient|particip|person|user|customer|client|speaker|author|student|household|device|animal"
     r"|individ|cluster|^group$|(^|[^a-z])[psu]?id$|(?-i:[a-z]I[dD]$)"
@@ -36,33 +38,40 @@ def find_dependence(data: Data, keys: Mapping[str, np.ndarray], dates: Mapping[s
     rows, found = sample_rows(len(data.y)), []
     if len(rows) < _MIN_ROWS:
         return []
-    too_sure = "so the intervals are too narrow, and the verdict may not hold for new rows"
-    if data.groups is None and data.times is None and (share := _repeated(data, rows)):
+    untied = data.groups is None and data.times is None
+    if untied and (share := _repeated(data, rows)):
         found.append(
-            f"{share:.0%} of the rows or more repeat another, {too_sure}. Drop the copies, or pass --group "
+            f"{share:.0%} of the rows or more repeat another, {_TOO_SURE}. Drop the copies, or pass --group "
             "(groups= in Python) with a column that ties them together."
         )
-    if data.groups is None:
-        if name := _grouping(data, rows, keys):
-            found.append(
-                f"Rows with the same {name!r} are alike, and both train and test. If you will predict for "
-                f"new values of it, the verdict may not hold: pass --group {name!r}."
-            )
-        elif not found and _clustered(data, rows):
-            found.append(
-                f"The rows come in clusters, like repeated measurements of the same subjects, {too_sure}. "
-                "Pass --group (groups= in Python) with each row's subject."
-            )
-    if data.groups is None and data.times is None:
-        for name, times in {**dates, "": np.arange(len(data.y))}.items():
-            if correlation := _serial(data, times):
-                found.append(
-                    f"Neighbouring rows{f' by {name!r}' * bool(name)} are alike (correlation "
-                    f"{correlation:.2f}), {too_sure}. Pass --time {name or 'COLUMN'} (times= for arrays) if "
-                    "they are ordered in time, or --group if they come in blocks."
-                )
-                break
+    if data.groups is None and (name := _grouping(data, rows, keys)):
+        found.append(
+            f"Rows with the same {name!r} are alike, and both train and test. If you will predict for new "
+            f"values of it, the verdict may not hold: pass --group {shlex.quote(name)}."
+        )
+    if untied and not found and (ordered := _ordered(data, dates)):
+        found.append(ordered)
+    if untied and not found and _clustered(data, rows):
+        found.append(
+            f"The rows come in clusters, like repeated measurements of the same subjects, {_TOO_SURE}. Pass "
+            "--group (groups= in Python) with each row's subject."
+        )
     return found
+
+
+def _ordered(data: Data, dates: Mapping[str, np.ndarray]) -> str | None:
+    for name, times in dates.items():
+        if correlation := _serial(data, times):
+            return (
+                f"Rows that are close in {name!r} are alike (correlation {correlation:.2f}), {_TOO_SURE}. "
+                f"Pass --time {shlex.quote(name)}."
+            )
+    if correlation := _serial(data, np.arange(len(data.y))):
+        return (
+            f"Neighbouring rows are alike (correlation {correlation:.2f}), {_TOO_SURE}. Pass --time if they "
+            "are in order of time, or --group if they come in blocks (times= or groups= for arrays)."
+        )
+    return None
 
 
 def _repeated(data: Data, rows: np.ndarray) -> float:
@@ -112,7 +121,9 @@ def _clustered(data: Data, rows: np.ndarray) -> bool:
     cloud = rng.normal(size=x.shape)[:, : min(x.shape)] @ np.linalg.qr(x, mode="r") / np.sqrt(len(x))
     near, labels = _neighbours(x), _within_stages(data, rows, _label(data)[rows])
     alike = _correlation(np.repeat(labels, _NEIGHBOURS), labels[near].ravel()) * np.sqrt(len(rows))
-    return bool(alike > 2 and _pieces(near) >= 2 * _pieces(_neighbours(cloud)) + 3)
+    if alike < 2 or (pieces := _pieces(near)).max() < 5:
+        return False
+    return bool((pieces >= 2 * _pieces(_neighbours(cloud)) + 4).any())
 
 
 def _neighbours(x: np.ndarray) -> np.ndarray:
@@ -121,13 +132,16 @@ def _neighbours(x: np.ndarray) -> np.ndarray:
     return np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]
 
 
-def _pieces(near: np.ndarray) -> int:
-    """A random walk has an eigenvalue near 1 for each part of the graph that it rarely leaves."""
+def _pieces(near: np.ndarray) -> np.ndarray:
+    """A random walk has an eigenvalue near 1 for each part of the graph that it rarely leaves.
+
+    The looser count suits many dimensions, where clusters touch, and the stricter one few.
+    """
     graph = np.zeros((len(near), len(near)), np.float32)
     np.put_along_axis(graph, near, 1, axis=1)
     graph = np.maximum(graph, graph.T)
     roots = np.sqrt(graph.sum(axis=1))
-    return int(np.sum(np.linalg.eigvalsh(graph / roots / roots[:, None]) > 0.92))
+    return np.sum(np.linalg.eigvalsh(graph / roots / roots[:, None])[:, None] > [0.92, 0.99], axis=0)
 
 
 def _serial(data: Data, times: np.ndarray) -> float:

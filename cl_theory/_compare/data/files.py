@@ -58,9 +58,11 @@ class Files:
 
     @property
     def notes(self) -> list[str]:
-        return [
-            f"{title}: {note}" for title, t in zip(self.titles, self.tables, strict=True) for note in t.notes
-        ]
+        about: dict[str, list[str]] = {}
+        for title, table in zip(self.titles, self.tables, strict=True):
+            for note in table.notes:
+                about.setdefault(note, []).append(title)
+        return [f"In {', '.join(titles)}: {note}" for note, titles in about.items()]
 
     def check_columns(self, ignored: Sequence[str] | None) -> None:
         """All files must have the same columns, other than these. None ignores all."""

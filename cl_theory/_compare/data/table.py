@@ -220,7 +220,7 @@ def _check_width(columns: Columns) -> None:
 def _doubts(
     table: "Table", data: Data, columns: Columns, rows: np.ndarray, label: str, staging: Sequence[str]
 ) -> list[str]:
-    """About codes for missing values, features that give the label away, and rows that are not independent."""
+    """About codes for missing values, leaks of the label, and rows that are not independent."""
     sample, categories = sample_rows(len(rows)), [each.name for each in columns.categories]
     numbers = dict(zip(columns.numbers, data.features.numbers.T, strict=True))
     dates = {name: numbers.pop(name) for name in columns.dates}

@@ -52,7 +52,8 @@ class Clusters:
 class Serial:
     """The long-run variance from the slowest cosines, as in Lazarus, Lewis, Stock and Watson (2018).
 
-    A persistent series has fewer cosines that are slow enough, and so fewer degrees of freedom.
+    A persistent series has fewer cosines that are slow enough, and so fewer degrees of freedom. So few
+    can be small by chance, so the variance is at least that of a first-order autoregression.
     """
 
     def __init__(self, times: np.ndarray, freedom: int) -> None:
@@ -67,11 +68,13 @@ class Serial:
         self.lagged, self.level = self.lagged + series[1:].T @ series[:-1], self.level + series.T @ series
 
     def variance(self, slope: np.ndarray) -> tuple[float, float]:
-        rho = slope @ self.lagged @ slope / max(slope @ self.level @ slope, 1e-300)
+        level = max(slope @ self.level @ slope, 1e-300)
+        rho = slope @ self.lagged @ slope / level
         rho = np.clip(rho + (1 + 3 * rho) / self.length, 0, 1)  # Kendall's correction for a short series.
-        independent = self.length * (1 - rho) / (1 + rho)
-        count = int(np.clip(min(0.4 * self.length ** (2 / 3), independent / 4), 2, _MAX_COSINES))
-        return max(slope @ self.powers[:count].mean(axis=0) @ slope, 0), min(count, self.freedom)
+        independent = max(self.length * (1 - rho) / (1 + rho), 2)
+        count = int(np.clip(min(0.4 * self.length ** (2 / 3), independent / 3), 3, _MAX_COSINES))
+        by_cosines = slope @ self.powers[:count].mean(axis=0) @ slope
+        return max(by_cosines, level / self.length / (independent - 1)), min(count, self.freedom)
 
 
 def _totals(centred: np.ndarray, keys: np.ndarray) -> np.ndarray:

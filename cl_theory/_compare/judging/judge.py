@@ -19,7 +19,7 @@ from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.versions import versions
 
 MAX_SEEDS, MAX_LEFT_OUT = 10_000, 100
-_USUAL_SEEDS, _COSTLY_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 8, 5, 500_000
+_USUAL_SEEDS, _FEW_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 8, 5, 500_000
 _NO_CURVATURE = (
     f"There is no curvature arm: it needs a smooth loss, and at most {linear.MAX_CURVATURE_SIZE:,} encoded "
     "columns (times the classes, for softmax)."
@@ -42,7 +42,8 @@ def make_design(
     sizes = plan_sizes(data, n, n_target)
     neural = networks.read_network(sizes=sizes.stages, **network)
     if seeds is None:  # The splits of a large table barely differ.
-        usual = _USUAL_SEEDS if neural is None and not trees else _COSTLY_SEEDS
+        same_rows = data.times is not None and data.groups is None and n is None and n_target is None
+        usual = _USUAL_SEEDS if neural is None and not trees and not same_rows else _FEW_SEEDS
         seeds = min(max(_ROWS_IN_ALL // sum(sizes.stages), _FEWEST_SEEDS), usual)
     chosen = checks.read_seeds(
         seeds if isinstance(seeds, Iterable) else checks.whole("seeds", seeds, 2, MAX_SEEDS)

@@ -49,6 +49,12 @@ def samplers(
         seeds: Replaces the preset's.
         steps: Replaces the preset's number of updates.
         progress: As in `cl.sweep`.
+
+    Returns:
+        A `Report` with each arm's error, paired against early stopping, and the figures.
+
+    Example:
+        >>> report = cl.experiments.samplers("quick", out="results/samplers")  # doctest: +SKIP
     """
     if preset not in PRESETS:
         raise ValueError(f"Unknown preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
