@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all lint docs bench gpu-check
+.PHONY: demo test test-all examples lint docs bench gpu-check
 
 demo: .venv/.with-base
 	$(BIN)/cl-theory gaussian --out results/gaussian
@@ -13,10 +13,16 @@ test: .venv/.with-test
 test-all: .venv/.with-test
 	$(PYTEST)
 
+# With these, the tests also run the examples for Grain, PyTorch and text. This version of PyTorch is the one tried.
+examples: .venv/.with-test
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[examples]'
+
 lint: .venv/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.with-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --keep-going docs build/site

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from _report import CORES, needs, record, timed
+from _report import CORES, in_turns, needs, record, timed
 
 import cl_theory as cl
 
@@ -95,15 +95,12 @@ def race(
 
     `error` judges every entry's solutions alike, in float64. An entry above the tolerance does not count.
     """
-    seconds: list[list[float]] = [[] for _ in entries]
     with threadpool_limits(1):
         solutions = [np.asarray(entry.call(), np.float64) for entry in entries]
-        for _ in range(rounds):
-            for entry, times in zip(entries, seconds, strict=True):
-                times.append(timed(entry.call)[0])
+        seconds = in_turns((entry.call for entry in entries), rounds)
     best: dict[str, float] = {}
-    for entry, w, times in zip(entries, solutions, seconds, strict=True):
-        rate, worst = entry.credit * w[..., 0].size / np.median(times), error(w).max()
+    for entry, w, took in zip(entries, solutions, seconds, strict=True):
+        rate, worst = entry.credit * w[..., 0].size / took, error(w).max()
         # The margin is for a peer that stops on its own float32 estimate of the gap.
         if accurate := worst <= 1.01 * TOL:
             library = entry.name.split()[0].strip(",")

@@ -8,10 +8,11 @@ import math
 import os
 import platform
 import resource
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,29 @@ def _send(entry: Record, line: str) -> None:
 
 def _number(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None  # JSON has no NaN.
+
+
+def in_turns(calls: Iterable[Callable[[], Any]], rounds: int) -> list[float]:
+    """Each call's median seconds. They take turns, so that a machine's drift falls on all alike."""
+    calls = list(calls)
+    times = [[timed(call)[0] for call in calls] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*times, strict=True)]
+
+
+def race_steps(
+    case: str,
+    entries: dict[str, tuple[Callable[[], Any], int]],
+    rounds: int,
+    is_peer: Callable[[str], bool],
+    unit: str = "steps/s",
+    cold: dict[str, float] | None = None,
+) -> None:
+    """Each entry is a call and the steps that it takes. A first call compiles, unless `cold` has its time."""
+    calls = [call for call, _ in entries.values()]
+    firsts = dict(zip(entries, in_turns(calls, 1), strict=True)) | (cold or {})
+    for (name, (_, steps)), seconds in zip(entries.items(), in_turns(calls, rounds), strict=True):
+        more = {"compile_seconds": max(firsts[name] - seconds, 0), "milliseconds": 1000 * seconds / steps}
+        record(case, name, steps / seconds, unit, peer=is_peer(name), **more)
 
 
 def timed(call: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import optax
-from _report import CORES, QUICK, begin, needs, record, timed
+from _report import CORES, QUICK, begin, needs, race_steps
 from flax import nnx
 
 import cl_theory as cl
@@ -70,16 +70,8 @@ def in_torch(x: np.ndarray, y: np.ndarray, sizes: tuple[int, ...], threads: int)
 
 
 def race(case: str, calls: dict[str, Callable[[], object]], steps: int, rounds: int = ROUNDS) -> None:
-    """Median rates, taking turns after one call each to compile."""
-    times = np.array(
-        [
-            [timed(lambda call=call: jax.block_until_ready(call()))[0] for call in calls.values()]
-            for _ in range(rounds + 1)
-        ]
-    )
-    for name, first, seconds in zip(calls, times[0], np.median(times[1:], axis=0), strict=True):
-        peer = not name.startswith("cl.")
-        record(case, name, steps / seconds, "steps/s", peer=peer, compile_seconds=max(first - seconds, 0))
+    entries = {name: (lambda call=call: jax.block_until_ready(call()), steps) for name, call in calls.items()}
+    race_steps(case, entries, rounds, lambda name: not name.startswith("cl."))
 
 
 def rows(count: int, width: int) -> tuple[np.ndarray, np.ndarray]:

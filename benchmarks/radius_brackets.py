@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from _common import ON_CPU, threadpool_limits
-from _report import CORES, QUICK, begin, needs, record
+from _report import CORES, QUICK, begin, in_turns, needs, record
 from scipy import optimize, special
 
 import cl_theory as cl
@@ -85,15 +85,6 @@ def conic(z: np.ndarray) -> Callable[[np.ndarray, float], float]:
     return solve
 
 
-def timed(call: Callable[[], object], rounds: int) -> float:
-    seconds = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds))
-
-
 def measure(dim: int) -> float:
     mixtures = [cl.tasks.GaussianMixture(dim, 1.0, 1.0, angle) for angle in (0, 60)]
     tables = [task.sample(jax.random.key(i), ROWS) for i, task in enumerate(mixtures)]
@@ -107,7 +98,7 @@ def measure(dim: int) -> float:
     start = time.perf_counter()
     program = jax.jit(brackets).lower(tasks, anchors).compile()
     compiling, found = time.perf_counter() - start, jax.device_get(program(tasks, anchors))
-    ours = timed(lambda: jax.block_until_ready(program(tasks, anchors)), ROUNDS)
+    (ours,) = in_turns([lambda: jax.block_until_ready(program(tasks, anchors))], ROUNDS)
     case, widest = f"d = {dim}", ("widest bracket (%)", 100 * np.max(1 - found.lower / found.upper))
     record(
         case,
@@ -139,7 +130,7 @@ def measure(dim: int) -> float:
     rates = []
     for name, solve, count in peers:
         miss = "furthest from our value (%)", 100 * misses(solve, count)
-        rates.append(CORES * count / timed(functools.partial(misses, solve, count), PEER_ROUNDS))
+        rates.append(CORES * count / in_turns([functools.partial(misses, solve, count)], PEER_ROUNDS)[0])
         record(case, name, rates[-1], "values/s", peer=True, accuracy=miss, values=count)
     return COUNT / ours / max(rates)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import optax
-from _report import QUICK, begin, needs, record, skip, timed
+from _report import QUICK, begin, needs, race_steps, record, skip, timed
 from flax import nnx
 
 import cl_theory as cl
@@ -116,29 +116,7 @@ def has_peer() -> bool:
     return False
 
 
-def race(
-    title: str,
-    entries: dict[str, tuple[Timed, int]],
-    unit: str = "steps/s",
-    rounds: int = ROUNDS,
-    cold: dict[str, float] | None = None,
-) -> None:
-    """Median rates, taking turns after one call each to compile. `cold` has the times of earlier ones."""
-    times: dict[str, list[float]] = {name: [] for name in entries}
-    for _ in range(rounds + 1):
-        for name, (call, _steps) in entries.items():
-            times[name].append(timed(call)[0])
-    for name, (_call, steps) in entries.items():
-        first, seconds = (cold or {}).get(name, times[name][0]), float(np.median(times[name][1:]))
-        record(
-            title,
-            name,
-            steps / seconds,
-            unit,
-            peer=name.startswith("PyTorch"),
-            compile_seconds=max(first - seconds, 0),
-            milliseconds=1000 * seconds / steps,
-        )
+race = functools.partial(race_steps, rounds=ROUNDS, is_peer=lambda name: name.startswith("PyTorch"))
 
 
 if __name__ == "__main__":
@@ -160,6 +138,6 @@ if __name__ == "__main__":
         peers = {name: (peer(x, y, channels, *style), STEPS) for name, style in styles.items()}
         race(f"Channels {channels}", {"cl-theory": (call, STEPS)} | peers, cold=cold.get(channels))
     ways = {way: (input_gradient(x, way), STEPS) for way in ("patches", "stock")}
-    race("A gradient with respect to the images", ways, "gradients/s")
+    race("A gradient with respect to the images", ways, unit="gradients/s")
     if options.seeds:
         race("Four seeds, with channels (16, 32)", several_seeds(data, 4, STEPS), rounds=1)

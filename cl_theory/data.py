@@ -67,11 +67,28 @@ _SOURCES = {
 
 
 class DataError(ValueError):
-    """A data file is missing or damaged."""
+    """A data file is missing or damaged.
+
+    Example:
+        >>> issubclass(cl.data.DataError, ValueError)
+        True
+    """
 
 
 class Images(NamedTuple):
-    """Images as float32 in [0, 1], of shape (count, 28, 28, 1), and int32 labels from 0 to 9."""
+    """A data set of images, with its own split.
+
+    Attributes:
+        x_train: float32 in [0, 1], of shape (count, 28, 28, 1).
+        y_train: int32 labels from 0 to 9.
+        x_test: As `x_train`.
+        y_test: As `y_train`.
+
+    Example:
+        >>> x, y = jnp.zeros((4, 28, 28, 1)), jnp.arange(4)
+        >>> cl.tasks.Dataset(*cl.data.Images(x, y, x, y), loss="softmax").shape
+        (28, 28, 1)
+    """
 
     x_train: np.ndarray
     y_train: np.ndarray
@@ -90,8 +107,15 @@ def load(name: str = "mnist", *, download: bool = True, mirrors: Sequence[str] |
         download: Whether a missing file may be downloaded.
         mirrors: URLs of folders to try in turn, in place of the public ones.
 
+    Returns:
+        The `Images`: 60,000 to train on, and 10,000 to test.
+
     Raises:
         DataError: A file is damaged, or could not be found or downloaded.
+
+    Example:
+        >>> cl.data.load("mnist").x_train.shape  # doctest: +SKIP
+        (60000, 28, 28, 1)
     """
     if name not in _SOURCES:
         raise ValueError(f"Unknown data set {name!r}. Choose one of: {', '.join(_SOURCES)}.")

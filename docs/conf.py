@@ -1,5 +1,7 @@
 """Settings for the site, which `make docs` builds."""
 
+import re
+
 import cl_theory
 
 project, release = "cl-theory", cl_theory.__version__
@@ -18,5 +20,11 @@ def skip(app, what, name, member, *_):
     return type(member).__name__ == "_tuplegetter" or None
 
 
+def link(app, what, name, member, options, lines):
+    """Docstrings write their links as Markdown does, which reads well in `help` too."""
+    lines[:] = [re.sub(r"\[([^][]+)\]\((https?://\S+?)\)", r"`\1 <\2>`__", line) for line in lines]
+
+
 def setup(app):
+    app.connect("autodoc-process-docstring", link)
     app.connect("autodoc-skip-member", skip)

@@ -21,10 +21,12 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch, needs):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        for module in re.findall(r"^import (grain|torch)$", block, re.M):
+            needs(module)
         exec(compile(block, page.name, "exec"), names)
     if page.name == "README.md":
         assert names["results"].sizes["seed"] == 10_000
@@ -33,7 +35,7 @@ def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
 
 def test_the_sweep_file_on_its_page_runs_and_is_shown(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "sweep-files.md").read_text("utf-8")
+    page = (ROOT / "docs" / "stores.md").read_text("utf-8")
     Path("experiment.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
     swept, shown = (invoke(*line.split()) for line in re.findall(r"^\$ cl-theory (.*)", page, re.M))
     assert swept.exit_code == 0, swept.output

@@ -2,14 +2,17 @@
 
 import functools
 import json
+import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from commands import invoke
+from commands import ROOT, invoke
 
 import cl_theory as cl
 
@@ -94,3 +97,49 @@ def test_stored_checkpoints_are_scored_again_without_training(real_data):
     assert stored_keys("adversarial/report.json") <= keys(
         json.loads(Path("adversarial/report.json").read_bytes())
     )
+
+
+def test_a_benchmarks_file_keeps_its_keys(tmp_path):
+    done = subprocess.run(
+        [sys.executable, ROOT / "benchmarks/run.py", "import_time", "--quick", "--out", tmp_path],
+        capture_output=True,
+    )
+    assert done.returncode == 0, done.stderr
+    then, now = (
+        json.loads((f / "benchmarks.json").read_bytes())
+        for f in (STORED.with_name("v1-benchmarks"), tmp_path)
+    )
+    # Which packages are installed, and what a device tells of itself, is the machine's affair.
+    assert {key for key in keys(then) if key.count(".") < 3 or "measurements" in key} <= keys(now)
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """The formats that followed: models and stores of version 2, and the first checkpoints of `train`."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("v2"), tmp_path / "v2"))
+
+
+def test_a_stored_network_predicts_as_it_did_and_continues(second):
+    run("predict network.json table.csv --out now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("network.csv"), rtol=1e-4)
+    run("update network.json table.csv --out next.json")
+    assert len(cl.Model.load("next.json").stages) == 4
+
+
+def test_a_stored_text_model_names_its_encoder(second):
+    assert cl.Model.load("text.json").feature_names[-1] == "review[383]"
+
+
+def test_a_stored_sweep_with_curves_extends(second):
+    before = cl.open_sweep("store").load()
+    run("sweep sweep.toml --store store --seeds 3")
+    xr.testing.assert_equal(cl.open_sweep("store").isel(seed=slice(2)), before)
+    run("sweep sweep.toml --store anew --seeds 2")
+    xr.testing.assert_allclose(cl.open_sweep("anew")["curve"], before["curve"], atol=1e-3)
+
+
+def test_stored_checkpoints_of_train_resume(second):
+    train, steps = runpy.run_path("train.py")["train"], []
+    resumed = train(store="checkpoints", callback=lambda progress: steps.append(progress.step))
+    assert steps == [40]
+    xr.testing.assert_allclose(resumed.curves, train().curves, atol=1e-3)

@@ -1,4 +1,4 @@
-"""A sweep described in TOML. docs/sweep-files.md lists the keys."""
+"""A sweep described in TOML. docs/stores.md lists the keys."""
 
 import functools
 import inspect

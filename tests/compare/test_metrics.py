@@ -72,14 +72,15 @@ def test_tuning_goes_by_the_metric():
     assert chosen[0] < chosen[1]
 
 
-def test_a_rare_class_gets_a_suggestion_and_then_a_verdict(tmp_path):
+def test_a_rare_class_gets_a_suggestion_and_then_shows_what_the_sources_give(tmp_path):
     options = {"loss": "squared", "seeds": 16, "n_target": 32}
     plain = cl.compare(rare(), **options)
     assert plain.verdict == "inconclusive"
+    assert plain.why["data"].high > 0
     assert "--metric auc" in plain.findings[-1]
     for metric in ("auc", "balanced-error"):
         study = cl.compare(rare(), metric=metric, **options)
-        assert study.verdict == "helps"
+        assert study.why["data"].high < 0
         assert study.arms["constant"].mean == pytest.approx(0.5)
     assert "1 − AUC" in str(cl.compare(rare(), metric="auc", **options))
 
