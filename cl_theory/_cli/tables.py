@@ -142,7 +142,7 @@ def compare(
             level=level,
             read_options=reading,
             period=period,
-            missing=_split(missing),
+            missing=[code for each in missing or [] for code in _codes(each)],
             group=group,
             time=time,
             text=_split(text),
@@ -246,6 +246,15 @@ def _split(lists: list[str] | None) -> list[str]:
     """Names between commas. One that has a comma of its own goes in double quotes."""
     rows = csv.reader((text.replace("\n", " ") for text in lists or []), skipinitialspace=True)
     return [name.strip() for row in rows for name in row if name.strip()]
+
+
+def _codes(text: str) -> list[str]:
+    """In age=999,0 both codes are for that column."""
+    codes, column = [], ""
+    for each in _split([text]):
+        name, sign, code = each.rpartition("=")
+        codes.append((column := name + sign or column) + code)
+    return codes
 
 
 def _widths(text: str) -> list[int]:

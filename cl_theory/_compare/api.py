@@ -7,7 +7,7 @@ from cl_theory._compare.data.arrays import prepare_arrays
 from cl_theory._compare.data.columns import Columns
 from cl_theory._compare.data.splits import Prepared, dropped_for_time
 from cl_theory._compare.data.table import Wanted, prepare_table, with_text
-from cl_theory._compare.judging.judge import judge, make_design
+from cl_theory._compare.judging.judge import Options, judge, make_design
 from cl_theory._compare.study import Study
 from cl_theory._compare.views.command import command
 
@@ -76,15 +76,7 @@ def compare(
         'helps'
     """
     prepared, names = prepare_arrays(stages, groups, times, loss, task, metric, standardize)
-    options: dict[str, Any] = {
-        "seeds": seeds,
-        "n": n,
-        "n_target": n_target,
-        "level": level,
-        "trees": trees,
-        "leave_out": leave_out,
-    }
-    options |= {"hidden": hidden, "model": model, "steps": steps, "learning_rate": learning_rate}
+    options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
     return _study(prepared, Columns(names, (), ()) if names else None, options, progress)
 
 
@@ -167,23 +159,29 @@ def compare_table(
         >>> cl.compare_table(table, label="y", stage="week", n_target=10).verdict
         'helps'
     """
-    rows, columns = (
-        (label, stage, period, order, where),
-        (features, exclude, categorical, text, encoder, missing),
+    wanted = Wanted(
+        label=label,
+        stage=stage,
+        period=period,
+        order=order,
+        where=where,
+        features=features,
+        exclude=exclude,
+        categorical=categorical,
+        text=text,
+        encoder=encoder,
+        missing=missing,
+        group=group,
+        time=time,
+        loss=loss,
+        task=task,
+        metric=metric,
+        standardize=standardize,
     )
-    wanted = Wanted(*rows, *columns, group, time, loss, task, metric, standardize)
     prepared, found = prepare_table(table, wanted, read_options or {})
-    options: dict[str, Any] = {
-        "seeds": seeds,
-        "n": n,
-        "n_target": n_target,
-        "level": level,
-        "trees": trees,
-        "leave_out": leave_out,
-    }
-    options |= {"hidden": hidden, "model": model, "steps": steps, "learning_rate": learning_rate}
+    options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
     if prepared.texts:
-        make_design(prepared.data, **options)
+        make_design(prepared.data, options)
         prepared, found = with_text(prepared, found, encoder, progress)
     study = _study(prepared, found, options, progress)
     if "sha256" in study.settings:
@@ -191,18 +189,13 @@ def compare_table(
     return study
 
 
-def _study(
-    prepared: Prepared, columns: Columns | None, options: dict[str, Any], progress: bool | None
-) -> Study:
-    outcome = judge(make_design(prepared.data, **options), progress)
-    doubted = [flag for flag in ("--group", "--time") if any(flag in each for each in prepared.warnings)]
-    caution = (
-        f"The rows do not look independent, so this may not hold: see the warning on {' and '.join(doubted)}."
-    )
+def _study(prepared: Prepared, columns: Columns | None, options: Options, progress: bool | None) -> Study:
+    outcome = judge(make_design(prepared.data, options), progress)
+    caution = "The rows do not look independent, so this may not hold: see the warning on --group or --time."
     changes: dict[str, Any] = {
-        "findings": [outcome.findings[0], *[caution] * bool(doubted), *outcome.findings[1:]],
+        "findings": [outcome.findings[0], *[caution] * bool(prepared.dependence), *outcome.findings[1:]],
         "notes": prepared.notes + dropped_for_time(prepared.data) + outcome.notes,
-        "warnings": prepared.warnings + outcome.warnings,
-        "settings": prepared.settings | {"n": options["n"] and int(options["n"])} | outcome.settings,
+        "warnings": prepared.warnings + prepared.dependence + outcome.warnings,
+        "settings": prepared.settings | {"n": options.n and int(options.n)} | outcome.settings,
     }
     return Study(**vars(outcome) | changes, _columns=columns)

@@ -18,3 +18,10 @@ def printable(text: str) -> str:
 def did_you_mean(wrong: object, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(wrong), list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def listed(values: object) -> list[str]:
+    """None, one value or several, as text."""
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return [str(value) for value in values]
+    return [] if values is None else [str(values)]

@@ -113,7 +113,8 @@ class Stage:
         checks.member("sampler", self.sampler, Sampler, "cl.samplers.SmallLoss()")
         if isinstance(self.mu, CrossValidated) or self.mixed or self.decay is not None:
             raise ValueError(
-                "A sampler cannot share a stage's rows with folds or weights. Leave one of them out."
+                "A sampler cannot share a stage's rows with the folds or weights of CrossValidated, mixed() "
+                "or pooled(decay=). Leave one of them out."
             )
         if isinstance(self.sampler, Base) and any(map(np.ndim, jax.tree.leaves(self.sampler))):
             if (rows := table_length(self.task)) is None or self.replay:

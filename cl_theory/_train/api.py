@@ -235,7 +235,7 @@ class _Run:
         if self.callback is not None:
             error, risk = self.log[index].copy()
             answer = self.callback(Progress(step, position, loss, error, risk, params))
-            self.stopped = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+            self.stopped = isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and bool(answer)
         return self.stopped
 
     def _score(self, task: Any, params: Params, previous: Params) -> Any:

@@ -82,6 +82,12 @@ def test_a_code_for_missing_is_noticed_applied_and_remembered(shop):
     pd.testing.assert_series_equal(coded.predicted_sales, gaps.predicted_sales)
 
 
+def test_a_code_stays_with_its_column_and_one_that_removes_a_stage_is_pointed_out():
+    options = "shop.csv --stage month --exclude day --missing"
+    assert study(f"{options} price=999,11")["settings"]["missing"] == ["price=999", "price=11"]
+    assert "emptied 40 cells of 'month'" in study(f"{options} 11")["warnings"][0]
+
+
 def test_conditions_keep_the_rows_that_pandas_does(shop):
     shop = pd.concat([shop] * 3).assign(**{"a>b": "x"})
     shop.to_csv("shop.csv", index=False)

@@ -98,6 +98,14 @@ def test_an_interval_over_time_covers_the_mean_of_a_persistent_series(rho):
     assert 0.93 < np.mean(covered) < 0.995
 
 
+def test_two_test_days_give_the_interval_of_two_values():
+    evidence, means = Evidence(METRICS["mae"], 10**6, 0.95, Serial(np.arange(600) // 300, 599)), [1.0, 1.4]
+    for _ in range(2):
+        evidence.add(np.column_stack([5 + np.repeat(means, 300), np.full(600, 5.0)]), np.arange(600))
+    expected = stats.ttest_1samp(means, 0).confidence_interval()
+    assert evidence.difference(0, 1)[1:] == pytest.approx(tuple(expected), rel=1e-3)
+
+
 def test_the_latest_rows_are_the_test_and_no_later_row_trains():
     days = [
         np.datetime64("2024-01-01") + each
@@ -115,7 +123,7 @@ def test_the_latest_rows_are_the_test_and_no_later_row_trains():
 
 def test_rows_that_depend_on_one_another_get_a_warning_and_others_none():
     def warnings(stages):
-        return " ".join(prepared(stages).warnings)
+        return " ".join((found := prepared(stages)).warnings + found.dependence)
 
     assert not any(warnings(tables(seed, dim=dim)) for seed in range(10) for dim in (3, 30))
     assert not warnings([(x[np.argsort(y)], np.sort(y)) for x, y in tables()])
@@ -153,6 +161,9 @@ STAGES, GROUPS = subjects()
         ({"groups": [each * np.nan for each in GROUPS]}, "missing value"),
         ({"groups": GROUPS, "n_target": 29}, "at most 28"),
         ({"times": [each.astype(str) for each in GROUPS]}, "numbers or dates"),
+        ({"groups": [pd.Series([None, *each[1:]], dtype="string") for each in GROUPS]}, "missing value"),
+        ({"times": [GROUPS[0].astype("M8[D]"), *GROUPS[1:]]}, "same kind"),
+        ({"times": [0 * GROUPS[0], 0 * GROUPS[1], np.arange(40) // 20]}, "finer time"),
         ({"times": [0 * each for each in GROUPS]}, "before the time of the test"),
     ],
 )

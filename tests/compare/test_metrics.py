@@ -72,6 +72,17 @@ def test_tuning_goes_by_the_metric():
     assert chosen[0] < chosen[1]
 
 
+def test_a_users_metric_may_have_any_name_and_its_loss_in_a_file_is_told(tmp_path):
+    def error(predictions, labels):
+        return np.abs(predictions - labels)
+
+    own, usual = (cl.compare(tables(related=0), seeds=2, n_target=14, metric=each) for each in (error, "mae"))
+    assert (own.verdict, own.arms["pooled"]) == ("inconclusive", pytest.approx(usual.arms["pooled"]))
+    own.model("pooled").save(tmp_path / "model.json")
+    with pytest.warns(UserWarning, match="does not hold your own metric"):
+        cl.Model.load(tmp_path / "model.json").update(*tables()[0])
+
+
 def test_a_rare_class_gets_a_suggestion_and_then_shows_what_the_sources_give(tmp_path):
     options = {"loss": "squared", "seeds": 16, "n_target": 32}
     plain = cl.compare(rare(), **options)

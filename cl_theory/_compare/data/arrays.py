@@ -47,7 +47,7 @@ def prepare_arrays(
     gaps = int(np.isnan(features.numbers).any(axis=1).sum())
     notes = [f"Filled in missing values in {gaps:,} of the rows, with the training mean."] * bool(gaps)
     settings = {"grouped": groups is not None, "timed": times is not None}
-    return Prepared(data, notes, warnings + find_dependence(data, {}, {}), settings, {}), names
+    return Prepared(data, notes, warnings, find_dependence(data, {}, {}), settings, {}), names
 
 
 def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:
@@ -61,10 +61,13 @@ def _for_each_row(name: str, arrays: Any, sizes: list[int]) -> np.ndarray:
     found = [np.asarray(each) for each in arrays] if isinstance(arrays, Iterable) else []
     if [each.shape for each in found] != [(size,) for size in sizes]:
         raise ValueError(f"{name} must hold one flat array for each stage, of the lengths {sizes[:12]}.")
-    values = np.concatenate(found)
-    if (values != values).any() or (values.dtype == object and any(each is None for each in values)):
+    import pandas as pd  # Only groups and times wait for it.
+
+    if any(pd.isna(each).any() for each in found):
         raise ValueError(f"{name} has a missing value. Give every row one, or drop those rows.")
-    return values
+    if len({each.dtype.kind in "iufb" for each in found}) > 1:
+        raise ValueError(f"{name} holds numbers in some stages only. Give every stage the same kind.")
+    return np.concatenate(found)
 
 
 def _groups(groups: Any, sizes: list[int]) -> np.ndarray | None:

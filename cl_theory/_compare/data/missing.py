@@ -1,12 +1,13 @@
 """Codes such as −200 or 9999, which stand for a missing value."""
 
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cl_theory._core.text import count
+from cl_theory._core.text import count, listed
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table
@@ -31,11 +32,6 @@ def spelt_codes(missing: Any) -> list[str]:
     return listed(missing)
 
 
-def listed(values: Any) -> list[str]:
-    many = isinstance(values, Iterable) and not isinstance(values, str)
-    return [] if values is None else [str(value) for value in values] if many else [str(values)]
-
-
 def find_codes(columns: Mapping[str, np.ndarray]) -> list[str]:
     """A warning for each value that recurs at one end of some columns, far from all their other values."""
     found: dict[str, list[str]] = {}
@@ -47,7 +43,8 @@ def find_codes(columns: Mapping[str, np.ndarray]) -> list[str]:
     return [
         f"{code} lies far from all other values of {', '.join(map(repr, names[:4]))}"
         + f" and {count(len(names) - 4, 'more column')}" * (len(names) > 4)
-        + f". If it stands for a missing value, pass --missing {code}."
+        + ". If it stands for a missing value, "
+        + f"pass --missing {shlex.quote(f'{names[0]}=' * (len(names) == 1) + code)}."
         for code, names in found.items()
     ]
 

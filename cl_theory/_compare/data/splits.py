@@ -36,11 +36,15 @@ class Data(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """Data, with what was noticed and chosen in reading it, and any columns of text that are yet to embed."""
+    """Data, with what was noticed and chosen in reading it, and any columns of text that are yet to embed.
+
+    `dependence` holds the warnings about rows that are not independent.
+    """
 
     data: Data
     notes: list[str]
     warnings: list[str]
+    dependence: list[str]
     settings: dict[str, Any]
     texts: dict[str, Any]
 
@@ -173,6 +177,11 @@ def _fault(data: Data, split: Split) -> str | None:
                 f"Without the test's groups, stage {name!r} has too few rows or groups to train and tune on. "
                 "Merge it with another, or leave it out."
             )
+    if data.times is not None and np.ptp(data.times[split.unseen]) == 0:
+        return (
+            "All the target's latest rows have one time, which cannot show how results vary over time. Give "
+            "a finer time, or a longer target."
+        )
     if data.labels.metric.by_class:
         for part, rows, fewest in (("test", split.unseen, 2), ("training", split.stages[-1], 1)):
             if np.sum(np.bincount(data.y[rows]) >= fewest) < 2:

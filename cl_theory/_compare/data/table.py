@@ -15,10 +15,10 @@ from cl_theory._compare.data.dependence import find_dependence, may_be_identifie
 from cl_theory._compare.data.files import Files, as_table
 from cl_theory._compare.data.labels import read_labels
 from cl_theory._compare.data.leaks import find_leaks, sample_rows
-from cl_theory._compare.data.missing import find_codes, listed, read_codes, spelt_codes
+from cl_theory._compare.data.missing import find_codes, read_codes, spelt_codes
 from cl_theory._compare.data.splits import MAX_WIDTH, Data, Prepared, check_size, fewest_rows
 from cl_theory._compare.data.text import embed, find_encoder
-from cl_theory._core.text import count
+from cl_theory._core.text import count, listed
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table
@@ -62,10 +62,11 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     )
     names = _feature_names(table, wanted, label, staging, {group, time, *texts})
     codes = read_codes(table, wanted.missing)
-    if codes and not (blanked := sum(table.blank(name, own) for name, own in codes.items())):
-        warnings.append("No cell holds a code of --missing. Check how the code is written.")
+    blanked = {name: table.blank(name, own) for name, own in codes.items()}
+    if any(blanked.values()):
+        notes.append(f"Took {count(sum(blanked.values()), 'cell')} for missing, by --missing.")
     elif codes:
-        notes.append(f"Took {count(blanked, 'cell')} for missing, by --missing.")
+        warnings.append("No cell holds a code of --missing. Check how the code is written.")
 
     conditions = _conditions(table, wanted.where)
     staged = _stages(table, wanted, staging, stages.matching(table, conditions, notes), notes, warnings)
@@ -84,6 +85,13 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
             "regression."
         )
 
+    if any("=" not in code for code in spelt_codes(wanted.missing)):
+        warnings += [
+            f"--missing also emptied {count(blanked[name], 'cell')} of {name!r}. If that was a real class or "
+            "stage, give the code as COLUMN=CODE."
+            for name in (*staging, *[label] * (labels.classes is not None))
+            if blanked[name]
+        ]
     columns = choose_columns(table, rows, names, categorical)
     _check_width(columns)
     used = {label, *texts, *(part for name in names for part in parts(table, name))}
@@ -94,7 +102,7 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     ends = np.cumsum(np.bincount(staged.codes, minlength=len(staged.names)))[:-1]
     by_stage = dict(zip(staged.names, np.split(np.argsort(staged.codes, kind="stable"), ends), strict=True))
     data = Data(features, y, labels, by_stage, wanted.standardize, *read_ties(table, group, time, rows))
-    warnings += _doubts(table, data, columns, rows, label, staging)
+    doubts, dependence = _doubts(table, data, columns, rows, label, staging)
 
     settings = _files(sources) | {
         "label": label,
@@ -112,7 +120,9 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     }
     sentences = [np.array(table.text(name), object)[rows] for name in texts]
     notes = [*table.notes, *notes, *filled]
-    return Prepared(data, notes, warnings, settings, dict(zip(texts, sentences, strict=True))), columns
+    return Prepared(
+        data, notes, warnings + doubts, dependence, settings, dict(zip(texts, sentences, strict=True))
+    ), columns
 
 
 def with_text(
@@ -156,7 +166,7 @@ def _feature_names(
         for name in (others if wanted.features is None else listed(wanted.features))
         if name not in table or table.find(name) not in (*exclude, *texts)
     ]
-    if label in (*staging, *taken) or any(label in parts(table, name) for name in names):
+    if label in staging or any(label in parts(table, name) for name in (*names, *taken) if name):
         raise ValueError(
             f"{label!r} is the label, so it cannot be the stage, the group, the time or a feature. "
             "Choose others."
@@ -219,8 +229,8 @@ def _check_width(columns: Columns) -> None:
 
 def _doubts(
     table: "Table", data: Data, columns: Columns, rows: np.ndarray, label: str, staging: Sequence[str]
-) -> list[str]:
-    """About codes for missing values, leaks of the label, and rows that are not independent."""
+) -> tuple[list[str], list[str]]:
+    """Warnings about codes for missing values and leaks of the label, and about dependent rows."""
     sample, categories = sample_rows(len(rows)), [each.name for each in columns.categories]
     numbers = dict(zip(columns.numbers, data.features.numbers.T, strict=True))
     dates = {name: numbers.pop(name) for name in columns.dates}
@@ -241,11 +251,8 @@ def _doubts(
                 cells = np.array(table.text(name), object)[rows[sample]]
                 keys[name] = np.unique(cells, return_inverse=True)[1]
     labels = {label: data.y[:, 0]} if data.labels.classes is None else {}
-    return [
-        *find_codes(labels | numbers),
-        *find_leaks(data, columns.numbers, categories, unused),
-        *find_dependence(data, keys, dates),
-    ]
+    leaks = find_leaks(data, columns.numbers, categories, unused)
+    return find_codes(labels | numbers) + leaks, find_dependence(data, keys, dates)
 
 
 def _files(sources: Sequence[Any]) -> dict[str, Any]:
@@ -257,5 +264,9 @@ def _files(sources: Sequence[Any]) -> dict[str, Any]:
         with Path(source).expanduser().open("rb") as stream:
             digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
     if sources[1:]:
-        return {"files": list(map(str, sources)), "sha256": digests}
+        distinct = len({Path(each).name for each in sources}) == len(sources)
+        return {
+            "files": [Path(each).name for each in sources] if distinct else list(map(str, sources)),
+            "sha256": digests,
+        }
     return {"file": Path(sources[0]).name, "sha256": digests[0]}

@@ -73,6 +73,7 @@ class Serial:
         rho = np.clip(rho + (1 + 3 * rho) / self.length, 0, 1)  # Kendall's correction for a short series.
         independent = max(self.length * (1 - rho) / (1 + rho), 2)
         count = int(np.clip(min(0.4 * self.length ** (2 / 3), independent / 3), 3, _MAX_COSINES))
+        count = min(count, self.length - 1)
         by_cosines = slope @ self.powers[:count].mean(axis=0) @ slope
         return max(by_cosines, level / self.length / (independent - 1)), min(count, self.freedom)
 
@@ -111,9 +112,11 @@ class Evidence:
         if data.groups is not None:
             groups = len(np.unique(data.groups[tested]))
             dependences.append(Clusters(groups, min(groups, rows) - 1, data.groups))
+        else:
+            dependences.append(Clusters(len(tested), rows - 1))
         if data.times is not None:
             dependences.append(Serial(data.times, rows - 1))
-        return cls(metric, rows, level, *(dependences or [Clusters(len(tested), rows - 1)]))
+        return cls(metric, rows, level, *dependences)
 
     def add(self, errors: np.ndarray, rows: np.ndarray) -> None:
         scores = errors.mean(axis=0)

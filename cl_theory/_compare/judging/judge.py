@@ -1,7 +1,7 @@
 """From a study's design to its outcome."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,21 +26,29 @@ _NO_CURVATURE = (
 )
 
 
-def make_design(
-    data: Data,
-    *,
-    seeds: Any,
-    n: int | None,
-    n_target: int | None,
-    level: float,
-    trees: bool,
-    leave_out: bool,
-    **network: Any,
-) -> Design:
+class Options(NamedTuple):
+    """The arguments that `compare` and `compare_table` share, as they were given."""
+
+    seeds: Any
+    n: int | None
+    n_target: int | None
+    level: float
+    trees: bool
+    leave_out: bool
+    hidden: Any
+    model: Any
+    steps: int | None
+    learning_rate: float | None
+
+
+def make_design(data: Data, options: Options) -> Design:
     """Checks every setting, before any training."""
+    seeds, n, n_target, level, trees, leave_out, *_ = options
     checks.coverage(level)
     sizes = plan_sizes(data, n, n_target)
-    neural = networks.read_network(sizes=sizes.stages, **network)
+    neural = networks.read_network(
+        options.hidden, options.model, options.steps, options.learning_rate, sizes.stages
+    )
     if seeds is None:  # The splits of a large table barely differ.
         same_rows = data.times is not None and data.groups is None and n is None and n_target is None
         usual = _USUAL_SEEDS if neural is None and not trees and not same_rows else _FEW_SEEDS
@@ -54,7 +62,7 @@ def make_design(
         raise ValueError(f"At most {MAX_LEFT_OUT} sources can be left out in turn. Merge some of them.")
     if trees:
         check_trees()
-    if data.labels.metric.by_class or data.groups is not None:
+    if data.labels.metric.by_class or data.groups is not None or data.times is not None:
         split(data, sizes, chosen[0])
     return Design(data, sizes, chosen.tolist(), float(level), neural, bool(trees), bool(leave_out))
 
@@ -93,7 +101,8 @@ def judge(design: Design, progress: bool | None) -> Outcome:
             for arm, done in results.items()
         },
         warnings=_unsound(results, design),
-        notes=[_NO_CURVATURE] * ("curvature" not in arms and design.neural is None),
+        notes=[_NO_CURVATURE] * ("curvature" not in arms and design.neural is None)
+        + _fewer_rows(design, trained[-1]),
         settings=_settings(design, tested),
         why={part: difference(*pair) for part, pair in PARTS.items()},
         labels_saved=labels_saved(curve),
@@ -105,6 +114,11 @@ def judge(design: Design, progress: bool | None) -> Outcome:
     )
     outcome.findings.extend(wording.findings(outcome, difference))
     return outcome
+
+
+def _fewer_rows(design: Design, trained: int) -> list[str]:
+    note = f"The test's groups leave the target {trained:,} rows to train on, on average."
+    return [note] * (trained < design.sizes.stages[-1])
 
 
 def _settings(design: Design, tested: int) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cl_theory._compare.data.metrics import METRICS
 from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.outcome import Outcome
 
@@ -21,7 +22,7 @@ class Units:
 
     def __init__(self, outcome: Outcome) -> None:
         metric = outcome._design.data.labels.metric
-        self.name, self.percent = metric.title, metric.share and metric.name != "auc"
+        self.name, self.percent = metric.title, metric.share and metric is not METRICS["auc"]
         self.factor = 100 if self.percent else 1
         widths = [self.factor * (arm.high - arm.low) for arm in outcome.arms.values() if arm.high > arm.low]
         digits = 1 - math.floor(math.log10(min(widths, default=1)))
@@ -116,7 +117,7 @@ def _worth(outcome: Outcome) -> list[str]:
 
 def _rare_class(outcome: Outcome) -> list[str]:
     data = outcome._design.data
-    if outcome.metric != "error" or outcome.verdict != "inconclusive":
+    if data.labels.metric is not METRICS["error"] or outcome.verdict != "inconclusive":
         return []
     commonest = np.bincount(data.y[data.target]).max() / len(data.target)
     return [

@@ -83,7 +83,9 @@ def _fields(stored: dict[str, Any], model: Any) -> dict[str, Any]:
     loss, classes = get_loss(stored["labels"]["loss"]), stored["labels"]["classes"]
     outputs = len(stored["labels"]["centre"])
     centre, scale = (_array(stored["labels"], name, (outputs,)) for name in ("centre", "scale"))
-    metric = METRICS[stored["labels"].get("metric") or ("rmse" if classes is None else "error")]
+    usual = "rmse" if classes is None else "error"
+    name = stored["labels"].get("metric", usual)
+    metric = METRICS[name] if name else METRICS[usual]._replace(task=None)  # A user's own is not stored.
     labels = Labels(loss.name, None if classes is None else np.array(classes), centre, scale, metric)
     numbers = len(stored["scaling"]["scale"])
     scaling = Scaling(*(_array(stored["scaling"], name, (numbers,)) for name in Scaling._fields))

@@ -211,6 +211,10 @@ class Model:
 
         rows = np.arange(len(values))
         data = Data(features, self._labels.raw(values), self._labels, {}, True, *ties)
+        if self.classes is not None and np.ptp(data.y) == 0:
+            notes.append("The stage has one class only, so the new model leans far towards it.")
+        if self._labels.metric.task is None and not self._labels.metric.steers:
+            notes.append("The file does not hold your own metric, so this stage was tuned by its loss.")
         drawn = draw(data, [rows], np.random.default_rng(0), scaling=self._scaling)
         start = self._start(columns, padded_width(features.width), arm == "curvature")
         (trained,) = getattr(make_trainer(data, self._neural, [drawn], start=start, alone=True), arm)()
@@ -230,6 +234,9 @@ class Model:
         fixed = self._neural is not None and self._neural.hidden is None  # A user's model has its own width.
         columns = self._columns if fixed else self._columns.grown(x, rows)
         features, notes = columns.read(x, rows)
+        for flag, name in {"--group": columns.group, "--time": columns.time}.items():
+            if name and name not in x and not all(part in x for part in name.split(":")):
+                raise ValueError(f"The model was trained with {flag} {name}, to tune by. Add that column.")
         groups, times = read_ties(x, columns.group, columns.time, rows)
         if groups is not None and np.ptp(groups) == 0:
             groups = None  # One group cannot be dealt into folds.

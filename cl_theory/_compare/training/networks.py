@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from scipy import special
 
 from cl_theory._compare.data.draws import Draw
 from cl_theory._compare.data.features import float_type
@@ -229,7 +230,9 @@ class NetworkTrainer(Trainer):
         held = held[np.linspace(0, len(held) - 1, min(size, len(held))).astype(int)]
         arrays = rows.x[:, 1 : 1 + self.inputs], _targets(self.labels, rows.y), weights
         if request.previous is None:
-            anchor = Weights(jax.device_get(_init(self.task, draw.seed)), draw.constant[0])
+            one_hot = self.labels.classes is not None and self.labels.loss == "squared"
+            offset = special.softmax(draw.constant[0]) if one_hot else draw.constant[0]
+            anchor = Weights(jax.device_get(_init(self.task, draw.seed)), offset)
         else:
             anchor = request.previous.params
         return _Job(

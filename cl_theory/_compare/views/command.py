@@ -16,6 +16,7 @@ def command(settings: dict[str, Any]) -> str | None:
     if settings["seeds"] != list(range(len(settings["seeds"]))) or "model" in settings:
         return None
     flags = {name: settings.get(name) for name in _FLAGS} | {"seeds": len(settings["seeds"])}
+    flags["features"] = flags["features"] or flags["text"]
     words = ["cl-theory", "compare", *(settings.get("files") or [settings["file"]])]
     for name, value in (flags | settings["read_options"]).items():
         if value not in (None, []):
