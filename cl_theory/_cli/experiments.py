@@ -64,7 +64,7 @@ def adversarial_mnist(
 
 def samplers(
     preset: Annotated[
-        str, typer.Option(help="quick (four minutes on two cores) or full (a quarter of an hour).")
+        str, typer.Option(help="quick (four minutes on two cores) or full (25 minutes on one).")
     ] = "quick",
     dataset: Annotated[str, typer.Option(help="mnist or fashion-mnist.")] = "mnist",
     out: Annotated[

@@ -12,7 +12,14 @@ from jax.typing import ArrayLike
 from cl_theory._convex import Fit
 from cl_theory._core import loops
 from cl_theory._core.numerics import select
-from cl_theory._core.parameters import Params, float_type, squared_distance, trainable, with_trainable
+from cl_theory._core.parameters import (
+    Params,
+    float_type,
+    is_finite,
+    squared_distance,
+    trainable,
+    with_trainable,
+)
 from cl_theory._core.pytree import pytree, static
 from cl_theory._solvers import optimizers
 from cl_theory._solvers.base import Batch

@@ -33,7 +33,10 @@ def test_self_training_runs_on_a_short_drift_and_resumes(real_data, tmp_path, mo
     assert invoke(*flags, "--arm", "source model").exit_code == 0
     assert chunks < set(tmp_path.rglob("*.nc"))
     assert pd.read_csv(tmp_path / "runs.csv").iloc[1].tolist() == first.iloc[0].tolist()
-    assert list(json.loads((tmp_path / "report.json").read_text())["settings"]["arms"]) == ["source model", "gradual"]
+    assert list(json.loads((tmp_path / "report.json").read_text())["settings"]["arms"]) == [
+        "source model",
+        "gradual",
+    ]
 
 
 @pytest.mark.parametrize(

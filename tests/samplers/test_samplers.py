@@ -216,3 +216,15 @@ def test_the_mixer_stays_with_a_group_that_has_stopped_improving():
 
     _, useful = jax.lax.scan(step, sampler.init(800, steps), jax.random.split(KEY, steps))
     assert useful[500:].min() > 0.8
+
+
+def test_rows_that_a_sampler_rightly_drops_do_not_make_a_stage_look_diverged():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    task = cl.tasks.Dataset(x, (x[:, 0] > 0) ^ (np.arange(200) < 50), x, x[:, 0] > 0)
+    stage = cl.Stage(task, 200, 0.0, sampler=SmallLoss(keep=0.6))
+    result = cl.run(
+        cl.Curriculum([stage]), KEY, cl.Descent(optax.adam, 300, batch_size=32, learning_rate=1.0)
+    )
+    assert np.mean(np.logaddexp(0, -(2 * task.y - 1) * (x @ result.params))) > 2 * np.log(2)
+    assert result.converged[0]
+    assert result.error[0] < 0.15

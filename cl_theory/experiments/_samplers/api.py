@@ -110,21 +110,23 @@ def _experiment(preset: Preset, dataset: str, out: Folder | None, progress: bool
         "weight_on_wrong_labels": weights,
         "one_useful_group": groups,
     }
-    findings = [*(_finding(tables, labels) for labels in LABELS), _group_finding(groups)]
+    findings = [*(_finding(errors.sel(labels=labels), labels) for labels in LABELS), _group_finding(groups)]
     figures = {"curves": _curves(results), "chosen_rows": picture}
     return Report(preset._asdict() | {"dataset": dataset}, tables, figures, findings)
 
 
-def _finding(tables: dict[str, xr.Dataset], labels: str) -> str:
-    sampled = {"labels": labels, "arm": [name for name, arm in ARMS.items() if arm.sampler]}
-    stopping, uniform = (tables[name].sel(sampled) for name in ("against_stopping", "against_uniform"))
+def _finding(errors: xr.DataArray, labels: str) -> str:
+    sampled = [name for name, arm in ARMS.items() if arm.sampler]
+    controls = [name for name in ARMS if name not in sampled]
+    against = {name: cl.paired_difference(errors, {"arm": name}).sel(arm=sampled) for name in controls}
+    ahead = xr.concat([each["high"] < 0 for each in against.values()], "control").all("control")
 
     def those(where: xr.DataArray) -> str:
         return "; ".join(where["arm"].values[where.values]) or "none"
 
     return (
-        f"With {labels} labels, better than early stopping: {those(stopping['high'] < 0)}. "
-        f"Worse than untuned uniform training: {those(uniform['low'] > 0)}."
+        f"With {labels} labels, better than every control: {those(ahead)}. "
+        f"Worse than untuned uniform training: {those(against[UNIFORM]['low'] > 0)}."
     )
 
 
