@@ -131,7 +131,9 @@ class Descending:
     def finish(self, state: State, may_collapse: bool = False) -> Fit:
         solver, objective, params = self.solver, self.objective(state), state.solution
         gap = objective.gap(params, solver.radius)
-        succeeded = objective.stable(params) & (may_collapse or ~objective.collapsed(params))
+        # A sampler may rightly leave some rows with a large loss, so their mean tells nothing.
+        stable = objective.stable(params) if self.sampler is None else is_finite(params)
+        succeeded = stable & (may_collapse or ~objective.collapsed(params))
         succeeded &= state.idle is None or 2 * state.idle <= state.step
         return objective.finish(
             params, gap, succeeded if solver.tol is None else gap <= solver.tol, state.step
