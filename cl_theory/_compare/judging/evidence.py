@@ -69,7 +69,9 @@ class Serial:
 
     def variance(self, slope: np.ndarray) -> tuple[float, float]:
         level = max(slope @ self.level @ slope, 1e-300)
-        rho = slope @ self.lagged @ slope / level
+        # A short series can hide the persistence of a difference, which its arms' own errors still show.
+        own = np.diag(self.lagged) / np.maximum(np.diag(self.level), 1e-300)
+        rho = own[slope != 0].max(initial=slope @ self.lagged @ slope / level)
         rho = np.clip(rho + (1 + 3 * rho) / self.length, 0, 1)  # Kendall's correction for a short series.
         independent = max(self.length * (1 - rho) / (1 + rho), 2)
         count = int(np.clip(min(0.4 * self.length ** (2 / 3), independent / 3), 3, _MAX_COSINES))
