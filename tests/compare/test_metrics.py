@@ -76,7 +76,8 @@ def test_a_users_metric_may_have_any_name_and_its_loss_in_a_file_is_told(tmp_pat
     def error(predictions, labels):
         return np.abs(predictions - labels)
 
-    own, usual = (cl.compare(tables(related=0), seeds=2, n_target=14, metric=each) for each in (error, "mae"))
+    noise = [(x, np.random.default_rng(i).normal(size=len(x))) for i, (x, _) in enumerate(tables())]
+    own, usual = (cl.compare(noise, seeds=4, n_target=14, metric=each) for each in (error, "mae"))
     assert (own.verdict, own.arms["pooled"]) == ("inconclusive", pytest.approx(usual.arms["pooled"]))
     own.model("pooled").save(tmp_path / "model.json")
     with pytest.warns(UserWarning, match="does not hold your own metric"):
