@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-all examples lint docs bench gpu-check
+.PHONY: demo test test-all install-all lint docs bench gpu-check
 
 demo: .venv/.with-base
 	$(BIN)/cl-theory gaussian --out results/gaussian
@@ -12,11 +12,6 @@ test: .venv/.with-test
 
 test-all: .venv/.with-test
 	$(PYTEST)
-
-# With these, the tests also run the examples for Grain, PyTorch and text. This version of PyTorch is the one tried.
-examples: .venv/.with-test
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[examples]'
 
 lint: .venv/.with-lint
 	$(BIN)/ruff check .
@@ -47,9 +42,15 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.with-base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
+# All that the checks need, with Grain, PyTorch and the text extra, whose tests are otherwise skipped.
+install-all: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[lint,docs,test,examples]'
+	touch .venv/.with-lint .venv/.with-docs .venv/.with-test
+
 .venv/.with-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

@@ -12,8 +12,9 @@ import pytest
 import cl_theory as cl
 from cl_theory._compare.training import batching
 from cl_theory._core.losses import get_loss
+from cl_theory._curriculum.step import Memory, Step
 from cl_theory._solvers import tuning
-from cl_theory._sweep import execute
+from cl_theory._sweep import programs
 from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.plan import make_plan
 
@@ -30,12 +31,15 @@ def sweep_chunk():
     plan = make_plan([curriculum], None, SHARING)
 
     def chunk(seeds):
-        keys, params = execute.start((MIXTURE, None), seeds)
+        keys, params = programs.start((MIXTURE, None), seeds)
         ((source, (job,)),) = plan.levels[1]
-        sample = execute.draw((source, 1), (keys, [execute.normals(24, 5)(1, keys)]))
-        runs = sample, (params, jnp.zeros((2, 4, 4))), keys
-        fits = [train((job.step, 1), runs)[0] for train in (execute.train, execute.train_first_order)]
-        return fits, execute.score((MIXTURE, 1), (fits[0].params, params))
+        sample = programs.draw((source, 1), (keys, [programs.normals(24, 5)(1, keys)]))
+        runs = sample, (params, Memory(jnp.zeros((2, 4, 4)))), keys
+        fits = [
+            programs.over_seeds(Step.train, first_order=each)((job.step, 1), runs)[0]
+            for each in (False, True)
+        ]
+        return fits, programs.score((MIXTURE, 1), (fits[0].params, params))
 
     return chunk, np.arange(2, dtype=np.uint32)
 

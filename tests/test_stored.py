@@ -99,6 +99,7 @@ def test_stored_checkpoints_are_scored_again_without_training(real_data):
     )
 
 
+@pytest.mark.slow
 def test_a_benchmarks_file_keeps_its_keys(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / "benchmarks/run.py", "import_time", "--quick", "--out", tmp_path],

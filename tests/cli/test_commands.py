@@ -7,6 +7,7 @@ from commands import finish, invoke, start
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.slow
 def test_gaussian_reproduces_the_independent_table(tmp_path):
     result = invoke("gaussian", "--seeds", 128, "--out", tmp_path)
     assert result.exit_code == 0, result.output

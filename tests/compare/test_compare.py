@@ -147,6 +147,7 @@ def test_thirty_percent_are_held_out_and_the_whole_budget_needs_enough_rows(stud
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_noise_rarely_helps_and_a_related_source_mostly_does():
     def helps(related):
         studies = (cl.compare(tables(s, related, (300, 60), 60), "squared", 8) for s in range(10))

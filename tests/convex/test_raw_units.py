@@ -36,6 +36,7 @@ def table(seed, loss, rows, columns):
     return x, y, loss, float(np.float32(10 ** rng.uniform(-4, 0)))
 
 
+@pytest.mark.slow
 def test_nearly_all_random_tables_get_a_certificate_and_no_gap_is_too_small():
     sizes = [(rows, columns) for rows in (60, 200, 1000) for columns in (4, 8, 16)]
     assert sum(solved(*table(seed, SMOOTH[seed % 5], *sizes[seed % 9])) for seed in range(200)) >= 198

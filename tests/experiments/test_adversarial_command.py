@@ -60,6 +60,7 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
     real_data("mnist")
     result = invoke(*SMOKE, "--budget", 0.1, "--short-runs", 0, "--out", tmp_path)

@@ -180,6 +180,7 @@ def test_old_results_are_not_handed_out_for_new_code(store):
         sweep(store, 2, *CHANGES[3])
 
 
+@pytest.mark.slow
 def test_code_that_calls_the_host_is_always_run(tmp_path):
     def through_host(factor):
         return (

@@ -178,6 +178,7 @@ def test_one_steep_direction_makes_r_infinite_and_gives_a_counterexample():
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_slides_pair_of_mixtures_has_no_global_r():
     easy, hard = GaussianMixture(5, 3.0, 0.5), GaussianMixture(5, 1.0, 1.0)
     assert transfer.global_radius(easy, hard, KEY).lower == np.inf
