@@ -1,6 +1,6 @@
 """Validating a linear stage's μ and anchor on its own rows, for a `Stage` and for `compare`'s arms alike.
 
-Parameters are (d, k). A job with a `fresh` has its intercept in row 0.
+Parameters are (d, k). A job with an `own_share` has its intercept in row 0.
 """
 
 import functools
@@ -23,7 +23,7 @@ from cl_theory._core.numerics import any_lane, matmul
 from cl_theory._core.programs import program
 
 RIDGES = (0.03, 0.3, 3.0, 30.0, 300.0)
-LEAST_MU = 1e-5  # float32 cannot certify much less on standardised features.
+MIN_MU = 1e-5  # float32 cannot certify much less on standardised features.
 MANY_ROWS = 20_000  # Above this, one held-out fifth is validation enough.
 
 
@@ -37,11 +37,11 @@ class Rows(NamedTuple):
 
 
 class Plain(NamedTuple):
-    """A stage anchored at `anchor` + `fresh` · (its own best constant), with μ chosen from `mus`."""
+    """A stage anchored at `anchor` + `own_share` · (its own best constant), with μ chosen from `mus`."""
 
     rows: Rows
     anchor: Any
-    fresh: Any
+    own_share: Any
     mus: Any
 
 
@@ -50,7 +50,7 @@ class Path(NamedTuple):
 
     rows: Rows
     anchor: Any
-    fresh: Any
+    own_share: Any
     mus: Any
 
 
@@ -65,13 +65,13 @@ class Past(NamedTuple):
 class Curved(NamedTuple):
     """A stage under the curvature anchor, for several candidates. `ridge` is μ times the number of rows.
 
-    The ridge is centred on decay · anchor + (1 − decay) · fresh · (the stage's own best constant).
+    The ridge is centred on decay · anchor + (1 − decay) · own_share · (the stage's own best constant).
     `curvature` is a matrix for each candidate, or a `Past`. The result then has its own rows' alone.
     """
 
     rows: Rows
     anchor: Any
-    fresh: Any
+    own_share: Any
     ridge: Any
     decay: Any
     curvature: Any
@@ -133,17 +133,17 @@ def summed_hessian(loss: Loss, rows: Rows, params: Array) -> Array:
     return hessian.dense(loss, rows.x, loss.encode(y, w), rows.weights, w)
 
 
-def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, fresh: Array | None) -> Array:
-    """Add to the intercept `fresh` times the constant that fits these rows: a mean, or a base rate."""
-    if fresh is None:
+def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, own_share: Array | None) -> Array:
+    """Add to the intercept `own_share` times the constant that fits these rows: a mean, or a base rate."""
+    if own_share is None:
         return anchor
     if loss.labels == "real":
-        return anchor.at[0].add(fresh * matmul(weights, rows.y) / jnp.sum(weights))
+        return anchor.at[0].add(own_share * matmul(weights, rows.y) / jnp.sum(weights))
     classes = jnp.arange(max(anchor.shape[1], 2), dtype=rows.y.dtype)
     logs = jnp.log(matmul(weights, (rows.y == classes).astype(weights.dtype)) + 0.5)
     constant = logs - jnp.mean(logs) if loss.labels == "classes" else jnp.diff(logs)
     # A hinge's margin ends at 1, so its constant is 2p − 1 and not the log odds.
-    return anchor.at[0].add(fresh * (jnp.tanh(constant / 2) if "hinge" in loss.name else constant))
+    return anchor.at[0].add(own_share * (jnp.tanh(constant / 2) if "hinge" in loss.name else constant))
 
 
 def _mean_shift(rows: Rows) -> Array:
@@ -156,12 +156,12 @@ def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Cal
     """The leave-one-out loss for each μ, and a function from μ to the solution."""
     x, y, weights, fold = job.rows
     ridge, residual = decompose(x, weights, standardised), y - matmul(x, anchor)
-    if job.fresh is None:
+    if job.own_share is None:
         errors = ridge.left_out(residual, job.mus)
     else:
         # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
         left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
-        errors = left[:, :-1] - job.fresh * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
+        errors = left[:, :-1] - job.own_share * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
     scored = (fold >= 0).astype(x.dtype)
     scores = matmul(scored, jnp.sum(errors**2, axis=1)) / matmul(scored, ridge.root[:, 0] ** 2) / 2
     return scores, lambda mu: anchor + ridge.step(residual, mu)
@@ -169,7 +169,7 @@ def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Cal
 
 def _path(loss: Loss, job: Path, first_order: bool) -> Tuned:
     x, y, weights, _ = job.rows
-    anchor = _centred(loss, job.rows, weights, job.anchor, job.fresh)
+    anchor = _centred(loss, job.rows, weights, job.anchor, job.own_share)
     if loss.name == "squared":
         step = functools.partial(decompose(x, weights, True).step, y - matmul(x, anchor))
         params = anchor + jax.vmap(step)(job.mus)
@@ -180,7 +180,9 @@ def _path(loss: Loss, job: Path, first_order: bool) -> Tuned:
 
 
 def _plain_squares(loss: Loss, job: Plain) -> Tuned:
-    scores, solve = _left_out(job, _centred(loss, job.rows, job.rows.weights, job.anchor, job.fresh), True)
+    scores, solve = _left_out(
+        job, _centred(loss, job.rows, job.rows.weights, job.anchor, job.own_share), True
+    )
     params = solve(mu := job.mus[jnp.argmin(scores)])
     return Tuned(params, jnp.min(scores), mu, jnp.all(jnp.isfinite(params)))
 
@@ -191,16 +193,16 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
 
     def one(candidate: tuple[Array, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
-        fresh, total = _decayed(job.fresh, decay), gram + decay * curvature
-        ridge = jnp.maximum(ridge, LEAST_MU * jnp.sum(weights))
+        own_share, total = _decayed(job.own_share, decay), gram + decay * curvature
+        ridge = jnp.maximum(ridge, MIN_MU * jnp.sum(weights))
         lower = hessian.cholesky(total, ridge, jnp.bool_(True))
-        offset = ridge * (_centred(loss, job.rows, weights, decay * anchor, fresh) - anchor)
+        offset = ridge * (_centred(loss, job.rows, weights, decay * anchor, own_share) - anchor)
         params = anchor + linalg.cho_solve(lower, moment - matmul(gram, anchor) + offset)
 
         def left_out() -> Array:
             solved = matmul(x, linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
             errors = y - matmul(x, params)
-            errors -= 0 if fresh is None else fresh * ridge * _mean_shift(job.rows) * solved[:, :1]
+            errors -= 0 if own_share is None else own_share * ridge * _mean_shift(job.rows) * solved[:, :1]
             errors /= jnp.maximum(1 - weights * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
             return jnp.sum(scored[:, None] * errors**2) / jnp.sum(scored) / 2
 
@@ -210,8 +212,8 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
     return lax.map(one, (job.anchor, job.ridge, job.decay, job.curvature))
 
 
-def _decayed(fresh: Array | None, decay: Array) -> Array | None:
-    return None if fresh is None else (1 - decay) * fresh
+def _decayed(own_share: Array | None, decay: Array) -> Array | None:
+    return None if own_share is None else (1 - decay) * own_share
 
 
 def _for_solver(loss: Loss, params: Array) -> Array:
@@ -223,7 +225,7 @@ def _in_folds(loss: Loss, job: Plain, kept: Array, held: Array, first_order: boo
     x, y = job.rows.x, job.rows.y if loss.name == "squared" else job.rows.y[:, 0]
 
     def fit(weights: Array) -> Fit:
-        anchor = _for_solver(loss, _centred(loss, job.rows, weights, job.anchor, job.fresh))
+        anchor = _for_solver(loss, _centred(loss, job.rows, weights, job.anchor, job.own_share))
         return fit_path(loss, x, y, weights, anchor, job.mus, None, None, first_order=first_order)
 
     fits = jax.vmap(fit)(kept)
@@ -260,9 +262,9 @@ def _curved(loss: Loss, job: Curved, kept: Array, held: Array, first_order: bool
         def fit(fold: Array, done: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             weights, count = kept[fold], jnp.sum(kept[fold])
             centre = _for_solver(
-                loss, _centred(loss, job.rows, weights, decay * anchor, _decayed(job.fresh, decay))
+                loss, _centred(loss, job.rows, weights, decay * anchor, _decayed(job.own_share, decay))
             )
-            mu = jnp.maximum(ridge / count, LEAST_MU)
+            mu = jnp.maximum(ridge / count, MIN_MU)
             found = fit_path(
                 loss, x, y, weights, centre, mu[None], None, None, quadratic(count), first_order=first_order
             )

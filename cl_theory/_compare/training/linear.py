@@ -15,7 +15,7 @@ from cl_theory._convex import hessian
 from cl_theory._convex.folds import negative_log_likelihood
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._curriculum.anchors import SCALES, Curvature, Rescaled
-from cl_theory._solvers.tuning import LEAST_MU, RIDGES, Curved, Job, Past, Plain, Rows
+from cl_theory._solvers.tuning import MIN_MU, RIDGES, Curved, Job, Past, Plain, Rows
 
 DECAYS = (0.0, 0.1, 0.3, 0.5, 0.7, 0.85, 1.0)
 MAX_CURVATURE_SIZE = 1024
@@ -48,7 +48,7 @@ def keeps_rows(labels: Labels, side: int, rows: int) -> bool:
 
 def mu_grid(rows: Rows) -> np.ndarray:
     """From 100 down to 0.001, and further for a large stage, where even that would bias the fit."""
-    smallest = np.clip(0.1 / rows.weights.sum(), LEAST_MU, 1e-3)
+    smallest = np.clip(0.1 / rows.weights.sum(), MIN_MU, 1e-3)
     return np.geomspace(100, smallest, _MUS, dtype=float_type())
 
 
@@ -111,7 +111,7 @@ class LinearTrainer(Trainer):
         # The first stage has nothing to keep, which a decay of zero says.
         kept = decays * (position > 0 or self.start is not None)
         jobs = [
-            Curved(rows, last.fit.params, self._fresh(rows), ridges, kept, last.past)
+            Curved(rows, last.fit.params, self._own_share(rows), ridges, kept, last.past)
             for rows, last in zip(stages, before, strict=True)
         ]
         return [
@@ -151,11 +151,11 @@ class LinearTrainer(Trainer):
     def _job(self, request: Request) -> Plain:
         draw, rows, previous, scale, _ = request
         if previous is None:
-            return Plain(rows, np.zeros_like(draw.constant), self._fresh(rows), mu_grid(rows))
+            return Plain(rows, np.zeros_like(draw.constant), self._own_share(rows), mu_grid(rows))
         anchor = previous.params * np.asarray(scale, float_type())
-        return Plain(rows, anchor, self._fresh(rows, 1 - scale), mu_grid(rows))
+        return Plain(rows, anchor, self._own_share(rows, 1 - scale), mu_grid(rows))
 
-    def _fresh(self, rows: Rows, share: float = 1.0) -> np.ndarray:
+    def _own_share(self, rows: Rows, share: float = 1.0) -> np.ndarray:
         return np.asarray(share and share * self.labels.trust_in_constant(rows.y, rows.weights), float_type())
 
     def _each(self, values: Sequence[float], request: Callable[[int, float], Request]) -> list[list[Fitted]]:
