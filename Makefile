@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
+# pip is told not to compile, so a module is compiled when first imported. Container images often forbid
+# keeping the result, and every process would then spend seconds compiling JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all install-all lint docs bench gpu-check
 
 demo: .venv/.with-base
