@@ -1,6 +1,5 @@
 """CSV and its relatives: which rows of the text belong to the table, and which columns are numbers."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -14,10 +13,10 @@ import pyarrow.compute as pc
 from cl_theory._tables import cells, layout
 from cl_theory._tables.format import Format, check_size
 from cl_theory._tables.layout import Record
-from cl_theory._tables.split import find_delimiter, find_dialect, split
+from cl_theory._tables.split import Block, Dialect, find_delimiter, split
 from cl_theory._tables.table import Table
 
-_BLOCK = 2**18  # So many cells are Python strings at a time.
+_BLOCK = 2**22
 
 
 def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
@@ -27,40 +26,37 @@ def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
             stream.readline()
         return itertools.islice(stream, count)
 
+    def rows_from(start: int, width: int) -> Iterator[list[Block]]:
+        opening = "".join(lines(start, layout.HEAD + 1))  # Usually all that is needed to find the header.
+        rest = iter(lambda: stream.read(max(_BLOCK, width * 2**12)) + stream.readline(), "")
+        return split(itertools.chain([opening] if opening else [], rest), dialect, width, start)
+
     declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t ]*\n', next(lines(1), ""))
     first = format.header or (2 if declared else 1)
     delimiter = format.delimiter or (declared and declared[1]) or find_delimiter([*lines(first, layout.HEAD)])
-    dialect = find_dialect(lines(first), delimiter)
-    if dialect["quoting"] == csv.QUOTE_NONE:
+    dialect = Dialect.of(lines(first), delimiter)
+    if not dialect.quoted:
         notes.append("Quotation marks were read as text, with one row on each line.")
-    records = itertools.takewhile(lambda r: r[0] < first + layout.HEAD, split(lines(first), dialect, first))
-    head = [(number, [cell.lstrip(" ") for cell in row]) for number, row in records]
-    check_size(columns=max((len(row) for _, row in head), default=0))
+    records = itertools.chain.from_iterable(map(_records, rows_from(first, 1)))
+    head = list(itertools.takewhile(lambda record: record[0] < first + layout.HEAD, records))
     top = layout.find_top(head, format.header)
     body = [row for number, row in head if number >= top.start and layout.filled(row)]
     width = len(top.header or body[0])
     while top.header and not top.header[width - 1].strip() and all(len(row) < width for row in body):
         width -= 1  # Only the header ends in a delimiter.
 
-    def blocks(remarks: list[int], empty: list[int]) -> Iterator[tuple[np.ndarray, list[pa.Array]]]:
-        data = _data(split(lines(top.start), dialect, top.start), width, delimiter, remarks, empty)
-        while records := list(itertools.islice(data, -(-_BLOCK // min(width, 512)))):
-            numbers, rows = zip(*records, strict=True)
-            block = pa.array(rows, pa.list_(pa.string())).flatten()
-            yield np.array(numbers), [block.take(np.arange(i, len(block), width)) for i in range(width)]
-
-    def text(columns: Iterable[int]) -> list[pa.ChunkedArray]:
+    def text(columns: list[int]) -> list[pa.ChunkedArray]:
         """Split the rows again, which spares keeping the text of every number in memory."""
-        chunks = ([block[i] for i in columns] for _, block in blocks([], []))
-        return [pa.chunked_array(column) for column in zip(*chunks, strict=True)]
+        blocks = _data(rows_from(top.start, width), width, delimiter, set(), [])
+        return list(pa.concat_tables(block.select(columns) for _, block in blocks).columns)
 
-    remarks: list[int] = []
-    empty: list[int] = []
-    found, gathered = [np.empty(0, int)], [_Gatherer(format.decimal) for _ in range(width)]
-    for numbers, block in blocks(remarks, empty):
+    remarks: set[int] = set()
+    empty, found = [np.empty(0, int)], [np.empty(0, int)]
+    gathered = [_Gatherer(format.decimal) for _ in range(width)]
+    for numbers, block in _data(rows_from(top.start, width), width, delimiter, remarks, empty):
         found.append(numbers)
         check_size(rows=sum(map(len, found)), columns=width)
-        for gatherer, column in zip(gathered, block, strict=True):
+        for gatherer, column in zip(gathered, block.columns, strict=True):
             gatherer.add(column)
     rows = np.concatenate(found)
     arrays = [pa.chunked_array(g.chunks, pa.float64() if g.numeric else pa.string()) for g in gathered]
@@ -69,14 +65,14 @@ def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
             arrays[i] = array
 
     end, below = layout.find_bottom(arrays, rows)
-    notes += top.notes + layout.note_empty(empty) + below
+    notes += top.notes + layout.note_empty(np.sort(np.concatenate(empty))) + below
     if remarks:
-        notes.append(f"Skipped the remarks in {layout.listed(remarks)}.")
+        notes.append(f"Skipped the remarks in {layout.listed(sorted(remarks))}.")
     return Table(
         top.header and top.header[:width],
         [array[:end] for array in arrays],
         rows[:end],
-        lambda: pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowStringArray, text(range(width)))))),
+        lambda: pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowStringArray, text(list(range(width))))))),
         format,
         notes,
         marks={g.mark for g in gathered if g.numeric and g.mark},
@@ -84,28 +80,57 @@ def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
     )
 
 
+def _records(blocks: Iterable[Block]) -> list[Record]:
+    return sorted(
+        (number, [cell.lstrip(" ") for cell in row])
+        for numbers, block in blocks
+        if len(numbers)
+        for number, *row in zip(numbers.tolist(), *block.to_pydict().values(), strict=True)
+    )
+
+
 def _data(
-    records: Iterable[Record], width: int, delimiter: str, remarks: list[int], empty: list[int]
-) -> Iterator[Record]:
+    pieces: Iterable[list[Block]], width: int, delimiter: str, remarks: set[int], empty: list[np.ndarray]
+) -> Iterator[Block]:
     """The rows of data. Comments and closing remarks go to `remarks`, and any other misfit is refused."""
-    closing: Record | None = None
-    for number, row in records:
-        if not (row and row[0].strip(cells.SPACES)) and not layout.filled(row):
-            empty.append(number)
-        elif not closing and (len(row) == width or (len(row) > width and not layout.filled(row[width:]))):
-            yield number, row if len(row) == width else row[:width]
-        elif len(row) < width and row[0].lstrip(" ").startswith("# "):
-            remarks.append(number)
-        elif len(row) == 1 and layout.is_remark(row):
-            remarks.append(number)
-            closing = closing or (number, row)
-        else:
-            number, row = closing or (number, row)
-            raise ValueError(
-                f"Row {number} has {len(row)} cell{'s' * (len(row) > 1)} where the table has {width}: "
-                f"{delimiter.join(row)[:60]!r}. Give each row every cell, and put quotes around a cell that "
-                f"holds {delimiter!r}. If the table is laid out otherwise, pass --delimiter or --header."
-            )
+    closing: list[Record] = []
+    for blocks in pieces:
+        kept, misfits = [], []
+        for numbers, block in blocks:
+            blank = _blank_rows(block, 0)
+            fits = ~blank & _blank_rows(block, width) & (block.num_columns >= width)
+            empty.append(numbers[blank])
+            misfits.append((numbers[~blank & ~fits], block.filter(~blank & ~fits)))
+            if fits.any():
+                whole = block if fits.all() else block.filter(fits)
+                kept.append((numbers[fits], whole.select(range(width))))
+        last = max((numbers[-1] for numbers, _ in kept), default=0)
+        for number, row in closing[:1] + _records(misfits):
+            remarks.add(number)
+            if len(row) < width and row[0].startswith("# "):
+                continue
+            if number < last or len(row) > 1 or not layout.is_remark(row):
+                number, row = closing[0] if closing else (number, row)
+                raise ValueError(
+                    f"Row {number} has {len(row)} cell{'s' * (len(row) > 1)} where the table has {width}: "
+                    f"{delimiter.join(row)[:60]!r}. Give each row every cell, and put quotes around a cell "
+                    f"that holds {delimiter!r}. If the table is laid out otherwise, pass --delimiter or "
+                    "--header."
+                )
+            closing.append((number, row))
+        if len(kept) > 1:  # Only some of the rows end in a delimiter.
+            order = np.argsort(numbers := np.concatenate([each for each, _ in kept]))
+            kept = [(numbers[order], pa.concat_tables(block for _, block in kept).take(order))]
+        yield from kept
+
+
+def _blank_rows(block: pa.Table, start: int) -> np.ndarray:
+    """Which rows are empty from the column `start` on."""
+    left = np.arange(len(block))
+    for i in range(start, block.num_columns):
+        if left.size:
+            left = left[np.asarray(pc.equal(cells.trim(block[i].take(left)), ""))]
+    return np.bincount(left, minlength=len(block)) > 0
 
 
 class _Gatherer:
@@ -115,15 +140,15 @@ class _Gatherer:
         self.chunks: list[pa.Array] = []
         self.numeric, self.mark = True, decimal
 
-    def add(self, text: pa.Array) -> None:
+    def add(self, text: pa.ChunkedArray) -> None:
         if self.numeric and (floats := self._floats(text)) is not None:
-            self.chunks.append(floats)
+            self.chunks += floats.chunks
             return
         if self.numeric:
             self.chunks, self.numeric = [], False
-        self.chunks.append(text)
+        self.chunks += text.chunks
 
-    def _floats(self, text: pa.Array) -> pa.Array | None:
+    def _floats(self, text: pa.ChunkedArray) -> pa.ChunkedArray | None:
         def holds(mark: str) -> bool:
             return bool(pc.any(pc.match_substring(text, mark)).as_py())
 

@@ -43,7 +43,7 @@ def read_excel(stream: IO[bytes], format: Format) -> Table:
     arrays = [frames.from_values(column) for column in columns]
     end, below = layout.find_bottom(arrays, rows)
     gaps = np.setdiff1d(np.arange(rows[0], rows[-1]), rows) if body else rows
-    notes += top.notes + layout.note_empty(gaps.tolist()) + below
+    notes += top.notes + layout.note_empty(gaps) + below
     header = top.header and top.header + [""] * (width - len(top.header))
     notes += [
         f"Column {name!r} is empty. If it holds formulas, save the workbook from a spreadsheet program, "

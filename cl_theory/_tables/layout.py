@@ -164,8 +164,8 @@ def _ends_in_sum(array: pa.ChunkedArray) -> bool:
         return bool((abs(np.nansum(readings[:, :-1], axis=1) / readings[:, -1] - 1) < 1e-3).any())
 
 
-def note_empty(rows: Sequence[int]) -> list[str]:
-    return [f"Skipped empty {listed(rows)}."] if rows else []
+def note_empty(rows: np.ndarray) -> list[str]:
+    return [f"Skipped empty {listed(rows.tolist())}."] if len(rows) else []
 
 
 def _quote(row: Sequence[str]) -> str:
