@@ -32,6 +32,9 @@ def pytest_configure():
     flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
     if flags not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
+    # Python's tracebacks in every operation's location make lowering and the cache's keys slower.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # A worker has its parent's choice.
         os.environ.setdefault("CL_THEORY_COMPILE_CACHE", str(ROOT / "build" / "compiled"))
     if (folder := cl.enable_compile_cache()) is not None:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import slow_except
 from reference import LOSSES, cvxpy_solution, objective, real_problem
 
 import cl_theory as cl
@@ -15,7 +16,14 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    ("loss", "double"), [*((loss, False) for loss in LOSSES), ("logistic", True), ("absolute", True)]
+    ("loss", "double"),
+    slow_except(
+        [*((loss, False) for loss in LOSSES), ("logistic", True), ("absolute", True)],
+        ("logistic", False),
+        ("squared", False),
+        ("hinge", False),
+        ("absolute", True),
+    ),
 )
 def test_the_ball_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, double):
     x, y, anchor, weights = real_problem(loss, 170)

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import slow_except
 from reference import LOSSES, real_problem
 
 import cl_theory as cl
@@ -34,7 +35,14 @@ def solve_inputs(loss, rows):
 
 
 @pytest.mark.parametrize(
-    ("loss", "rows"), [*((loss, 60) for loss in LOSSES), ("softmax", 9), ("squared", 9), ("hinge", 9)]
+    ("loss", "rows"),
+    slow_except(
+        [*((loss, 60) for loss in LOSSES), ("softmax", 9), ("squared", 9), ("hinge", 9)],
+        ("logistic", 60),
+        ("softmax", 60),
+        ("hinge", 60),
+        ("squared", 9),
+    ),
 )
 def test_gradients_of_solve_match_central_differences(loss, rows):
     inputs, function = solve_inputs(loss, rows)
@@ -90,7 +98,7 @@ def test_a_path_has_the_ridge_solutions_first_and_second_derivatives():
         jax.make_jaxpr(jax.hessian(lambda mu: cl.solve(x, y, "absolute", mu).params.sum()))(0.1)
 
 
-@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+@pytest.mark.parametrize("loss", slow_except(["logistic", "hinge"], "logistic"))
 def test_gradients_through_three_stages(loss):
     def final_risk(given):
         tasks = [
@@ -126,7 +134,7 @@ def test_gradients_reach_a_regression_task_and_a_table():
     )
 
 
-@pytest.mark.parametrize("loss", ["logistic", "hinge"])
+@pytest.mark.parametrize("loss", slow_except(["logistic", "hinge"], "hinge"))
 def test_float32_gradients_at_the_default_tolerance_are_close(loss):
     x, y, anchor, _ = real_problem(loss, 60, seed=1)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow_except
 from reference import newton_minimum, objective
 
 import cl_theory as cl
@@ -47,7 +48,7 @@ def test_rows_of_padding_do_not_spoil_a_wide_table():
     assert all(solved(each, each[:, 20], "squared", 2**-10, shape=(16, 48)) for each in x)
 
 
-@pytest.mark.parametrize("loss", SMOOTH)
+@pytest.mark.parametrize("loss", slow_except(SMOOTH, "logistic", "squared"))
 def test_the_bike_table_with_its_years_and_timestamps(real_data, loss):
     rows = pd.read_csv(real_data("bike") / "hour.csv").sample(ROWS, random_state=0)
     seconds = pd.to_datetime(rows["dteday"]).astype("datetime64[s]").astype("int64")

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from cases import slow_except
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import LOSSES, cvxpy_solution, objective, real_problem
@@ -50,7 +51,7 @@ def test_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, rows, dtype):
             assert np.linalg.norm(w - best) <= np.sqrt(2 * (gap + 1e-8) / mu)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", slow_except(LOSSES, "logistic", "squared", "huber", "hinge", "absolute"))
 @given(
     seed=st.integers(0, 10**6),
     scale=st.sampled_from([0.01, 1.0, 30.0]),

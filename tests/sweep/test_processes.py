@@ -106,6 +106,7 @@ def assert_each_seed_was_computed_once(store, earlier):
     assert len(seeds) == len(set(seeds))
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_at_random_moments_ends_equal_to_an_unbroken_one(lab, tmp_path):
     moments, kept = random.Random(0), {}
 

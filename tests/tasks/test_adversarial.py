@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import slow_except
 from scipy.optimize import minimize
 
 import cl_theory as cl
@@ -18,7 +19,13 @@ KEY = jax.random.key(0)
 BINARY = ["logistic", "hinge", "squared_hinge"]
 LOSSES = [*BINARY, "squared", "absolute", "huber"]
 NORMS = ["linf", "l2"]
-CASES = list(itertools.product(LOSSES, NORMS))
+CASES = slow_except(
+    list(itertools.product(LOSSES, NORMS)),
+    ("logistic", "linf"),
+    ("hinge", "linf"),
+    ("squared", "l2"),
+    ("absolute", "l2"),
+)
 # Each loss as a rising function of a row's error, which is −y·p or |p − y|.
 RISING = {
     "logistic": cp.logistic,
@@ -76,7 +83,9 @@ def test_the_robust_solve_agrees_with_cvxpy_and_its_gap_covers_the_error(loss, n
             assert -1e-6 <= objective.value - least <= gap + 1e-7
 
 
-@pytest.mark.parametrize(("loss", "norm"), [("hinge", "linf"), ("squared", "l2")])
+@pytest.mark.parametrize(
+    ("loss", "norm"), slow_except([("hinge", "linf"), ("squared", "l2")], ("squared", "l2"))
+)
 def test_gradients_through_a_robust_stage_match_central_differences(float64, loss, norm):
     def final_risk(numbers):
         budget, mu, margin = numbers

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import slow_except
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import LOSSES, cvxpy_losses, cvxpy_solve, objective, real_problem
@@ -58,7 +59,7 @@ def noisy_tables(loss):
     return (x[:88], y[:88]), (x[88:], y[88:])
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", slow_except(LOSSES, "logistic", "squared", "hinge"))
 def test_the_bracket_on_data_holds_cvxpys_value(loss):
     tables = noisy_tables(loss)
     w = np.float64(np.float32(np.random.default_rng(1).normal(size=(7, 3) if loss == "softmax" else 7)))
