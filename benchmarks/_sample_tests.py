@@ -13,7 +13,7 @@ if __name__ == "__main__":
     begin(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         report, workers = Path(folder, "tests.xml"), min(CORES, 8)
-        options = ["-q", f"-n{workers}", "--dist=worksteal", "-m", "not slow", f"--junitxml={report}"]
+        options = ["-q", f"-n{workers}", "--dist=worksteal", f"--junitxml={report}"]
         shared = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The workers share the device.
         command = [sys.executable, "-m", "pytest", "@tests/sample.txt", *options]
         status = subprocess.run(command, cwd=HERE.parent, env=shared, stdout=sys.stderr).returncode
