@@ -12,5 +12,6 @@ from cl_theory.samplers._base import Sampler
 from cl_theory.samplers._by_loss import Reducible, SelfPaced, SmallLoss, SuperLoss
 from cl_theory.samplers._mixer import Mixer
 from cl_theory.samplers._paced import Paced
+from cl_theory.samplers._torch import TorchBatches
 
-__all__ = ["Mixer", "Paced", "Reducible", "Sampler", "SelfPaced", "SmallLoss", "SuperLoss"]
+__all__ = ["Mixer", "Paced", "Reducible", "Sampler", "SelfPaced", "SmallLoss", "SuperLoss", "TorchBatches"]

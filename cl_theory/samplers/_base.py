@@ -1,11 +1,12 @@
 """What a sampler must offer, and what ours share."""
 
 import warnings
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -13,6 +14,9 @@ from cl_theory._core import checks
 from cl_theory._core.pytree import as_leaf, pytree, static
 
 MAX_GROUPS = 100_000
+
+Number = float | Array  # A setting. It is an array while it is traced.
+Own = TypeVar("Own")
 
 
 @runtime_checkable
@@ -45,14 +49,14 @@ class Sampler(Protocol):
         """A weight for each of those rows, which carries no gradient, and the next state."""
 
 
-class State(NamedTuple):
+class State(NamedTuple, Generic[Own]):
     """The updates so far and in all, the rows, each class's share of them, and what a sampler adds."""
 
     step: Array
     steps: Array
     rows: Array
     shares: Array | None
-    own: Any
+    own: Own
 
     @property
     def progress(self) -> Array:
@@ -106,16 +110,14 @@ class Base:
         weights = lax.stop_gradient(
             self._balanced(state, chosen, jnp.where(finite, weights, 0).astype(losses.dtype))
         )
-        if not checks.is_traced(weights) and not weights.any():
-            warnings.warn(
-                f"{type(self).__name__} kept no row of this batch. Loosen it, or look for NaN.", stacklevel=2
-            )
+        if not checks.is_traced(weights):
+            warn_if_none_kept(self, weights)
         return weights, state._replace(step=state.step + 1, own=own)
 
-    def _start(self, rows: int) -> Any:
+    def _start(self, rows: int) -> object:
         return None
 
-    def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, Any]:
+    def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, object]:
         """Losses that are not finite arrive as infinity."""
         return jnp.ones_like(losses), state.own
 
@@ -128,6 +130,13 @@ class Base:
         classes = self.classes.of_row[chosen]
         totals = jnp.bincount(classes, weights, length=self.classes.count)
         return weights * (state.shares * jnp.sum(weights) / jnp.where(totals > 0, totals, 1))[classes]
+
+
+def warn_if_none_kept(sampler: Sampler, weights: Array | np.ndarray) -> None:
+    if not weights.any():
+        warnings.warn(
+            f"{type(sampler).__name__} kept no row of this batch. Loosen it, or look for NaN.", stacklevel=3
+        )
 
 
 class Ranks(NamedTuple):
@@ -155,11 +164,11 @@ def ranked(values: Array, classes: Array | None) -> Ranks:
 
 
 def kept(share: Array, size: Array) -> Array:
-    """That share of so many rows, but at least one."""
-    return jnp.clip(jnp.floor(share * size + 0.5), 1, size).astype(int)
+    """That share of so many rows, but at least one. float32 cannot hold a large size, so all is exact."""
+    return jnp.where(share >= 1, size, jnp.clip(jnp.floor(share * size + 0.5).astype(int), 1, size))
 
 
-def share(name: str, value: Any, zero: bool = False) -> Any:
+def share(name: str, value: Number, zero: bool = False) -> Number:
     number = checks.scalar(name, value)
     if not checks.is_traced(number) and not (0 < number <= 1 or (zero and number == 0)):
         wanted = "from 0 to 1" if zero else "above 0, or no row would be kept, and at most 1"
@@ -167,32 +176,41 @@ def share(name: str, value: Any, zero: bool = False) -> Any:
     return as_leaf(number)
 
 
-def positive(name: str, value: Any) -> Any:
+def positive(name: str, value: Number) -> Number:
     number = checks.size(name, value)
     if not checks.is_traced(number) and number == 0:
         raise ValueError(f"{name} is 0. Pass a positive number.")
     return as_leaf(number)
 
 
-def for_each_row(name: str, values: Any) -> Any:
+def for_each_row(name: str, values: npt.ArrayLike) -> Array | np.ndarray:
     array = checks.finite(name, values)
     if array.ndim != 1:
         raise ValueError(f"{name} has shape {array.shape}. Give one number for each training row.")
     return array
 
 
-def labelled(name: str, values: Any) -> Labelled | None:
-    """Any numbers or text become 0, 1, … in sorted order."""
+def labelled(name: str, values: npt.ArrayLike | Labelled | None) -> Labelled | None:
+    """Numbers, text or dates become 0, 1, … in sorted order."""
     if values is None or isinstance(values, Labelled):
         return values
     if checks.is_traced(values):
         raise ValueError(
             f"{name} sets an array's shape, so it cannot be traced. Make the sampler outside jit."
         )
+    import pandas as pd  # It is slow to import, and most samplers have no groups.
+
     array = np.asarray(values)
-    distinct, numbers = np.unique(
-        array if array.dtype.kind in "UO" else for_each_row(name, array), return_inverse=True
-    )
+    if array.dtype.kind in "US" and not isinstance(values, np.ndarray):
+        array = np.asarray(values, object)  # NumPy would turn a NaN among text into the group "nan".
+    if array.ndim != 1:
+        raise ValueError(f"{name} has shape {array.shape}. Give one number or text for each training row.")
+    numbers, distinct = pd.factorize(array.astype(float) if array.dtype.kind == "V" else array, sort=True)
+    if (missing := np.flatnonzero(numbers < 0)).size:
+        raise ValueError(
+            f"{name} is missing for {missing.size:,} of {len(array):,} rows, first at position {missing[0]}. "
+            'Drop those rows, or give them a value of their own, such as "unknown".'
+        )
     with jax.ensure_compile_time_eval():
         of_row = jax.device_put(numbers.astype(np.int32))
     return Labelled(of_row, checks.whole(f"The number of {name}", len(distinct), 1, MAX_GROUPS))

@@ -8,7 +8,17 @@ from jax import Array
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import as_array, assign, pytree, static
-from cl_theory.samplers._base import Base, State, for_each_row, kept, labelled, positive, ranked, share
+from cl_theory.samplers._base import (
+    Base,
+    Number,
+    State,
+    for_each_row,
+    kept,
+    labelled,
+    positive,
+    ranked,
+    share,
+)
 
 
 @pytree
@@ -31,10 +41,10 @@ class SelfPaced(Base):
         [0.75 0.5  0.  ]
     """
 
-    start: Any = 0.5
-    end: Any = 1.0
+    start: Number = 0.5
+    end: Number = 1.0
     soft: bool = static(default=False, kw_only=True)
-    thresholds: Any = dataclasses.field(default=None, kw_only=True)
+    thresholds: tuple[Number, Number] | None = dataclasses.field(default=None, kw_only=True)
     classes: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -80,8 +90,8 @@ class SmallLoss(Base):
         [0. 1. 0. 1.]
     """
 
-    keep: Any = 0.6
-    warmup: Any = 0.1
+    keep: Number = 0.6
+    warmup: Number = 0.1
     classes: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -112,8 +122,8 @@ class SuperLoss(Base):
         [2.72 1.   0.7 ]
     """
 
-    regularization: Any = 1.0
-    decay: Any = 0.9
+    regularization: Number = 1.0
+    decay: Number = 0.9
     classes: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -123,7 +133,7 @@ class SuperLoss(Base):
     def _start(self, rows: int) -> tuple[Array, Array]:
         return jnp.zeros(()), jnp.bool_(False)
 
-    def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, Any]:
+    def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, tuple[Array, Array]]:
         (before, begun), finite = state.own, losses < jnp.inf
         mean, decay = (
             jnp.sum(jnp.where(finite, losses, 0) / jnp.maximum(jnp.sum(finite), 1)),

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from cl_theory._core.pytree import as_array, assign, pytree
-from cl_theory.samplers._base import Base, State, for_each_row, labelled, positive, share
+from cl_theory.samplers._base import Base, Number, State, for_each_row, labelled, positive, share
 
 # Exp3.S passes about this share of the weight round over a run, so no group is lost for good.
 # At 0.1, noise leaks back in once the useful groups stop improving, and then takes over.
 _SWITCHES = 0.001
+_TICKETS = 2**31
 
 
 class _Mixture(NamedTuple):
     order: Array  # The rows' numbers, group by group.
     sizes: Array
     log_weights: Array
-    mean_loss: Array
+    mean_loss: Array  # With a reference, the last mean excess loss.
     seen: Array
 
 
@@ -33,7 +34,9 @@ class Mixer(Base):
     its weight among the others.
 
     With a `reference`, w rises by `rate` times the mean of max(ℓ − ℓ_reference, 0) over the group's rows in
-    the batch: the excess loss of [Xie et al. (2023)](https://arxiv.org/abs/2305.10429).
+    the batch: the excess loss of [Xie et al. (2023)](https://arxiv.org/abs/2305.10429). As in their
+    code for DoReMi, a group that is absent from the batch keeps its last excess loss. A group that has never
+    been drawn takes the mean of those that have.
 
     Attributes:
         groups: Each training row's group, as numbers or text. They are numbered in sorted order.
@@ -53,8 +56,8 @@ class Mixer(Base):
     groups: Any
     reference: Any = None
     rate: Any = dataclasses.field(default=None, kw_only=True)
-    explore: Any = dataclasses.field(default=0.1, kw_only=True)
-    decay: Any = dataclasses.field(default=0.95, kw_only=True)
+    explore: Number = dataclasses.field(default=0.1, kw_only=True)
+    decay: Number = dataclasses.field(default=0.95, kw_only=True)
     classes: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -79,31 +82,38 @@ class Mixer(Base):
 
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
         """The numbers of `batch_size` rows: a group by `shares`, and then one of its rows uniformly."""
-        (order, sizes, *_), totals = state.own, jnp.cumsum(self.shares(state))
+        order, sizes, *_ = state.own
         group_key, row_key = jax.random.split(key)
-        points = totals[-1] * (1 - jax.random.uniform(group_key, (batch_size,)))
-        groups = jnp.searchsorted(totals, points, method="compare_all" if len(totals) <= 64 else "scan")
+        groups = _draw(group_key, self.shares(state), batch_size)
         return order[
             (jnp.cumsum(sizes) - sizes)[groups] + jax.random.randint(row_key, (batch_size,), 0, sizes[groups])
         ]
 
     def _start(self, rows: int) -> _Mixture:
-        sizes, zeros = (
-            jnp.bincount(self.groups.of_row, length=self.groups.count),
-            jnp.zeros(self.groups.count),
+        of_row, count = self.groups.of_row, self.groups.count
+        return _Mixture(
+            order=jnp.argsort(of_row),
+            sizes=jnp.bincount(of_row, length=count),
+            log_weights=jnp.zeros(count),
+            mean_loss=jnp.zeros(count),
+            seen=jnp.zeros(count, bool),
         )
-        return _Mixture(jnp.argsort(self.groups.of_row), sizes, zeros, zeros, zeros > 0)
 
     def _weigh(self, state: State, chosen: Array, losses: Array) -> tuple[Array, _Mixture]:
         mixture, groups, finite = state.own, self.groups.of_row[chosen], losses < jnp.inf
         values = losses if self.reference is None else jnp.maximum(losses - self.reference[chosen], 0)
         counts = jnp.bincount(groups, 1.0 * finite, length=self.groups.count)
         means = jnp.bincount(groups, jnp.where(finite, values / counts[groups], 0), length=self.groups.count)
-        if self.reference is not None:
-            raised = mixture.log_weights + self.rate * means
-            return jnp.ones_like(losses), mixture._replace(log_weights=raised - jnp.max(raised))
-
         drawn = counts > 0
+        seen = mixture.seen | drawn
+        if self.reference is not None:
+            last = jnp.where(drawn, means, mixture.mean_loss)
+            excess = jnp.where(seen, last, jnp.sum(last) / jnp.maximum(jnp.sum(seen), 1))
+            raised = mixture.log_weights + self.rate * excess * drawn.any()
+            return jnp.ones_like(losses), mixture._replace(
+                log_weights=raised - jnp.max(raised), mean_loss=last, seen=seen
+            )
+
         fall = jnp.where(drawn & mixture.seen, (1 - self.decay) * (mixture.mean_loss - means), 0)
         chance = jnp.maximum(1 - (1 - self.shares(state)) ** len(chosen), 1e-6)
         # A neglected group's loss is large and noisy. Its absolute swings would win it the weight back.
@@ -114,5 +124,14 @@ class Mixer(Base):
         return jnp.ones_like(losses), mixture._replace(
             log_weights=jnp.log((1 - shared) * weights + shared * (1 - weights) / others),
             mean_loss=jnp.where(mixture.seen, mixture.mean_loss - fall, means),
-            seen=mixture.seen | drawn,
+            seen=seen,
         )
+
+
+def _draw(key: Array, shares: Array, count: int) -> Array:
+    """Groups drawn by their shares. It counts in integers, since a float32 draw skips shares below 2⁻²³."""
+    tickets = jnp.ceil(shares * float(_TICKETS)).astype("uint32")
+    tickets = tickets.at[jnp.argmax(shares)].add(jnp.uint32(_TICKETS) - jnp.sum(tickets, dtype="uint32"))
+    points = ~jax.random.bits(key, (count,), "uint32") >> 1
+    method = "compare_all" if len(shares) <= 64 else "scan"
+    return jnp.searchsorted(jnp.cumsum(tickets), points, side="right", method=method)

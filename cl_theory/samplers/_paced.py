@@ -11,10 +11,10 @@ from jax import Array
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import as_array, assign, pytree, static
-from cl_theory.samplers._base import Base, State, for_each_row, kept, labelled, ranked, share
+from cl_theory.samplers._base import Base, Number, State, for_each_row, kept, labelled, ranked, share
 
 # The share of the rows in use, from the first share and the progress from 0 to 1.
-PACINGS: dict[str, Callable[[Any, Any], Any]] = {
+PACINGS: dict[str, Callable[[Number, Number], Number]] = {
     "linear": lambda start, t: start + (1 - start) * t,
     "root": lambda start, t: (start**2 + (1 - start**2) * t) ** 0.5,
     "quadratic": lambda start, t: start + (1 - start) * t**2,
@@ -48,11 +48,11 @@ class Paced(Base):
     """
 
     difficulty: Any
-    pacing: Any = static(default="linear")
-    start: Any = 0.2
-    until: Any = 0.8
+    pacing: str | Callable[[Array], Array] = static(default="linear")
+    start: Number = 0.2
+    until: Number = 0.8
     order: str = static(default="easy_first", kw_only=True)
-    seed: Any = dataclasses.field(default=0, kw_only=True)
+    seed: int | Array = dataclasses.field(default=0, kw_only=True)
     classes: Any = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -74,7 +74,10 @@ class Paced(Base):
     def sample(self, state: State, key: Array, batch_size: int) -> Array:
         """The numbers of `batch_size` rows, drawn uniformly from those in use."""
         t = jnp.minimum(state.progress / self.until, 1)
-        in_use = self.pacing(t) if callable(self.pacing) else PACINGS[self.pacing](self.start, t)
+        if callable(self.pacing):
+            in_use = self.pacing(t)
+        else:  # Rounding can end a pacing just short of 1, and the last rows of a large table unused.
+            in_use = jnp.where(t < 1, PACINGS[self.pacing](self.start, t), 1)
         return state.own[jax.random.randint(key, (batch_size,), 0, kept(in_use, state.rows))]
 
     def _start(self, rows: int) -> Array:
@@ -90,6 +93,6 @@ class Paced(Base):
         return order[jnp.argsort((ranks.rank + 0.5) / ranks.size, stable=True)]
 
 
-def check_pacing(pacing: Any) -> None:
+def check_pacing(pacing: str | Callable[[Array], Array]) -> None:
     if not callable(pacing) and pacing not in PACINGS:
         raise ValueError(f"Unknown pacing {pacing!r}. Pass a function, or one of: {', '.join(PACINGS)}.")

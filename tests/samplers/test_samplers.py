@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -39,7 +40,10 @@ def history(sampler, chosen=np.arange(20)):  # noqa: B008
 
 
 def test_the_contract_covers_every_sampler():
-    assert {type(make()).__name__ for make in ALL.values()} == set(cl.samplers.__all__) - {"Sampler"}
+    assert {type(make()).__name__ for make in ALL.values()} == set(cl.samplers.__all__) - {
+        "Sampler",
+        "TorchBatches",
+    }
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -121,6 +125,76 @@ def test_the_mixer_follows_exp3s_and_excess_loss():
     np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(excess) + 0.025, rtol=1e-4)
 
 
+def test_a_group_that_is_absent_keeps_its_last_excess_loss():
+    sampler, losses = Mixer(GROUPS, np.zeros(ROWS), explore=0.0), np.float32([1, 3, 2, 4])
+    state = sampler.init(ROWS, 4)
+    for present in ([0, 1], [1, 2], [3, 3]):
+        chosen = np.tile(present, 10)
+        state = update(sampler, state, chosen, losses[chosen])[1]
+    state = update(sampler, state, chosen, np.full(20, np.nan, "f4"))[1]
+    # Until they are first drawn, groups 2 and 3 earn the others' mean, which is 2.
+    np.testing.assert_allclose(sampler.shares(state), special.softmax([3, 9, 6, 2 + 2 + 4]), rtol=1e-5)
+
+
+def test_draws_reach_what_float32_cannot_count(monkeypatch):
+    shares = np.float32([0.5, 0.0, 2**-27, 0.5])
+    bits = np.arange(2**31 - 64, 2**31 + 64, dtype="u4")
+    monkeypatch.setattr(jax.random, "bits", lambda *_: jnp.asarray(bits))
+    counts = np.bincount(cl.samplers._mixer._draw(KEY, shares, len(bits)))
+    assert counts[1:3].tolist() == [0, 2**32 * 2**-27]
+
+    monkeypatch.undo()
+    rows, limits = 2**25 + 1, []
+    monkeypatch.setattr(jax.random, "randint", lambda key, shape, low, high: limits.append(int(high)) or 0)
+    for pacing in ("linear", "root"):
+        sampler = Paced(SCORES, pacing, start=0.7)
+        sampler.sample(sampler.init(ROWS, 5)._replace(step=jnp.int32(5), rows=jnp.int32(rows)), KEY, 1)
+    assert limits == [rows, rows]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_state_can_be_donated_and_keeps_its_types(name):
+    sampler = ALL[name](classes=CLASSES)
+    state = sampler.init(ROWS, 5)
+    buffers = [
+        leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves((state, sampler)) if hasattr(leaf, "at")
+    ]
+    assert len(set(buffers)) == len(buffers)
+    after = jax.eval_shape(sampler.update, state, np.arange(20), BATCHES[0].astype(jnp.bfloat16))[1]
+    assert after == jax.eval_shape(lambda: state)
+
+
+def test_a_series_is_read_by_position():
+    frame = pd.DataFrame({"score": SCORES, "group": np.array(list("dcba"))[GROUPS]}, RNG.permutation(ROWS))
+    sampler = Mixer(frame.group.astype("category"), frame.score.astype("Float64"), classes=frame.group)
+    assert sampler.groups.of_row.tolist() == sampler.classes.of_row.tolist() == (3 - GROUPS).tolist()
+    np.testing.assert_allclose([sampler.reference, Reducible(frame.score).reference], [SCORES] * 2, rtol=1e-6)
+    assert np.argsort(Paced(frame.score).difficulty).tolist() == np.argsort(SCORES).tolist()
+
+
+def test_torch_batches_feed_a_data_loader(needs, compilations):
+    needs("torch")
+    import torch
+
+    def batches(seed):
+        return cl.samplers.TorchBatches(SmallLoss(0.5, 0.0), ROWS, steps=3, batch_size=8, seed=seed)
+
+    made, drawn, counts = batches(1), [], []
+    loader = torch.utils.data.DataLoader(range(ROWS), batch_sampler=made)
+    for chosen in loader:
+        losses = torch.arange(8, dtype=torch.bfloat16, requires_grad=True)
+        weights = made.weigh(chosen, losses)
+        assert (weights.tolist(), weights.dtype) == ([1] * 4 + [0] * 4, torch.bfloat16)
+        drawn.append(chosen.tolist())
+        counts.append(len(compilations))
+    assert len(loader) == len(drawn) == int(made.state.step) == 3
+    assert drawn == list(batches(1)) != list(batches(2))
+    assert list(made) != drawn
+    assert len(compilations) == counts[0]
+    with pytest.warns(UserWarning, match="kept no row"):
+        made.weigh(chosen, losses * np.nan)
+
+
 def count_visits(w, rows, key):
     return -w[rows]
 
@@ -184,6 +258,13 @@ def test_a_sampler_that_keeps_no_row_says_so():
     [
         (lambda: SmallLoss(keep=0), "no row would be kept"),
         (lambda: SelfPaced(start=1.2), "start is 1.2"),
+        (
+            lambda: Mixer(pd.Series(["a", None, "b"])),
+            "groups is missing for 1 of 3 rows, first at position 1",
+        ),
+        (lambda: Mixer(["a", "b", np.nan]), "groups is missing"),
+        (lambda: SmallLoss(classes=pd.Series([1, None], dtype="Int64")), "classes is missing"),
+        (lambda: Mixer([["a"], ["b"]]), "groups has shape"),
         (lambda: Paced([1.0, np.nan]), "difficulty holds NaN"),
         (
             lambda: cl.Stage(COUNTER, 10, sampler=Paced(SCORES[:10])),
