@@ -20,7 +20,9 @@ def _option(panel: str, help: str, default: str | bool = False, **more: Any) -> 
 
 _COLUMNS, _ROWS, _STUDY, _MODEL, _OUTPUT = "Columns", "Rows", "The study", "The model", "Output"
 _READING = "Reading the file (worked out if not given)"
-TableFile = Annotated[Path, typer.Argument(help="A CSV, Excel or Parquet file.", show_default=False)]
+TableFile = Annotated[
+    Path, typer.Argument(help="A CSV, JSON Lines, Excel or Parquet file.", show_default=False)
+]
 ModelFile = Annotated[Path, typer.Argument(help="A model that `compare --model` saved.", show_default=False)]
 Force = Annotated[
     bool, typer.Option("--force", help="Replace any existing output file.", rich_help_panel=_OUTPUT)
@@ -37,7 +39,8 @@ def compare(
     table: Annotated[
         list[Path],
         typer.Argument(
-            help="A CSV, Excel or Parquet file. Or one for each stage, the target last.", show_default=False
+            help="A CSV, JSON Lines, Excel or Parquet file. Or one for each stage, the target last.",
+            show_default=False,
         ),
     ],
     label: Annotated[str, _option(_COLUMNS, "The column to predict.")],

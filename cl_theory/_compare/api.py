@@ -116,7 +116,8 @@ def compare_table(
     """`cl.compare` for a table, as `cl-theory compare` does it.
 
     Args:
-        table: A DataFrame, or the path of a CSV, Excel or Parquet file. Or a list of them, a stage each.
+        table: A DataFrame, or the path of a CSV, JSON Lines, Excel or Parquet file. Or a list of them,
+            a stage each.
         label: The column to predict.
         stage: The column that names each row's stage. `year:month` crosses two.
         order: The stages to use, the target last. None takes all, sorted.

@@ -20,25 +20,30 @@ _BLOCK = 2**22
 
 
 def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
-    def lines(start: int, count: int | None = None) -> Iterator[str]:
+    def at(start: int) -> IO[str]:
         stream.seek(0)
         for _ in range(start - 1):
             stream.readline()
-        return itertools.islice(stream, count)
+        return stream
 
-    def rows_from(start: int, width: int) -> Iterator[list[Block]]:
-        opening = "".join(lines(start, layout.HEAD + 1))  # Usually all that is needed to find the header.
-        rest = iter(lambda: stream.read(max(_BLOCK, width * 2**12)) + stream.readline(), "")
-        return split(itertools.chain([opening] if opening else [], rest), dialect, width, start)
+    def blocks() -> Iterator[list[Block]]:
+        return split(
+            at(top.start), dialect, len(body[0]) if body else width, top.start, max(_BLOCK, width * 2**12)
+        )
 
-    declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t ]*\n', next(lines(1), ""))
+    declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\t ]*\n', at(1).readline())
     first = format.header or (2 if declared else 1)
-    delimiter = format.delimiter or (declared and declared[1]) or find_delimiter([*lines(first, layout.HEAD)])
-    dialect = Dialect.of(lines(first), delimiter)
+    delimiter = (
+        format.delimiter
+        or (declared and declared[1])
+        or find_delimiter([*itertools.islice(at(first), layout.HEAD)])
+    )
+    dialect = Dialect.of(at(first), delimiter)
     if not dialect.quoted:
         notes.append("Quotation marks were read as text, with one row on each line.")
-    records = itertools.chain.from_iterable(map(_records, rows_from(first, 1)))
-    head = list(itertools.takewhile(lambda record: record[0] < first + layout.HEAD, records))
+    opening = itertools.takewhile(lambda row: row[0] < first + layout.HEAD, dialect.rows(at(first), first))
+    head = [(number, row) for number, _, row in opening]
+    check_size(columns=max((len(row) for _, row in head), default=0))
     top = layout.find_top(head, format.header)
     body = [row for number, row in head if number >= top.start and layout.filled(row)]
     width = len(top.header or body[0])
@@ -47,13 +52,13 @@ def read_delimited(stream: IO[str], notes: list[str], format: Format) -> Table:
 
     def text(columns: list[int]) -> list[pa.ChunkedArray]:
         """Split the rows again, which spares keeping the text of every number in memory."""
-        blocks = _data(rows_from(top.start, width), width, delimiter, set(), [])
-        return list(pa.concat_tables(block.select(columns) for _, block in blocks).columns)
+        data = _data(blocks(), width, delimiter, set(), [])
+        return list(pa.concat_tables(block.select(columns) for _, block in data).columns)
 
     remarks: set[int] = set()
     empty, found = [np.empty(0, int)], [np.empty(0, int)]
     gathered = [_Gatherer(format.decimal) for _ in range(width)]
-    for numbers, block in _data(rows_from(top.start, width), width, delimiter, remarks, empty):
+    for numbers, block in _data(blocks(), width, delimiter, remarks, empty):
         found.append(numbers)
         check_size(rows=sum(map(len, found)), columns=width)
         for gatherer, column in zip(gathered, block.columns, strict=True):

@@ -2,34 +2,39 @@
 
 import gzip
 import io
-import json
+import itertools
+import math
 import os
 import re
 import tempfile
 import weakref
 import zlib
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
-from bs4 import UnicodeDammit
 
 from cl_theory._tables import frames, layout
 from cl_theory._tables.delimited import read_delimited
 from cl_theory._tables.format import MAX_BYTES, MAX_LINE, Format, check_size
+from cl_theory._tables.json_lines import is_json, read_json
 from cl_theory._tables.table import Table
 
-_PIECE = 2**25  # So much is decoded at a time, and a longer text waits on disk.
+_PIECE = 2**25
+_START = 4096  # So many characters tell what kind of text a file holds.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_FORMATS = "CSV, JSON Lines, .xlsx or Parquet"
 
 
 def read_table(path: str | os.PathLike[str], format: Format | None = None) -> Table:
-    """Read delimited text, which may be gzipped, an .xlsx workbook or a Parquet file."""
+    """Read delimited text or JSON Lines, which may be gzipped, an .xlsx workbook or a Parquet file."""
     path = Path(os.path.expanduser(path))
     if os.path.isdir(path):
-        raise ValueError(f"{path} is a folder. Give the path of a CSV, Excel or Parquet file.")
+        raise ValueError(f"{path} is a folder. Give the path of a {_FORMATS} file.")
     try:
         with path.open("rb") as file:
             stream = file if file.seekable() else io.BytesIO(file.read(MAX_BYTES + 1))
@@ -66,43 +71,65 @@ def _read(stream: IO[bytes], format: Format) -> Table:
             "The file is an old .xls workbook, or one with a password. Save it as .xlsx without a password, "
             "or as CSV."
         )
-    unpacked = cast(IO[bytes], gzip.open(stream)) if magic.startswith(b"\x1f\x8b") else stream  # noqa: SIM115
-    return read_delimited(*_decode(unpacked, format.encoding), format)
+    unpacked = gzip.GzipFile(fileobj=stream) if magic.startswith(b"\x1f\x8b") else stream
+    # One read of the limit's size would set that much memory aside, however small the file.
+    pieces = itertools.islice(iter(lambda: unpacked.read(_PIECE), b""), MAX_BYTES // _PIECE + 1)
+    text, notes = _decode(b"".join(pieces), format.encoding)
+    start, copy = text[:_START], _spooled(text)
+    del text
+    if is_json(start):
+        return read_json(copy, notes, format)
+    if re.match(r"(?i)\s*(<(!doctype|html|table|\?xml)|\[\s*\[|%PDF)", start):
+        raise ValueError(
+            f"The file holds HTML, XML, PDF or nested JSON arrays. Save the table as {_FORMATS}."
+        )
+    return read_delimited(copy, notes, format)
 
 
-def _decode(raw: IO[bytes], given: str | None) -> tuple[IO[str], list[str]]:
-    """A copy of the text that can be read again and again, and notes. It stops at the limits."""
-    start = _peek(raw, 4096)
-    first = given or json.detect_encoding(start)  # It also knows UTF-16 and -32 without a byte-order mark.
-    sample = start.decode(first, "replace").lstrip("\ufeff")
-    if not given and len(re.findall("[\1-\b\x0e-\x19]|\0{64}", sample)) > 1 + len(sample) // 100:
-        raise ValueError("The file is not text, Excel (.xlsx) or Parquet. Save the table as one of those.")
-    if re.match(r'(?i)\s*(<(!doctype|html|table|\?xml)|\[?\s*\{\s*"|\[\s*\[|%PDF)', sample):
-        raise ValueError("The file holds HTML, XML, JSON or PDF. Save the table as CSV, .xlsx or Parquet.")
-    order = [first, "cp1252"] if first == "utf-8" and not given else [first.lower()]
-    size = MAX_BYTES if b"\0" in "\n".encode(first) else _PIECE  # UTF-16 cannot be cut at a line feed's byte.
+def _decode(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
+    """The text, and a note if its encoding is a guess."""
+    check_size(size=len(content))
+    if encoding:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff"), []
+        except UnicodeError:
+            raise ValueError(f"The file is not valid {encoding} text. Give another --encoding.") from None
+    # With a sample of one byte, validity alone decides. The library's usual guesses misread some tables.
+    found = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if found is None or _is_binary(str(found)[:_START]):
+        raise ValueError(
+            "The file is not text in UTF-8, Windows-1252 or UTF-16 with its mark. Name its encoding with "
+            f"--encoding, such as shift_jis or utf-16-le, or save the table as {_FORMATS}."
+        )
+    note = "The file is not UTF-8, so it was read as Windows-1252. If names look wrong, pass --encoding."
+    return str(found), [note] if found.encoding == "cp1252" else []
 
+
+def _is_binary(start: str) -> bool:
+    """Text may have a stray NUL. UTF-16 without its mark has one beside every ASCII character."""
+    return start.count("\0") > 1 + len(start) // 100
+
+
+def _spooled(text: str) -> IO[str]:
+    """A copy that ends in a line break, and can be read again and again. A long one waits on disk."""
+    ends = text.count("\n") or text.count("\r")
+    if len(text) > MAX_LINE * (ends + 1):
+        raise ValueError("The file has a line of over 16 MiB. Save it with one row on each line.")
+    check_size(rows=ends - layout.HEAD)
     copy = tempfile.SpooledTemporaryFile(_PIECE)  # noqa: SIM115
     weakref.finalize(stream := io.TextIOWrapper(copy, "utf-8"), copy.close)
-    lines, used = 0, set()
-    while sample and (piece := raw.read(size) + raw.readline(MAX_BYTES)):
-        check_size(size=raw.tell())
-        # Latin-1 reads anything, which keeps the library from going on to guess.
-        decoded = UnicodeDammit(piece, user_encodings=[*order, "latin-1"])
-        used.add(decoded.original_encoding)
-        if "latin-1" in used - set(order):
-            raise ValueError(
-                f"The file is not valid {' or '.join(order)} text. Save it as UTF-8, or name its encoding "
-                "with --encoding, such as cp1251 or shift_jis."
-            )
-        text = decoded.unicode_markup or ""
-        ends = text.count("\n") or text.count("\r")
-        if len(text) > MAX_LINE * (ends + 1):
-            raise ValueError("The file has a line of over 16 MiB. Save it with one row on each line.")
-        check_size(rows=(lines := lines + ends) - layout.HEAD)
-        copy.write(text.encode())
-    note = "The file is not UTF-8, so it was read as Windows-1252. If names look wrong, pass --encoding."
-    return stream, [note] if "cp1252" in used and not given else []
+    for first in range(0, len(text), _PIECE):
+        copy.write(text[first : first + _PIECE].encode())
+    copy.write(b"" if text.endswith(("\n", "\r")) else b"\n")
+    stream.seek(0)
+    return stream
 
 
 def _read_parquet(stream: IO[bytes], format: Format) -> Table:

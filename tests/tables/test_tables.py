@@ -2,6 +2,7 @@ import csv
 import datetime
 import gzip
 import io
+import json
 import os
 import zipfile
 
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cl_theory._tables import Format, Table, printable_csv, read_table, to_csv
+from cl_theory._tables.read import _decode
 
 NAMES = ["site", "day", "price", "count", "ok"]
 ROWS = [
@@ -92,6 +94,7 @@ def column(*cells):
 
 FRAME = pd.DataFrame(ROWS, columns=NAMES)
 TOTAL = ["Total", None, 1235.375, 16210, None]
+LINES = FRAME.astype({"day": str}).to_json(orient="records", lines=True)
 COPIES = {
     "clean": saved(),
     "semicolons": saved(delimiter=";"),
@@ -107,7 +110,6 @@ COPIES = {
     "month names": saved(date=lambda day: f"{day:%d %b %Y}"),
     "bom": saved().encode("utf-8-sig"),
     "utf-16": saved(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
-    "utf-16 unmarked": saved().encode("utf-16-le"),
     "windows": saved(lineterminator="\r\n").encode("cp1252"),
     "old mac": saved(lineterminator="\r"),
     "decomposed": saved().replace("ü", "u\u0308"),
@@ -135,6 +137,12 @@ COPIES = {
         notes=[["Read me"], ["Prices are net"]],
         data=[["Sales"], [], *([None, *row] for row in (NAMES, *ROWS, TOTAL))],
     ),
+    "json lines": LINES,
+    "json lines in a fence": f"```json\n// Sales\n{LINES}```",
+    "json array": FRAME.astype({"day": str}).to_json(orient="records", indent=2),
+    "stray nul": saved().replace("1200", "1200\0"),
+    "json lines from windows": gzip.compress(f"\n{LINES}".replace("\n", "\r\n\r\n").encode("utf-8-sig")),
+    "json lines without nulls": LINES.replace('"price":null,', ""),
     "parquet": FRAME.to_parquet(),
     "parquet with an index": FRAME.set_axis([5, 3, 9, 1]).astype({"site": "category"}).to_parquet(),
 }
@@ -221,6 +229,7 @@ def test_flags_settle_the_layout(read):
     assert contents(read('x,"y\n' * 150 + saved(), header=151)) == CLEAN
     assert contents(read(saved(delimiter="~"), delimiter="~")) == CLEAN
     assert contents(read(saved().encode("utf-8-sig"), encoding="UTF8")) == CLEAN
+    assert contents(read(saved().encode("utf-16-be"), encoding="utf-16-be")) == CLEAN
     assert labels(read("x,y\nОмск,1\n".encode("cp1251"), encoding="cp1251"), "x") == ["Омск"]
     assert Format(delimiter="tab") == Format(delimiter="\\t") == Format(delimiter="\t")
     book = workbook(one=[["a", "b"], [1, 2]], two=[["c", "d"], NAMES, *ROWS])
@@ -323,9 +332,9 @@ def test_a_table_outlasts_a_change_to_its_file(read):
     assert table.as_written()["a"].tolist() == ["01"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
-def test_a_long_file_is_decoded_in_pieces(read, monkeypatch, encoding, end):
+def test_the_encoding_is_told_from_the_whole_file(read, monkeypatch, encoding, end):
     monkeypatch.setattr("cl_theory._tables.read._PIECE", 7)
     words = ["plain"] * 1000 + ["é€ü" * n for n in range(1, 9)]
     table = read(end.join(["word", *words]).encode(encoding), header=1)
@@ -347,6 +356,30 @@ def test_rows_are_those_of_the_csv_module_wherever_a_block_ends(read, monkeypatc
     assert table.rows.tolist() == starts
 
 
+@given(st.text("é°µ€“”½±ÃÂ\xa0 ,;#-a1", min_size=1), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+def test_valid_unicode_is_never_taken_for_windows_1252(text, encoding):
+    assert _decode(text.encode(encoding), None) == (text, [])
+
+
+def test_a_cell_may_be_a_long_document(read):
+    document = 'A line, with "quotes".\n' * 10_000 + "The end"
+    assert read(saved([["text", "y"], [document, 1], ["short", 0]])).text("text") == [document, "short"]
+
+
+def test_json_lines_keep_what_their_values_mean(read):
+    records = [
+        {"text": 'two\nlines\u2028and "half" \ud83d', "meta": {"n": 1.234}, "id": 2**60, "tags": ["é"]},
+        {"id": 2**60 + 1, "meta": {"n": "2,5", "late": True}, "text": "Total", "x": float("nan")},
+    ]
+    table = read("\n\n".join(map(json.dumps, records)))
+    assert table.names == ["text", "meta.n", "id", "tags", "meta.late", "x"]
+    assert table.text("text") == ['two\nlines\u2028and "half" \ufffd', "Total"]
+    assert (values(table, "meta.n"), values(table, "x")) == ([1.234, 2.5], [None, None])
+    assert (labels(table, "meta.late"), table.text("tags")) == ([None, "true"], ['["é"]', ""])
+    assert labels(table, "id") == [str(2**60), str(2**60 + 1)]
+    assert table.rows.tolist() == [1, 3]
+
+
 def test_names_and_levels_are_found_as_typed(read):
     table = read("Wind Speed,a,A,b,b,day,gap\n1.0,New York,1,1,1,31/01/2024,\n2.5,x,1,1,1,01/02/2024,\n")
     assert [table.find(name) for name in ("windspeed ", "a", "A")] == ["Wind Speed", "a", "A"]
@@ -366,7 +399,7 @@ def test_names_and_levels_are_found_as_typed(read):
 
 
 def test_cells_are_given_as_text(read):
-    for content in COPIES["clean"], COPIES["excel"], COPIES["parquet"]:
+    for content in COPIES["clean"], COPIES["excel"], COPIES["parquet"], LINES:
         table = read(content)
         assert table.text("site") == CLEAN["site"][1]
         assert table.text("price") == ["1234.5", "-0.25", "", "1.125"]
@@ -438,7 +471,14 @@ REFUSED = {
     "Row 3 opens a quote": 'a,b\n1,x\n2,"y\n',
     "not text": np.random.default_rng(0).bytes(2000),
     "--encoding": b"a,b\n\x81\xff,1\n",
-    "JSON": '[{"a": 1, "b": 2}]',
+    "--encoding, such as .* utf-16-le": saved().encode("utf-16-le"),
+    "nested JSON arrays": "[[1, 2], [3, 4]]",
+    "Line 2 is not valid JSON": '[{"a": 1},\n{"a": ]',
+    "Line 3 is not valid JSON .Unterminated string": '{"a": 1}\n\n{"a": "cut',
+    "Row 2 is not a JSON object": '{"a": 1}\n[1]',
+    "Line 1 is not valid JSON.*on each line": '{\n  "a": 1\n}',
+    "nested too deeply": '{"a": ' + "[" * 100_000,
+    "two fields called 'a.b'": '{"a.b": 1, "a": {"b": 2}}',
     r"old \.xls": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500),
     "zip archive": archive(),
     "workbook is damaged": COPIES["excel"][:-100],
@@ -470,7 +510,7 @@ def test_bad_paths_flags_and_sizes_are_refused(read, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match=f"--{flag}"):
             Format(**{flag: value})
     monkeypatch.setattr("cl_theory._tables.format.MAX_ROWS", 3)
-    for content in ("a\n" + "1\n" * 200, COPIES["parquet"], COPIES["excel"]):
+    for content in ("a\n" + "1\n" * 200, COPIES["parquet"], COPIES["excel"], LINES):
         with pytest.raises(ValueError, match="more than 3 rows"):
             read(content)
     monkeypatch.setattr("cl_theory._tables.format.MAX_BYTES", 1000)
