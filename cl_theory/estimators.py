@@ -59,6 +59,8 @@ class _Curriculum(BaseEstimator):
             self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
         else:
             self.classes_ = np.unique(y)
+            if len(self.coef_) == 2:  # As in scikit-learn, two classes have one score.
+                self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
         return self
 
     def _rows(self, stages: Any, count: int) -> dict[str, np.ndarray]:
@@ -126,6 +128,11 @@ class CurriculumClassifier(ClassifierMixin, _Curriculum):
         loss: None is logistic for two classes, and softmax for more.
         order: The stages, the target last. None sorts them.
         standardize: As in `cl.compare`.
+
+    Attributes:
+        model_: The `cl.Model`.
+        coef_: With `intercept_`, gives `decision_function`. It has one row for two classes, and otherwise
+            a row for each class.
 
     Example:
         >>> x = jax.random.normal(jax.random.key(0), (120, 12))

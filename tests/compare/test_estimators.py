@@ -16,6 +16,16 @@ def test_scikit_learns_own_checks_pass(estimator):
     assert sum(check["status"] == "passed" for check in check_estimator(estimator)) > 40
 
 
+@pytest.mark.parametrize("loss", [None, "squared", "softmax"])
+def test_a_binary_classifiers_one_row_of_coefficients_gives_its_scores(loss):
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    fitted = CurriculumClassifier(loss=loss).fit(x, x[:, 0] > 0.5)
+    assert (fitted.coef_.shape, fitted.intercept_.shape) == ((1, 3), (1,))
+    scores = x @ fitted.coef_[0] + fitted.intercept_
+    np.testing.assert_allclose(scores, fitted.decision_function(x), rtol=1e-3, atol=1e-3)
+    assert ((scores > 0) == fitted.predict(x)).all()
+
+
 def test_the_last_stage_of_the_order_is_the_target():
     rng = np.random.default_rng(0)
     x, stages = rng.normal(size=(120, 3)), np.tile(["old", "new"], 60)
