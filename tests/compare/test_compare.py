@@ -253,7 +253,7 @@ def test_a_later_stage_keeps_what_the_model_knew(study, anchor):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda stored: stored.update(format_version=3), "Upgrade"),
+        (lambda stored: stored.update(format_version=99), "Upgrade"),
         (lambda stored: stored.pop("scaling"), "damaged"),
         (lambda stored: stored["params"].pop(), "damaged"),
         (lambda stored: stored.pop("format"), "not a whole"),

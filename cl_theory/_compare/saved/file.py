@@ -21,7 +21,7 @@ from cl_theory._core.losses import get_loss
 from cl_theory._runtime.files import write_file
 from cl_theory._version import __version__
 
-FORMAT, FORMAT_VERSION = "cl-theory model", 2
+FORMAT, FORMAT_VERSION = "cl-theory model", 3
 MAX_BYTES = 1 << 30
 
 
