@@ -3,27 +3,21 @@
 import ftplib
 import gzip
 import hashlib
-import io
 import os
-import shutil
-import urllib.parse
-import urllib.request
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import platformdirs
 import pooch
 
-from cl_theory._runtime.files import atomic_write, writable_folder
+from cl_theory._runtime.files import writable_folder
 
 __all__ = ["DataError", "Images", "load"]
 
-_TIMEOUT_SECONDS = 30
 _MAX_BYTES = 64 << 20  # The largest real file unpacks to 45 MiB.
-_CUT_SHORT = "it is cut short or is not valid gzip"
 _FILES = (
     "train-images-idx3-ubyte",
     "train-labels-idx1-ubyte",
@@ -35,6 +29,7 @@ _FILES = (
 class _Source(NamedTuple):
     mirrors: tuple[str, ...]
     checksums: tuple[str, ...]  # SHA-256 of the uncompressed bytes, since copies differ in their compression.
+    packed: tuple[str, ...]  # SHA-256 of the .gz files as their authors published them.
 
 
 _SOURCES = {
@@ -50,6 +45,12 @@ _SOURCES = {
             "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
             "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
         ),
+        (
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        ),
     ),
     "fashion-mnist": _Source(
         (
@@ -61,6 +62,12 @@ _SOURCES = {
             "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
             "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
             "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+        (
+            "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+            "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
         ),
     ),
 }
@@ -105,7 +112,7 @@ def load(name: str = "mnist", *, download: bool = True, mirrors: Sequence[str] |
     Args:
         name: The data set.
         download: Whether a missing file may be downloaded.
-        mirrors: URLs of folders to try in turn, in place of the public ones.
+        mirrors: HTTP or FTP folders with the original .gz files, to try in turn in place of the public ones.
 
     Returns:
         The `Images`: 60,000 to train on, and 10,000 to test.
@@ -128,36 +135,25 @@ def load(name: str = "mnist", *, download: bool = True, mirrors: Sequence[str] |
     # Local files are all checked first, so that a damaged one is reported before any download.
     found = [_read_local(folders, *file) for file in zip(_FILES, source.checksums, strict=True)]
     arrays = []
-    for content, file, checksum in zip(found, _FILES, source.checksums, strict=True):
-        arrays.append(_decode(content or _download(urls if download else (), folders, file, checksum)))
+    for content, file, checksum, packed in zip(found, _FILES, source.checksums, source.packed, strict=True):
+        content = content or _read(_download(urls if download else (), folders, file, packed), checksum)
+        arrays.append(_decode(content))
     return Images(*arrays)
 
 
 def _read_local(folders: list[Path], file: str, checksum: str) -> bytes | None:
-    for path in (folder / name for folder in folders for name in (f"{file}.gz", file)):
-        if path.is_file():
-            try:
-                with path.open("rb") as stream:
-                    return _unpack(_read_limited(stream), checksum)
-            except (OSError, DataError) as error:
-                raise DataError(
-                    f"{path} is damaged or unreadable: {error}. Replace it, or remove it to download it anew."
-                ) from None
-    return None
+    paths = (folder / name for folder in folders for name in (f"{file}.gz", file))
+    return next((_read(path, checksum) for path in paths if path.is_file()), None)
 
 
-def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: str) -> bytes:
+def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: str) -> Path:
     failures = []
     for mirror in mirrors:
         cache, url = writable_folder(folders[-1]), f"{mirror.rstrip('/')}/{file}.gz"
         try:
-            packed = _fetch(url)
-            content = _unpack(packed, checksum)
-        except (OSError, DataError) as error:
+            return Path(pooch.retrieve(url, checksum, f"{file}.gz", cache))
+        except (ValueError, *ftplib.all_errors) as error:
             failures.append(f"\n  {url}: {error}")
-        else:
-            atomic_write(cache / f"{file}.gz", packed)
-            return content
     tried = f"no mirror gave it:{''.join(failures)}\n" if failures else "downloading is off. "
     raise DataError(
         f"{file}.gz is not in {' or '.join(map(str, folders))}, and {tried}"
@@ -165,42 +161,20 @@ def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: 
     )
 
 
-def _fetch(url: str) -> bytes:
-    """`pooch.retrieve` would check the compressed bytes, and would take any number of them."""
-    if url.startswith("file:"):
-        with open(urllib.request.url2pathname(urllib.parse.urlsplit(url).path), "rb") as stream:
-            return _read_limited(stream)
-    downloader = pooch.FTPDownloader if url.startswith("ftp:") else pooch.HTTPDownloader
-    received = _Limited()
+def _read(path: Path, checksum: str) -> bytes:
     try:
-        downloader(timeout=_TIMEOUT_SECONDS, chunk_size=1 << 16)(url, received, None)
-    except (OSError, EOFError, ftplib.Error) as error:
-        raise DataError(_CUT_SHORT if "IncompleteRead" in str(error) else str(error)) from None
-    return received.getvalue()
-
-
-class _Limited(io.BytesIO):
-    def write(self, content: Any) -> int:
-        if self.tell() + len(content) > _MAX_BYTES:
-            raise DataError("it is larger than any file of this data set")
-        return super().write(content)
-
-
-def _read_limited(stream: IO[bytes] | gzip.GzipFile) -> bytes:
-    shutil.copyfileobj(stream, content := _Limited())
-    return content.getvalue()
-
-
-def _unpack(content: bytes, checksum: str) -> bytes:
-    # Browsers sometimes unpack a file and keep its name, so the content decides.
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            content = _read_limited(gzip.GzipFile(fileobj=io.BytesIO(content)))
-        except (OSError, EOFError, zlib.error):
-            raise DataError(_CUT_SHORT) from None
-    if hashlib.sha256(content).hexdigest() != checksum:
-        raise DataError("its checksum is wrong")
-    return content
+        with path.open("rb") as stream:
+            # Browsers sometimes unpack a file and keep its name, so the content decides.
+            packed = stream.peek(2).startswith(b"\x1f\x8b")
+            content = (gzip.GzipFile(fileobj=stream) if packed else stream).read(_MAX_BYTES)
+        if hashlib.sha256(content).hexdigest() == checksum:
+            return content
+        cause = "its checksum is wrong"
+    except (OSError, EOFError, zlib.error) as error:
+        cause = str(error)
+    raise DataError(
+        f"{path} is damaged or unreadable: {cause}. Replace it, or remove it to download it anew."
+    )
 
 
 def _decode(idx: bytes) -> np.ndarray:

@@ -19,7 +19,8 @@ FILES = dict(zip(data._FILES, [IMAGES, LABELS] * 2, strict=True))
 def cache(monkeypatch, tmp_path):
     """Make "mnist" a tiny data set with no public mirrors, and give its cache folder."""
     checksums = tuple(hashlib.sha256(content).hexdigest() for content in FILES.values())
-    monkeypatch.setitem(data._SOURCES, "mnist", data._Source((), checksums))
+    packed = tuple(hashlib.sha256(gzip.compress(content, mtime=0)).hexdigest() for content in FILES.values())
+    monkeypatch.setitem(data._SOURCES, "mnist", data._Source((), checksums, packed))
     monkeypatch.setenv("CL_THEORY_DATA", str(tmp_path / "own"))
     return tmp_path / "cache" / "cl-theory" / "mnist"
 
@@ -36,7 +37,7 @@ def server():
             if kind == "missing":
                 self.send_error(404)
                 return
-            body = gzip.compress(FILES[name.removesuffix(".gz")] + b"!" * (kind == "altered"))
+            body = gzip.compress(FILES[name.removesuffix(".gz")] + b"!" * (kind == "altered"), mtime=0)
             body = b"<html>Sign in</html>" if kind == "page" else body
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
@@ -64,29 +65,8 @@ def test_it_tries_mirrors_in_turn_and_then_uses_the_cache(cache, server):
 
 
 def test_failed_downloads_name_each_cause_and_leave_no_file(cache, server):
-    with pytest.raises(data.DataError, match=r"(?s)404.*cut short.*checksum.*CL_THEORY_DATA"):
+    with pytest.raises(data.DataError, match=r"(?s)404.*IncompleteRead.*does not match.*CL_THEORY_DATA"):
         data.load(mirrors=server[0]("missing", "cut", "altered"))
-    assert list(cache.iterdir()) == []
-
-
-def test_a_folder_can_be_a_mirror_and_a_download_has_a_limit(cache, server, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(data, "_MAX_BYTES", len(IMAGES))  # Noise grows when it is compressed.
-        with pytest.raises(data.DataError, match=r"good/train-images.*larger than any"):
-            data.load(mirrors=server[0]("good"))
-    (folder := tmp_path / "a mirror").mkdir()
-    for name, content in FILES.items():
-        (folder / f"{name}.gz").write_bytes(gzip.compress(content))
-    assert data.load(mirrors=[tmp_path.as_uri(), folder.as_uri()]).y_test.tolist() == [7, 0, 9]
-
-
-def test_an_interrupted_write_leaves_no_file(cache, server, monkeypatch):
-    def interrupt(descriptor):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("os.fsync", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        data.load(mirrors=server[0]("good"))
     assert list(cache.iterdir()) == []
 
 
