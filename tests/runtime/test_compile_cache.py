@@ -1,6 +1,5 @@
 import json
 import os
-import zlib
 
 import pytest
 from commands import finish, start
@@ -28,25 +27,22 @@ def outcome(process):
     return json.loads(finish(process)[0])
 
 
-def test_two_processes_share_a_folder_and_entries_that_a_kill_damaged_are_replaced(tmp_path):
+def test_two_processes_share_a_folder_and_damaged_entries_are_passed_over(tmp_path):
     for process in [launch(tmp_path), launch(tmp_path)]:
         assert outcome(process)[0] == str(tmp_path)
-    cut, emptied, whole = entries = sorted(tmp_path.glob("*-cache"))
+    cut, emptied, whole = sorted(tmp_path.glob("*-cache"))
     cut.write_bytes(cut.read_bytes()[:100])
     emptied.write_bytes(b"")
     written = whole.stat().st_mtime_ns
     assert outcome(launch(tmp_path))[1] == 1
-    assert all(entry.stat().st_size > 100 for entry in entries)
     assert whole.stat().st_mtime_ns == written
 
 
 def test_the_least_recent_entries_go_first_and_other_files_stay(tmp_path):
     old, recent = (tmp_path / f"jit_f-{digit * 64}-cache" for digit in "01")
     for age, path in enumerate([recent, old, tmp_path / "notes.txt"], 1):
-        path.write_bytes(zlib.compress(os.urandom(60_000)))
+        path.write_bytes(bytes(60_000))
         os.utime(path, (10**9 - age, 10**9 - age))
-    (tmp_path / ".checked-v1").touch()
-    os.utime(tmp_path / ".checked-v1", (2**33, 2**33))  # Take the made-up entries as whole.
     outcome(launch(tmp_path, 100_000))
     assert [path.exists() for path in (recent, old, tmp_path / "notes.txt")] == [True, False, True]
     assert 60_000 < sum(path.stat().st_size for path in tmp_path.glob("*-cache")) <= 100_000
