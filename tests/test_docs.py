@@ -1,7 +1,6 @@
 import doctest
 import importlib
 import operator
-import pkgutil
 import re
 from pathlib import Path
 
@@ -18,6 +17,12 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text("utf-8")
 ]
+# How many examples each module's source holds.
+EXAMPLES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): count
+    for path in sorted(ROOT.glob("cl_theory/**/*.py"))
+    if (count := len(re.findall(r"^ *>>> ", path.read_text("utf-8"), re.M)))
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,16 +47,13 @@ def test_the_sweep_file_on_its_page_runs_and_is_shown(tmp_path, monkeypatch):
     assert "64 of 64 seeds, finished" in shown.stdout
 
 
-def test_the_examples_in_docstrings_print_what_they_show():
-    modules = [
-        importlib.import_module(found.name) for found in pkgutil.walk_packages(cl.__path__, "cl_theory.")
-    ]
-    outcomes = [
-        doctest.testmod(module, extraglobs={"cl": cl, "jax": jax, "jnp": jnp, "optax": optax})
-        for module in modules
-    ]
-    assert sum(outcome.attempted for outcome in outcomes) > 10
-    assert sum(outcome.failed for outcome in outcomes) == 0
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_in_docstrings_print_what_they_show(name):
+    names = {"cl": cl, "jax": jax, "jnp": jnp, "optax": optax}
+    found = doctest.DocTestFinder().find(importlib.import_module(name), extraglobs=names)
+    # doctest passes over a docstring that a decorator hides, or whose owner names another module.
+    assert sum(len(each.examples) for each in found) == EXAMPLES[name]
+    assert sum(doctest.DocTestRunner().run(each).failed for each in found) == 0
 
 
 def test_the_docs_name_only_functions_tests_and_files_that_exist():
