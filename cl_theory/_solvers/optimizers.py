@@ -12,7 +12,7 @@ from optax import contrib
 from cl_theory._core.numerics import flat_at_zero
 from cl_theory._core.parameters import Params, trainable
 from cl_theory._core.pytree import signature
-from cl_theory.optim import project_to_anchor
+from cl_theory.optim import AnchorState, project_to_anchor
 from cl_theory.optim._state import is_masked, states_in
 
 _REFUSED = {
@@ -22,6 +22,7 @@ _REFUSED = {
         "after differentially_private_aggregate"
     ),
 }
+_LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 _MIN_MOMENT = 1e-30  # Its root is lost in any usual eps.
 
 
@@ -62,10 +63,14 @@ def check(state: optax.OptState, in_ball: bool) -> None:
 def extra_arguments(
     state: optax.OptState, value: Array, grad: Any, value_fn: Callable[[Any], Array]
 ) -> dict[str, Any]:
-    if states_in(state, contrib.SAMState):  # It accepts no others.
-        return {"grad_fn": lambda w, _: jax.grad(value_fn)(w)}
+    # An anchor of cl.optim refuses the loss, so beside one it goes only to an optimiser that evaluates it.
+    if sams := states_in(state, contrib.SAMState):  # It accepts no others, and has no cache in opaque mode.
+        opaque = any(sam.cache is None for sam in sams)
+        return {"grad_fn": lambda w, _: jax.grad(value_fn)(w)} if opaque else {}
+    wanted = states_in(state, _LINE_SEARCHES) or not states_in(state, AnchorState)
+    for_search = {"value_fn": value_fn} if wanted else {}
     for_hessian = {"obj_fn": value_fn} if states_in(state, contrib.HutchinsonState) else {}
-    return {"value": value, "grad": grad, "value_fn": value_fn} | for_hessian
+    return {"value": value, "grad": grad} | for_search | for_hessian
 
 
 def differentiable(grad: Any, state: optax.OptState) -> tuple[Any, optax.OptState]:

@@ -1,6 +1,5 @@
 """The state that every anchored transformation carries, and moving its anchor."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,8 +119,8 @@ def anchored_transformation(
     def update(updates: Any, state: AnchorState, params: Any = None, **extra: Any) -> tuple[Any, AnchorState]:
         if params is None:
             raise ValueError("An anchor needs the parameters. Call update(grads, state, params).")
-        if "strength" in settings and {"value_fn", "grad_fn"} & extra.keys():
-            _check_no_neighbour_calls_the_loss()
+        if "strength" in settings:
+            _refuse_the_loss(extra)
         now = [widened(value(state.step) if callable(value) else value) for value in settings.values()]
         new, new_moments = rule(jax.tree.map(widened, updates), state, jax.tree.map(widened, params), *now)
         state = state._replace(
@@ -176,25 +175,22 @@ def states_in(state: optax.OptState, kinds: Any) -> list[Any]:
     return [part for part in parts if isinstance(part, kinds)]
 
 
-def _check_no_neighbour_calls_the_loss() -> None:
+def _refuse_the_loss(extra: dict[str, object]) -> None:
     """A chain gives all its members the caller's own loss, so one that evaluates it misses the penalty.
 
-    A member cannot ask optax for its neighbours, and a loop may well pass `value_fn` to optimisers that
-    ignore it. So this reads the states that optax's own frames hold, once for each trace.
+    A member cannot see its neighbours. It can see that the loss was passed, which only they would need.
     """
-    searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    frame, states = inspect.currentframe(), []
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("optax."):
-            states.append(frame.f_locals.get("state"))
-    opaque = [state for state in states_in(states, optax.contrib.SAMState) if state.cache is None]
-    if opaque or states_in(states, searches):
-        name = "SAM in opaque mode" if opaque else "A line search, as in optax.lbfgs,"
-        raise ValueError(
-            f"{name} evaluates your loss itself, and would undo an anchor that is chained to it. Add "
-            "strength / 2 * optax.tree.norm(optax.tree.sub(params, anchor), squared=True) to the loss "
-            "instead, or use cl.Descent with the optimiser alone."
-        )
+    for argument, user in (
+        ("value_fn", "A line search, as in optax.lbfgs,"),
+        ("grad_fn", "SAM in opaque mode"),
+    ):
+        if extra.get(argument) is not None:
+            raise ValueError(
+                f"{user} evaluates your loss through {argument}, and would undo an anchor that is chained to "
+                "it. Add strength / 2 * optax.tree.norm(optax.tree.sub(params, anchor), squared=True) to the "
+                f"loss instead, or use cl.Descent with the optimiser alone. If nothing in your chain uses "
+                f"{argument}, leave it out."
+            )
 
 
 def offsets_from(params: Any, anchor: Any) -> Any:

@@ -120,6 +120,8 @@ def test_descent_returns_the_point_that_an_optimiser_found_and_not_the_one_that_
 def test_a_penalty_is_refused_only_beside_an_optimiser_that_calls_the_loss(penalty, optimizer, name):
     chain, w = optax.chain(penalty(MU, ANCHOR), optimizer), np.zeros(2, np.float32)
     extra = {"grad_fn": lambda w, _: w} if name == "SAM" else {"value": 1.0, "grad": w, "value_fn": loss}
+    if not name:
+        del extra["value_fn"]
     step = jax.jit(lambda: chain.update(w, chain.init(w), w, **extra)[0])
     if name:
         with pytest.raises(ValueError, match=f"{name}.*to the loss"):
@@ -136,6 +138,16 @@ def test_a_gradient_through_adam_is_right_where_a_feature_is_zero(optimizer):
     both = jax.jit(jax.value_and_grad(final))
     (above, _), (below, _), (_, slope) = (both(np.float32(mu)) for mu in (0.55, 0.45, 0.5))
     assert slope == pytest.approx(float(above - below) / 0.1, rel=0.02)
+
+
+def test_descent_refuses_a_penalty_of_ones_own_only_beside_a_line_search():
+    def chained(optimizer):
+        return descend(optax.chain(cl.optim.add_anchor_penalty(MU), optimizer), mu=0.0)
+
+    for name in ("sgd", "sam"):
+        np.testing.assert_allclose(jax.jit(lambda name=name: chained(made(name)))(), BEST, atol=5e-3)
+    with pytest.raises(ValueError, match="line search"):
+        jax.eval_shape(lambda: chained(optax.lbfgs()))
 
 
 def test_an_anchor_is_the_weights_as_they_were_when_it_was_given():
