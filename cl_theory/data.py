@@ -152,7 +152,7 @@ def _download(mirrors: Sequence[str], folders: list[Path], file: str, checksum: 
         cache, url = writable_folder(folders[-1]), f"{mirror.rstrip('/')}/{file}.gz"
         try:
             return Path(pooch.retrieve(url, checksum, f"{file}.gz", cache))
-        except (ValueError, *ftplib.all_errors) as error:
+        except (ValueError, OSError, EOFError, ftplib.Error) as error:
             failures.append(f"\n  {url}: {error}")
     tried = f"no mirror gave it:{''.join(failures)}\n" if failures else "downloading is off. "
     raise DataError(
