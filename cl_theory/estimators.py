@@ -1,12 +1,15 @@
 """Curricula as scikit-learn estimators. They need the `sklearn` extra."""
 
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils import Tags
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
@@ -25,7 +28,7 @@ from cl_theory._tables import Table
 __all__ = ["CurriculumClassifier", "CurriculumRegressor"]
 
 
-def _sorted(stages: pd.Series) -> list[Any]:
+def _sorted(stages: pd.Series) -> list[Hashable]:
     """In an ordered Categorical's order, or else as a table's stages: "2" before "10", May before June."""
     found = stages.drop_duplicates()
     if getattr(found.dtype, "ordered", False):
@@ -38,21 +41,26 @@ class _Curriculum(BaseEstimator):
     _task: str
 
     def __init__(
-        self, arm: str = "curriculum", *, loss: str | None = None, order: Any = None, standardize: bool = True
+        self,
+        arm: str = "curriculum",
+        *,
+        loss: str | None = None,
+        order: Sequence[Hashable] | None = None,
+        standardize: bool = True,
     ) -> None:
         self.arm, self.loss, self.order, self.standardize = arm, loss, order, standardize
 
-    def fit(self, X: Any, y: Any, stages: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, stages: ArrayLike | None = None) -> Self:
         """`stages` names each row's stage. Without it all rows are one stage, and the arms are all alike."""
         check_arm(self.arm, self.loss)
         real = self._task == "regression"
-        X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=real, ensure_min_samples=2)
+        x, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=real, ensure_min_samples=2)
         if not real:
             check_classification_targets(y)
-        labels, raw = read_labels(check_labels(y, len(X)), self.loss, self._task)
-        features = Features.of_numbers(check_features(X))
+        labels, raw = read_labels(check_labels(y, len(x)), self.loss, self._task)
+        features = Features.of_numbers(check_features(x))
         self.model_: Model = fit_model(
-            Data(features, raw, labels, self._rows(stages, len(X)), self.standardize), self.arm
+            Data(features, raw, labels, self._rows(stages, len(x)), self.standardize), self.arm
         )
         self.coef_, self.intercept_ = self.model_.coefficients.T, self.model_.intercept
         if real:
@@ -63,7 +71,7 @@ class _Curriculum(BaseEstimator):
                 self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
         return self
 
-    def _rows(self, stages: Any, count: int) -> dict[str, np.ndarray]:
+    def _rows(self, stages: ArrayLike | None, count: int) -> dict[str, np.ndarray]:
         if stages is None:
             return {"0": np.arange(count)}
         column = pd.Series(stages) if np.ndim(stages) == 1 else None
@@ -82,11 +90,11 @@ class _Curriculum(BaseEstimator):
             raise ValueError(f"Stage {lone[0]!r} has one row, too few to tune on. Merge it with another.")
         return rows
 
-    def _scores(self, X: Any) -> np.ndarray:
+    def _scores(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         return self.model_._scores(validate_data(self, X, ensure_all_finite="allow-nan", reset=False))[0]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -114,7 +122,7 @@ class CurriculumRegressor(RegressorMixin, _Curriculum):
 
     _task = "regression"
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """A number for each row."""
         scores = self._scores(X)
         return self.model_._predictions(scores)
@@ -143,12 +151,12 @@ class CurriculumClassifier(ClassifierMixin, _Curriculum):
 
     _task = "classification"
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """A class for each row."""
         scores = self._scores(X)
         return self.classes_[self.model_._labels.decode(scores)]
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """(rows,) for two classes, positive for the second, and otherwise (rows, classes)."""
         scores = self._scores(X)
         if len(self.classes_) > 2:
@@ -156,7 +164,7 @@ class CurriculumClassifier(ClassifierMixin, _Curriculum):
         return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
     @available_if(lambda self: self.loss in (None, "logistic", "softmax"))
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
         scores = self._scores(X)
         return self.model_._labels.probabilities(scores)

@@ -1,11 +1,12 @@
 """`solve` and `solve_path`: check the arguments, then hand them to the compiled path."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._convex.path import fit_path
@@ -100,14 +101,14 @@ def solve_path(
 
 
 def _solve(
-    x: Any,
-    y: Any,
+    x: npt.ArrayLike,
+    y: npt.ArrayLike,
     loss: str | Loss,
-    mus: Any,
-    anchor: Any,
-    weights: Any,
-    radius: Any,
-    tol: Any,
+    mus: Array | np.ndarray,
+    anchor: npt.ArrayLike | None,
+    weights: npt.ArrayLike | None,
+    radius: Array | np.ndarray | None,
+    tol: npt.ArrayLike | None,
     classes: int | None,
 ) -> Fit:
     """For one μ or a vector of them."""
@@ -133,7 +134,14 @@ def _solve(
     return jax.device_put(Fit(fits.params[wanted, :columns], *(field[wanted] for field in fits[1:])))
 
 
-def check_arrays(loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes: int | None) -> Arrays:
+def check_arrays(
+    loss: Loss,
+    x: npt.ArrayLike,
+    y: npt.ArrayLike,
+    weights: npt.ArrayLike | None,
+    anchor: npt.ArrayLike | None,
+    classes: int | None,
+) -> Arrays:
     x, y = checks.table(x, y)
     weights = None if weights is None else _check_weights(weights, len(x))
     anchor = None if anchor is None else checks.finite("anchor", anchor)
@@ -148,21 +156,21 @@ def check_arrays(loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes:
     return Arrays(x, y, weights, np.zeros(shape, np.float32) if anchor is None else anchor)
 
 
-def precision(x: Any) -> np.dtype:
+def precision(x: Array | np.ndarray) -> np.dtype:
     floating = jnp.issubdtype(x.dtype, jnp.floating)
     return np.dtype(
         jax.dtypes.canonicalize_dtype(jnp.promote_types(x.dtype, jnp.float32) if floating else float)
     )
 
 
-def check_path(mus: Any) -> Any:
+def check_path(mus: npt.ArrayLike) -> Array | np.ndarray:
     mus = check_mu(mus)
     if mus.ndim != 1 or mus.size == 0:
         raise ValueError(f"mus has shape {mus.shape}. Pass a flat list of at least one value.")
     return mus
 
 
-def check_mu(mu: Any, radius: Any = None) -> Any:
+def check_mu(mu: npt.ArrayLike, radius: npt.ArrayLike | None = None) -> Array | np.ndarray:
     mu = checks.non_negative("mu", mu)
     unbounded = radius is None or (not checks.is_traced(radius) and radius == np.inf)
     if unbounded and not checks.is_traced(mu) and (np.asarray(mu) == 0).any():
@@ -172,15 +180,15 @@ def check_mu(mu: Any, radius: Any = None) -> Any:
     return mu
 
 
-def check_radius(radius: Any) -> Any:
+def check_radius(radius: npt.ArrayLike | None) -> Array | np.ndarray | None:
     return None if radius is None else checks.non_negative("radius", checks.scalar("radius", radius))
 
 
-def check_tol(tol: Any) -> Any:
+def check_tol(tol: npt.ArrayLike | None) -> Array | np.ndarray | None:
     return None if tol is None else checks.non_negative("tol", checks.scalar("tol", tol))
 
 
-def _check_weights(weights: Any, rows: int) -> Any:
+def _check_weights(weights: npt.ArrayLike, rows: int) -> Array | np.ndarray:
     weights = checks.non_negative("weights", checks.finite("weights", weights))
     if weights.shape != (rows,):
         raise ValueError(f"x has {rows} rows but weights has shape {weights.shape}. Give one for each row.")

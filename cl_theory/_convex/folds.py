@@ -1,23 +1,25 @@
 """Cross-validation of an anchored stage."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import matmul
 
 FOLDS = 5
+Rows = TypeVar("Rows", Array, np.ndarray)
 
 
-def deal(order: Any, classes: Any = None, folds: int = FOLDS) -> Any:
+def deal(order: Rows, classes: Rows | None = None, folds: int = FOLDS) -> Rows:
     """Each row's fold, if dealt out in this order. Sorting by class gives each fold its share of each."""
     return (order if classes is None else order[classes[order].argsort(stable=True)]).argsort() % folds
 
 
-def negative_log_likelihood(loss: Loss | None, scores: Any, rows: Any, outputs: int) -> Any:
+def negative_log_likelihood(loss: Loss | None, scores: Rows, rows: int | Rows, outputs: int) -> Rows:
     """Of so many held-out rows, up to a constant, from their mean loss. In NumPy or JAX."""
     xp = scores.__array_namespace__()
     scores = xp.nan_to_num(scores, nan=xp.inf)

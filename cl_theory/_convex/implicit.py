@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,9 @@ def differentiable(problem: Problem, mu: Array, radius: Array | None, solution: 
 
 
 @differentiable.defjvp
-def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _differentiable_jvp(
+    primals: tuple[Problem, Array, Array | None, Solution], tangents: tuple[Problem, Array, Array, Solution]
+) -> tuple[Array, Array]:
     (problem, mu, radius, solution), (dproblem, dmu, dradius, _) = primals, tangents
     w = differentiable(*primals)
     if radius is not None:
@@ -38,15 +40,16 @@ def _differentiable_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
         fixed, m = lax.stop_gradient((problem, mu))
         tol = max(4 * problem.eps, 1e-12) * lax.stop_gradient(problem.objective(w, problem.predict(w), mu))
         fine = solve_one(dataclasses.replace(fixed, tol=tol), m, jnp.isfinite(tol), fixed.anchor)
-        response = _kinked_response(
-            problem, mu, fine.fit.params, _once(fine.slopes, w), cast(Array, fine.at_kink)
-        )
+        assert fine.slopes is not None
+        assert fine.at_kink is not None
+        response = _kinked_response(problem, mu, fine.fit.params, _once(fine.slopes, w), fine.at_kink)
     else:
         response = _smooth_response(problem, mu, w)
     if radius is None:
         return w, response(dproblem, dmu)
 
     # On the boundary μ no longer matters: the multiplier moves just enough to keep w there.
+    assert solution.on_boundary is not None
     held, offset = solution.on_boundary, w - problem.anchor
     free = response(dproblem, jnp.where(held, 0, dmu))
     along = response(jax.tree.map(jnp.zeros_like, problem), jnp.ones_like(mu))
@@ -63,7 +66,7 @@ def _once(value: Array, w: Array) -> Array:
 
 
 @_once.defjvp
-def _once_jvp(primals: Any, tangents: Any) -> Any:
+def _once_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> NoReturn:
     raise NotImplementedError("Second derivatives need a smooth loss and no radius.")
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._convex import api
 from cl_theory._convex.path import fit_path
 from cl_theory._convex.problem import Fit
-from cl_theory._convex.staging import Arrays, Padding, padded_path, with_fallback
+from cl_theory._convex.staging import Arrays, Padding, T, padded_path, with_fallback
 from cl_theory._core import checks
 from cl_theory._core.losses import KinkedLoss, Loss, get_loss, output_shape
 from cl_theory._core.programs import is_eager
@@ -68,10 +69,11 @@ def solve_many(
     loss, mus, tol = get_loss(loss), api.check_path(mus), api.check_tol(tol)
     if chunk_size is not None:
         checks.whole("chunk_size", chunk_size, 1)
-    x, y, weights, anchor = map(_gathered, (x, y, weights, anchor))
-    arrays, classes = _stacked(loss, x, y, weights, anchor, classes)
+    arrays, classes = _stacked(
+        loss, _gathered(x), _gathered(y), _gathered(weights), _gathered(anchor), classes
+    )
 
-    def alone(x: Any, y: Any, weights: Any, anchor: Any) -> Fit:
+    def alone(x: Array, y: Array, weights: Array, anchor: Array) -> Fit:
         return api.solve_path(x, y, loss, mus, anchor, weights, tol, classes=classes)
 
     if not is_eager():
@@ -117,8 +119,10 @@ def solve_many(
 
 
 @functools.cache
-def _program(loss: Loss, lanes: int, first_order: bool) -> Callable[[Any, Arrays], Fit]:
-    def solve_chunk(common: tuple[Any, Any], chunk: Arrays) -> Fit:
+def _program(
+    loss: Loss, lanes: int, first_order: bool
+) -> Callable[[tuple[Array, Array | None], Arrays], Fit]:
+    def solve_chunk(common: tuple[Array, Array | None], chunk: Arrays) -> Fit:
         def one(arrays: Arrays) -> Fit:
             return fit_path(loss, *arrays, common[0], None, common[1], first_order=first_order)
 
@@ -129,7 +133,7 @@ def _program(loss: Loss, lanes: int, first_order: bool) -> Callable[[Any, Arrays
     return solve_chunk
 
 
-def _gathered(array: Any) -> Any:
+def _gathered(array: T) -> T | np.ndarray:
     """Chunks are cut on the host, unless the array lies whole on one accelerator."""
     if not isinstance(array, jax.Array) or not is_eager():
         return array
@@ -137,7 +141,7 @@ def _gathered(array: Any) -> Any:
 
 
 def _stacked(
-    loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes: Any
+    loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes: int | None
 ) -> tuple[Arrays, int | None]:
     """Check the shapes, and give every array an axis of data sets. The solver checks the values."""
     x, y = checks.numbers("x", x), checks.numbers("y", y)
@@ -156,7 +160,7 @@ def _stacked(
             classes = max(int(np.asarray(checks.finite("y", y)).max()) + 1, 2)
     shape = (x.shape[2], *output_shape(loss, y[0], classes, np.zeros(x.shape[1])))
 
-    def each(name: str, array: Any, one: tuple[int, ...]) -> Any:
+    def each(name: str, array: Array | np.ndarray, one: tuple[int, ...]) -> Array | np.ndarray:
         if array.shape not in (one, whole := (len(x), *one)):
             raise ValueError(f"{name} has shape {array.shape}. Pass {one} for all data sets, or {whole}.")
         return (jax.numpy if checks.is_traced(array) else np).broadcast_to(array, whole)

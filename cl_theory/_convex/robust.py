@@ -7,7 +7,7 @@ method minimises it; then the multipliers move, and the penalty grows.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -168,7 +168,9 @@ def _derivative(lagrangian: _Lagrangian, point: _Point) -> Array:
 
 
 @_derivative.defjvp
-def _derivative_jvp(primals: tuple[_Lagrangian, _Point], tangents: Any) -> tuple[Array, Array]:
+def _derivative_jvp(
+    primals: tuple[_Lagrangian, _Point], tangents: tuple[_Lagrangian, _Point]
+) -> tuple[Array, Array]:
     rounds = functools.partial(_further_rounds, point=lax.stop_gradient(primals[1]))
     return _derivative(*primals), jax.jvp(rounds, primals[:1], tangents[:1])[1]
 

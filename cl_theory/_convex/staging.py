@@ -35,13 +35,13 @@ class Padding(NamedTuple):
         # A wide problem stays wide, since it is factorised in the span of its rows, which is more accurate.
         return cls(min(length, width - 1) if rows < columns else length, width)
 
-    def apply(self, arrays: Arrays, dtype: Any, sets: tuple[int, ...] = ()) -> Arrays:
+    def apply(self, arrays: Arrays, dtype: np.dtype, sets: tuple[int, ...] = ()) -> Arrays:
         """`sets` is the length of the leading axis, if there is one."""
         inner = Arrays((self.rows, self.columns), (self.rows,), (self.rows,), (self.columns,))
         return Arrays(*(padded(a, (*sets, *shape), dtype) for a, shape in zip(arrays, inner, strict=True)))
 
 
-def padded_path(mus: np.ndarray, entries: int, dtype: Any) -> np.ndarray:
+def padded_path(mus: np.ndarray, entries: int, dtype: np.dtype) -> np.ndarray:
     """Lengthen a path with μ = ∞, which takes no iteration. `entries` are those of one solution."""
     length = round_up(len(mus), 1, _MIN_PATH)
     spare = length - len(mus) if length * entries <= _SMALL_PATH else 0
@@ -54,7 +54,7 @@ def finished(fits: Any) -> np.ndarray:
     return np.all(fits.converged | np.isnan(fits.gap), axis=-1)
 
 
-def with_fallback(attempt: Callable[[bool], T], done: Callable[[T], Any] = finished) -> T:
+def with_fallback(attempt: Callable[[bool], T], done: Callable[[T], np.ndarray] = finished) -> T:
     """Try `attempt(first_order=True)`, and the whole solver only if some lane is not finished.
 
     The result is made of NumPy arrays. A finished lane keeps its own, whatever its neighbours need.

@@ -1,7 +1,5 @@
 """The method that suits a loss, for one μ or along a path of them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -38,7 +36,7 @@ def solve_each(problem: Problem, mus: Array, wanted: Array, first_order: bool = 
         return jax.tree.map(lambda leaf: leaf[None], fit.fit)
     state, solve = _method(problem, warm_start, first_order, path=True)
 
-    def solve_next(carry: tuple[Array, Array, Any, Fit]) -> tuple[Array, Array, Any, Fit]:
+    def solve_next(carry: tuple[Array, Array, object, Fit]) -> tuple[Array, Array, object, Fit]:
         left, wanted, state, fits = carry
         # The largest μ goes first: its solution is the closest to the anchor.
         index = jnp.argmax(left)

@@ -3,7 +3,6 @@
 import decimal
 import unicodedata
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -152,12 +151,12 @@ def _digits(text: pa.Array, mark: str) -> pa.Array:
 def _dates(parts: pa.StructArray, swaps: bool) -> np.ndarray:
     fields = {field.name: parts.field(field.name) for field in parts.type}
 
-    def number(name: str, default: int = 0) -> Any:
+    def number(name: str, default: int = 0) -> np.ndarray:
         if name not in fields:
             return np.full(len(parts), float(default))
         return np.asarray(pc.if_else(pc.equal(fields[name], ""), "0", fields[name]).cast(pa.float64()))
 
-    def equals(name: str, value: str) -> Any:
+    def equals(name: str, value: str) -> np.ndarray | np.bool_:
         return np.asarray(pc.equal(fields[name], value)) if name in fields else np.False_
 
     names = fields["m"].dictionary_encode()

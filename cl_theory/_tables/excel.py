@@ -5,11 +5,12 @@ import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import openpyxl
 import pandas as pd
+from openpyxl.worksheet.worksheet import Worksheet
 
 from cl_theory._tables import frames, layout
 from cl_theory._tables.format import MAX_COLUMNS, Format, check_size
@@ -71,11 +72,11 @@ def _readable() -> Iterator[None]:
         ) from None
 
 
-def _rows(sheet: Any, most: int | None = None) -> list[tuple[int, list[Any]]]:
+def _rows(sheet: Worksheet, most: int | None = None) -> list[tuple[int, list[object]]]:
     """The rows that are not empty, with their numbers and without the empty cells at their ends."""
     sheet.reset_dimensions()  # Some programs record the wrong ones.
 
-    def filled() -> Iterator[tuple[int, list[Any]]]:
+    def filled() -> Iterator[tuple[int, list[object]]]:
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
             row = list(values)
             while row and (row[-1] is None or not str(row[-1]).strip()):
@@ -89,8 +90,8 @@ def _rows(sheet: Any, most: int | None = None) -> list[tuple[int, list[Any]]]:
         return list(itertools.islice(filled(), most))
 
 
-def _choose(sheets: list[Any], wanted: str | int | None) -> tuple[Any, list[str]]:
-    def titles(some: list[Any]) -> str:
+def _choose(sheets: list[Worksheet], wanted: str | int | None) -> tuple[Worksheet, list[str]]:
+    def titles(some: list[Worksheet]) -> str:
         return ", ".join(repr(sheet.title) for sheet in some)
 
     if wanted is not None:
@@ -101,7 +102,7 @@ def _choose(sheets: list[Any], wanted: str | int | None) -> tuple[Any, list[str]
             raise ValueError(f"The workbook has no sheet {wanted!r}. Give --sheet one of {titles(sheets)}.")
         return found[0], []
 
-    def rank(sheet: Any) -> int:
+    def rank(sheet: Worksheet) -> int:
         """2 for a table, 1 for lines of notes or one column, and 0 for nothing to see."""
         rows = _rows(sheet, layout.HEAD) if sheet.sheet_state == "visible" else []
         return bool(rows) + (sum(len(row) - row.count(None) > 1 for _, row in rows) > 1)

@@ -3,7 +3,6 @@
 import datetime
 import decimal
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import pyarrow as pa
 from cl_theory._tables.column import is_numeric, is_text
 
 
-def spell(value: Any) -> str:
+def spell(value: object) -> str:
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, datetime.datetime):
@@ -22,10 +21,10 @@ def spell(value: Any) -> str:
     return str(value)
 
 
-def from_values(values: Iterable[Any]) -> pa.ChunkedArray:
+def from_values(values: Iterable[object]) -> pa.ChunkedArray:
     """A mix of Python values as text. An exponent keeps the float 1.234 from being read as 1234."""
 
-    def exact(value: Any) -> str:
+    def exact(value: object) -> str:
         text = spell(value)
         fraction = isinstance(value, float | np.floating | decimal.Decimal) and "." in text
         return text + "e0" if fraction and "e" not in text.lower() else text

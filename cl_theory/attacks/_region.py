@@ -1,17 +1,16 @@
 """The inputs that an attacker may choose from: a ball around each example, cut by bounds."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks, loops
 from cl_theory._core.numerics import any_lane, per_row
 from cl_theory._core.pytree import pytree, static
 
-Bounds = tuple[Any, Any] | None
+Bounds = tuple[float | Array, float | Array] | None
 
 
 @pytree
@@ -87,7 +86,7 @@ def unit(vectors: Array) -> Array:
     return vectors / jnp.sqrt(jnp.where(largest > 0, total(vectors**2), 1))
 
 
-def make_region(x: Any, budget: Any, norm: str, bounds: Bounds) -> Region:
+def make_region(x: ArrayLike, budget: ArrayLike, norm: str, bounds: Bounds) -> Region:
     """Check the arguments that are concrete."""
     x = checks.finite("x", x)
     if x.ndim < 2 or 0 in x.shape:
@@ -106,7 +105,7 @@ def check_norm(norm: str) -> str:
     return norm
 
 
-def check_bounds(bounds: Bounds, *inputs: Any) -> tuple[Any, Any]:
+def check_bounds(bounds: Bounds, *inputs: ArrayLike) -> tuple[float | Array, float | Array]:
     """The two limits, which all of `inputs` must respect."""
     if bounds is None:
         return -np.inf, np.inf

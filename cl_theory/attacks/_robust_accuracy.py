@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -197,7 +197,13 @@ def _warn_of_probabilities(victim: Victim, region: Region) -> None:
 
 
 def _attack(
-    attack: Attack, victim: Victim, region: Region, key: Array, size: int, unbroken: np.ndarray, found: Any
+    attack: Attack,
+    victim: Victim,
+    region: Region,
+    key: Array,
+    size: int,
+    unbroken: np.ndarray,
+    found: Attempt,
 ) -> None:
     """Attack these examples, a batch at a time on each core, and update what has been `found`."""
     clean, labels = jax.device_get((region.centre, victim.y))
@@ -239,7 +245,7 @@ def _natural(victim: Victim, region: Region, x: Array, key: Array) -> Attempt:
 
 
 @jax.jit
-def _pgd(victim: Victim, region: Region, x: Array, key: Array, rank: Any) -> Attempt:
+def _pgd(victim: Victim, region: Region, x: Array, key: Array, rank: int | Array) -> Attempt:
     """Towards the wrong class of this rank, or with −1 towards any. One program serves both."""
 
     def rival() -> Array:
@@ -254,7 +260,7 @@ def _pgd(victim: Victim, region: Region, x: Array, key: Array, rank: Any) -> Att
 
 
 @functools.partial(jax.jit, static_argnames="steps")
-def _apgd(victim: Victim, region: Region, x: Array, key: Array, steps: int, dlr: Any) -> Attempt:
+def _apgd(victim: Victim, region: Region, x: Array, key: Array, steps: int, dlr: bool | Array) -> Attempt:
     def objective(scores: Array, true: Array) -> Array:
         # Choosing as the program runs spares compiling the model for each loss.
         if scores.shape[1] < 3:
@@ -266,7 +272,13 @@ def _apgd(victim: Victim, region: Region, x: Array, key: Array, steps: int, dlr:
 
 @jax.jit
 def _search(
-    victim: Victim, region: Region, x: Array, key: Array, first: Any, last: Any, queries: Any
+    victim: Victim,
+    region: Region,
+    x: Array,
+    key: Array,
+    first: int | Array,
+    last: int | Array,
+    queries: int | Array,
 ) -> Attempt:
     x = jnp.where(first == 0, _square.initial_point(region, key), x)
     return _square.search(victim, region, x, key, first, last, queries)

@@ -1,7 +1,6 @@
 """The Square attack: a random search that reads scores, never gradients."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +107,9 @@ def search(
     return lax.while_loop(unfinished, query, (jnp.asarray(first, jnp.int32), victim.attempt(margin, x)))[1]
 
 
-def stalled(norm: str, first: Any, latest: Any, done: int, queries: int) -> np.ndarray:
+def stalled(
+    norm: str, first: Array | np.ndarray, latest: Array, done: int, queries: int
+) -> Array | np.ndarray:
     """The examples whose `margin` will not reach zero. It rose from `first` to `latest` in `done` queries.
 
     The search slows down all the way. The limits are ours: on a robust CNN, and on linear models behind

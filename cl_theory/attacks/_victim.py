@@ -1,12 +1,14 @@
 """The classifier under attack, what an attack maximises, and the best point found so far."""
 
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array, lax
 from jax.tree_util import Partial
 
@@ -66,12 +68,12 @@ class Victim:
     y: Array
     reusable: bool = static()  # Whether a program compiled for it serves later calls.
 
-    def run(self, attack: Any, *arguments: Any) -> Array:
+    def run(self, attack: Callable[..., Array], *arguments: object) -> Array:
         """Run a jitted attack, without filling its cache with programs that no later call can use."""
         victim, *rest = (
             lax.stop_gradient(each) if checks.is_traced(each) else each for each in (self, *arguments)
         )
-        return lax.stop_gradient((attack if self.reusable else attack.__wrapped__)(victim, *rest))
+        return lax.stop_gradient((attack if self.reusable else inspect.unwrap(attack))(victim, *rest))
 
     def scores(self, x: Array) -> Array:
         """(batch, classes), whichever form the model gives."""
@@ -91,7 +93,7 @@ class Victim:
         return jax.grad(summed, has_aux=True)(x)[::-1]
 
 
-def make_victim(logits: Logits, x: Array, y: Any) -> tuple[Victim, int]:
+def make_victim(logits: Logits, x: Array, y: npt.ArrayLike) -> tuple[Victim, int]:
     """Check that a model's output fits the labels, and count its classes."""
     (logits, reusable), y = _as_pytree(logits), checks.finite("y", y)
     if y.shape != x.shape[:1]:
@@ -125,7 +127,7 @@ def _output_shape(logits: Logits, x: Array) -> tuple[int, ...] | None:
         ) from error
 
 
-def _as_pytree(logits: Any) -> tuple[Logits, bool]:
+def _as_pytree(logits: object) -> tuple[Logits, bool]:
     """The model as a pytree, and whether its weights are the leaves."""
     # Looked up and not imported, so that a user without Flax models never loads it.
     modules = tuple(sys.modules[name].Module for name in ("flax.nnx", "flax.linen") if name in sys.modules)

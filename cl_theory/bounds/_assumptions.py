@@ -1,9 +1,11 @@
 """Check a bound's arguments, and that a task meets its assumptions."""
 
-from typing import Any
+from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.losses import SmoothLoss, get_loss
@@ -11,17 +13,18 @@ from cl_theory.tasks import Adversarial
 from cl_theory.tasks._base import Task
 from cl_theory.tasks._objective import is_linear
 
+Numbers = np.ndarray | Array  # NumPy's float64 on the host, and JAX's under a trace.
 _CONSTANTS = ("lipschitz", "smoothness", "optimal_loss")
 _POSITIVE = ("n", "dim", "accuracy", "failure", "loss_range")
 
 
-def array_module(*values: Any) -> Any:
+def array_module(*values: object) -> ModuleType:
     return jnp if checks.is_traced(values) else np
 
 
-def arguments(task: Task | None, alpha_below_one: bool = False, **named: Any) -> list[Any]:
+def arguments(task: Task | None, alpha_below_one: bool = False, **named: ArrayLike | None) -> list[Numbers]:
     """The named values, checked and in order, with missing constants taken from the task."""
-    values: list[Any] = []
+    values: list[Numbers] = []
     for name, value in named.items():
         if name in _CONSTANTS and (value is None) == (task is None):
             raise ValueError(f"Pass either {name}= or task=, which gives its own.")
@@ -46,7 +49,7 @@ def arguments(task: Task | None, alpha_below_one: bool = False, **named: Any) ->
     return values
 
 
-def constant(task: Task, name: str) -> Any:
+def constant(task: Task, name: str) -> float | Array:
     """One of a task's constants, or an error that names the assumption that fails."""
     kind, loss = type(task).__name__, get_loss(task.loss)
     if not is_linear(task):

@@ -1,9 +1,15 @@
 """The bounds for convex tasks, Lipschitz or smooth."""
 
-from typing import Any
-
 from cl_theory._core.numerics import root
-from cl_theory.bounds._arithmetic import Constant, Number, ratio, remaining_accuracy, whole_count
+from cl_theory.bounds._arithmetic import (
+    Constant,
+    Number,
+    Numbers,
+    Value,
+    ratio,
+    remaining_accuracy,
+    whole_count,
+)
 from cl_theory.bounds._assumptions import arguments, array_module
 from cl_theory.tasks import Task
 
@@ -16,7 +22,7 @@ def lipschitz(
     previous: Number,
     lipschitz: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The expected excess risk on a convex, Lipschitz task: 2rρ/√n + α·previous. α may be 1 or more.
 
     See [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -42,7 +48,7 @@ def lipschitz(
     return 2 * r * rho / n**0.5 + alpha * previous
 
 
-def lipschitz_mu(*, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None) -> Any:
+def lipschitz_mu(*, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None) -> Value:
     """The μ that achieves `lipschitz`: 2ρ/(r√n), which is infinite at r = 0.
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). This μ is
@@ -65,7 +71,9 @@ def lipschitz_mu(*, radius: Number, n: Number, lipschitz: Constant = None, task:
     return ratio(2 * rho, r * n**0.5)
 
 
-def lipschitz_step(*, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None) -> Any:
+def lipschitz_step(
+    *, radius: Number, n: Number, lipschitz: Constant = None, task: Task | None = None
+) -> Value:
     """The step size at which `cl.SGD` achieves `lipschitz`: r/(ρ√n).
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -95,7 +103,7 @@ def lipschitz_samples(
     previous: Number,
     lipschitz: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The smallest n at which `lipschitz` is at most `accuracy`: ⌈(2rρ/(accuracy − α·previous))²⌉.
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -130,7 +138,7 @@ def smooth(
     smoothness: Constant = None,
     optimal_loss: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The expected excess risk on a convex, smooth, non-negative task, for α < 1.
 
     It is √(32·L*·H·r²/n) + 9Hr²/((1 − α)n) + (1 + α)/2 · previous.
@@ -165,7 +173,7 @@ def smooth_mu(
     smoothness: Constant = None,
     optimal_loss: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The μ that achieves `smooth`: the larger of 4H/((1 − α)n) and 2√(H·L*/n)/r. Infinite at r = 0.
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). This μ is
@@ -202,7 +210,7 @@ def smooth_step(
     smoothness: Constant = None,
     optimal_loss: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The step size at which `cl.SGD` achieves `smooth`: 1/(μn), with `smooth_mu`.
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -237,7 +245,7 @@ def smooth_samples(
     smoothness: Constant = None,
     optimal_loss: Constant = None,
     task: Task | None = None,
-) -> Any:
+) -> Value:
     """The smallest n at which `smooth` is at most `accuracy`, from a quadratic equation in √n.
 
     The bound is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -267,8 +275,14 @@ def smooth_samples(
 
 
 def _smooth_terms(
-    task: Any, radius: Any, smoothness: Any, optimal_loss: Any, alpha: Any, previous: Any, **last: Any
-) -> tuple[Any, ...]:
+    task: Task | None,
+    radius: Number,
+    smoothness: Constant,
+    optimal_loss: Constant,
+    alpha: Number,
+    previous: Number,
+    **last: Number,
+) -> tuple[Numbers, ...]:
     """The smooth bound's coefficients of 1/√n and 1/n, its constant, and one more checked argument."""
     r, h, best, alpha, previous, other = arguments(
         task,

@@ -1,18 +1,16 @@
 """The bound for the best model in a ball, which needs no convexity."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from cl_theory._core import loops
 from cl_theory._core.numerics import root
-from cl_theory.bounds._arithmetic import Number, whole_count
+from cl_theory.bounds._arithmetic import Number, Numbers, Value, whole_count
 from cl_theory.bounds._assumptions import arguments, array_module
 
 
 def nonconvex_samples(
     *, radius: Number, lipschitz: Number, loss_range: Number, dim: Number, accuracy: Number, failure: Number
-) -> Any:
+) -> Value:
     """The n at which the best model in the ball has an excess risk of at most 2ϵ + α·previous.
 
     It is ⌈2B²/ϵ² · (d ln(1 + 8rρ/ϵ) + ln(2/δ))⌉. The result is about the global minimum, which descent only
@@ -59,7 +57,7 @@ def nonconvex(
     failure: Number,
     alpha: Number,
     previous: Number,
-) -> Any:
+) -> Value:
     """2ϵ + α·previous, for the accuracy ϵ that n examples give in `nonconvex_samples`.
 
     The theorem is from [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b). The
@@ -95,7 +93,7 @@ def nonconvex(
         previous=previous,
     )
 
-    def refine(accuracy: Any) -> Any:
+    def refine(accuracy: Value) -> Value:
         # An infinite radius gives an infinite ϵ, and their ratio would be NaN.
         finite = array_module(accuracy).where(accuracy == jnp.inf, 1.0, accuracy)
         return root(_complexity(finite, *terms) / n)
@@ -104,7 +102,9 @@ def nonconvex(
     return 2 * loops.repeat(60, refine, refine(1.0)) + alpha * previous
 
 
-def _complexity(accuracy: Any, r: Any, rho: Any, loss_range: Any, dim: Any, failure: Any) -> Any:
+def _complexity(
+    accuracy: Value, r: Numbers, rho: Numbers, loss_range: Numbers, dim: Numbers, failure: Numbers
+) -> Value:
     """nϵ², from Hoeffding's inequality on a net of the ball."""
     xp = array_module(accuracy, r, rho, loss_range, dim, failure)
     return 2 * loss_range**2 * (dim * xp.log1p(8 * r * rho / accuracy) + xp.log(2 / failure))

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cl_theory.bounds._arithmetic import Number
+from cl_theory.bounds._arithmetic import Number, Numbers, Value
 from cl_theory.bounds._assumptions import array_module
 
 
-def unroll(bound: Callable[..., Any], *, initial: Number, **settings: Any) -> Any:
+def unroll(bound: Callable[..., Value], *, initial: Number, **settings: Any) -> Numbers:
     """A bound after each stage of a curriculum, each stage's `previous` being the bound before it.
 
     For `lipschitz` the last is α^T · initial + Σ α^(T − t) · 2rρ/√n over the stages t. For `nonconvex`, the

@@ -1,10 +1,10 @@
 """The diagonal of a model's curvature."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -17,8 +17,12 @@ _ROWS_AT_A_TIME = 16
 
 
 def curvature_diagonal(
-    predict: Callable[[Any, Array], Array], params: Any, x: ArrayLike, y: ArrayLike, loss: str | Loss
-) -> Any:
+    predict: Callable[[optax.Params, Array], Array],
+    params: optax.Params,
+    x: ArrayLike,
+    y: ArrayLike,
+    loss: str | Loss,
+) -> optax.Params:
     """The diagonal of the mean loss's Gauss–Newton matrix, (1/n) Σ JᵢᵀHᵢJᵢ, for `reanchor`.
 
     J is a prediction's Jacobian in the parameters, and H the loss's Hessian in the prediction. It is exact,
@@ -60,7 +64,7 @@ def curvature_diagonal(
             "Pass a predict that runs the model in evaluation mode."
         )
 
-    def one_row(x: Array, y: Array) -> Any:
+    def one_row(x: Array, y: Array) -> optax.Params:
         p, pullback = jax.vjp(lambda params: predict(params, x[None]), params)
         label = chosen.encode(y[None], p).reshape(p.shape)
         curvature = chosen.curvature(p, chosen.slope(p, label), label).reshape(-1)
@@ -70,7 +74,7 @@ def curvature_diagonal(
         (gradients,) = jax.vmap(pullback)(roots.reshape(-1, *p.shape))
         return jax.tree.map(lambda g: jnp.sum(widened(g) ** 2, axis=0), gradients)
 
-    def add(total: Any, rows: Array) -> tuple[Any, None]:
+    def add(total: optax.Params, rows: Array) -> tuple[optax.Params, None]:
         shares = (rows < len(inputs)) / len(inputs)
         squares = jax.vmap(one_row)(*(array[rows % len(inputs)] for array in (inputs, labels)))
         weighted = jax.tree.map(lambda s: jnp.sum(per_row(shares, s) * s, axis=0, dtype=s.dtype), squares)

@@ -1,7 +1,7 @@
 """The state that every anchored transformation carries, and moving its anchor."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import chex
 import jax
@@ -13,7 +13,9 @@ from jax import Array
 from cl_theory._core import checks
 
 MATCHING = "matching"
-Mask = Any | Callable[[optax.Params], Any] | None
+Mask: TypeAlias = chex.ArrayTree | bool | str | Callable[[optax.Params], chex.ArrayTree] | None
+Moments = tuple[optax.Updates, ...]
+T = TypeVar("T")
 
 
 class AnchorState(NamedTuple):
@@ -33,12 +35,12 @@ class AnchorState(NamedTuple):
 
     step: Array
     anchor: optax.Params
-    moments: Any = ()
-    curvature: Any = None
+    moments: Moments = ()
+    curvature: optax.Params | None = None
 
 
 def reanchor(
-    state: optax.OptState, params: optax.Params, *, curvature: Any = None, decay: float = 1.0
+    state: optax.OptState, params: optax.Params, *, curvature: optax.Params | None = None, decay: float = 1.0
 ) -> optax.OptState:
     """Move every anchor in an optimiser's state to a copy of `params`, to begin the next stage.
 
@@ -62,10 +64,10 @@ def reanchor(
         [1. 1.]
     """
 
-    def is_anchored(node: Any) -> bool:
+    def is_anchored(node: object) -> bool:
         return isinstance(node, AnchorState)
 
-    def move(node: Any) -> Any:
+    def move(node: optax.OptState) -> optax.OptState:
         if not is_anchored(node):
             return node
         held = node.curvature
@@ -83,14 +85,14 @@ def reanchor(
     return jax.tree.map(move, state, is_leaf=is_anchored)
 
 
-def _laid_out_like(old: Any, new: Any, name: str) -> Any:
+def _laid_out_like(old: optax.Params, new: optax.Params, name: str) -> optax.Params:
     """A copy of `new`, matched by path: an nnx.Optimizer keeps its state in other classes than a model."""
     if getattr(old, "ndim", None) == 1:  # Perhaps from optax.flatten, which joins all the leaves.
         joined = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(new)])
         new = joined if joined.shape == old.shape else new
     by_path = dict(jax.tree.leaves_with_path(new))
 
-    def copied(path: Any, leaf: Array) -> Array:
+    def copied(path: jax.tree_util.KeyPath, leaf: Array) -> Array:
         if path not in by_path:
             raise ValueError(
                 f"The anchor has a leaf at {name}{jax.tree_util.keystr(path)}, but {name} has none. "
@@ -102,7 +104,11 @@ def _laid_out_like(old: Any, new: Any, name: str) -> Any:
 
 
 def anchored_transformation(
-    rule: Callable[..., tuple[Any, Any]], anchor: Any, mask: Mask, moments: int = 0, **settings: Any
+    rule: Callable[..., tuple[optax.Updates, Moments]],
+    anchor: optax.Params | None,
+    mask: Mask,
+    moments: int = 0,
+    **settings: optax.ScalarOrSchedule,
 ) -> optax.GradientTransformation:
     """Wrap a rule with what all share: the anchor, the mask, schedules, and arithmetic in float32 or more."""
     for name, value in settings.items():
@@ -116,7 +122,9 @@ def anchored_transformation(
         zeros = (jax.tree.map(lambda w: jnp.zeros_like(widened(w)), params) for _ in range(moments))
         return AnchorState(jnp.zeros((), jnp.int32), centre, tuple(zeros))
 
-    def update(updates: Any, state: AnchorState, params: Any = None, **extra: Any) -> tuple[Any, AnchorState]:
+    def update(
+        updates: optax.Updates, state: AnchorState, params: optax.Params | None = None, **extra: object
+    ) -> tuple[optax.Updates, AnchorState]:
         if params is None:
             raise ValueError("An anchor needs the parameters. Call update(grads, state, params).")
         if "strength" in settings:
@@ -131,13 +139,13 @@ def anchored_transformation(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _centre(params: Any, anchor: Any, mask: Mask) -> Any:
+def _centre(params: optax.Params, anchor: optax.Params, mask: Mask) -> optax.Params:
     """A copy of the anchor, laid out like the parameters, with `optax.MaskedNode` where it does not apply."""
     given, misfits, matching = dict(jax.tree.leaves_with_path(anchor)), [], isinstance(mask, str)
     if matching and mask != MATCHING:
         raise ValueError(f"mask is {mask!r}. Pass a tree of booleans, a function, or {MATCHING!r}.")
 
-    def pick(path: Any, anchored: bool, w: Any) -> Any:
+    def pick(path: jax.tree_util.KeyPath, anchored: bool, w: Array) -> Array | optax.MaskedNode:
         # An outer optax.masked hands over masked parameters, while the anchor is still whole.
         if not anchored or is_masked(w):
             return optax.MaskedNode()
@@ -169,7 +177,7 @@ def _centre(params: Any, anchor: Any, mask: Mask) -> Any:
     return centre
 
 
-def states_in(state: optax.OptState, kinds: Any) -> list[Any]:
+def states_in(state: optax.OptState, kinds: type[T] | tuple[type[T], ...]) -> list[T]:
     """The parts of an optimiser's state that are of these classes."""
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kinds))
     return [part for part in parts if isinstance(part, kinds)]
@@ -193,7 +201,7 @@ def _refuse_the_loss(extra: dict[str, object]) -> None:
             )
 
 
-def offsets_from(params: Any, anchor: Any) -> Any:
+def offsets_from(params: optax.Params, anchor: optax.Params) -> optax.Params:
     return jax.tree.map(lambda w, a: jnp.zeros_like(w) if is_masked(a) else w - a, params, anchor)
 
 
@@ -204,18 +212,18 @@ def _copy(source: chex.Numeric, like: chex.Numeric) -> Array:
     return jnp.array(source, dtype=jnp.result_type(like), copy=True)
 
 
-def widened(value: Any) -> Array:
+def widened(value: chex.Numeric) -> Array:
     return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
 
 
-def _cast(tree: Any, like: Any) -> Any:
+def _cast(tree: optax.Params, like: optax.Params) -> optax.Params:
     return jax.tree.map(lambda new, old: new.astype(jnp.result_type(old)), tree, like)
 
 
-def is_masked(node: Any) -> bool:
+def is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def _is_function(mask: Mask) -> bool:
+def _is_function(mask: Mask) -> TypeGuard[Callable[[optax.Params], chex.ArrayTree]]:
     # A model's own class can be both callable and a tree of booleans.
     return callable(mask) and all(map(callable, jax.tree.leaves(mask)))

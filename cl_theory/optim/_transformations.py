@@ -1,7 +1,5 @@
 """The update rules."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,6 +10,7 @@ from cl_theory._core.numerics import flat_at_zero, root
 from cl_theory.optim._state import (
     AnchorState,
     Mask,
+    Moments,
     anchored_transformation,
     is_masked,
     offsets_from,
@@ -50,7 +49,9 @@ def add_anchor_penalty(
     if not callable(strength):
         checks.finite("strength", strength)
 
-    def update(grads: Any, state: AnchorState, params: Any, mu: Array) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: AnchorState, params: optax.Params, mu: Array
+    ) -> tuple[optax.Updates, Moments]:
         offsets = offsets_from(params, state.anchor)
         return jax.tree.map(lambda g, offset: g + mu * offset, grads, offsets), ()
 
@@ -85,7 +86,9 @@ def add_curvature_penalty(
     if not callable(strength):
         checks.finite("strength", strength)
 
-    def update(grads: Any, state: AnchorState, params: Any, mu: Array) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: AnchorState, params: optax.Params, mu: Array
+    ) -> tuple[optax.Updates, Moments]:
         offsets = offsets_from(params, state.anchor)
         return jax.tree.map(lambda g, offset, b: g + (mu + b) * offset, grads, offsets, state.curvature), ()
 
@@ -128,11 +131,13 @@ def proximal_sgd(
     """
     decay = 0.0 if momentum is None else _check_decay("momentum", momentum)
 
-    def update(grads: Any, state: AnchorState, params: Any, rate: Array, mu: Array) -> tuple[Any, Any]:
-        moments = ()
+    def update(
+        grads: optax.Updates, state: AnchorState, params: optax.Params, rate: Array, mu: Array
+    ) -> tuple[optax.Updates, Moments]:
+        moments: Moments = ()
         if momentum is not None:
             grads = jax.tree.map(lambda g, m: g + widened(decay) * m, grads, state.moments[0])
-            moments = (grads,)  # type: ignore[assignment]
+            moments = (grads,)
         steps = jax.tree.map(lambda m: -rate * m, grads)
         step_size = jax.tree.map(lambda _: rate / (1 - widened(decay)), grads)
         return _proximal(steps, step_size, mu, params, state.anchor), moments
@@ -179,7 +184,9 @@ def proximal_adam(
     """
     decays = _check_decay("b1", b1), _check_decay("b2", b2)
 
-    def update(grads: Any, state: AnchorState, params: Any, rate: Array, mu: Array) -> tuple[Any, Any]:
+    def update(
+        grads: optax.Updates, state: AnchorState, params: optax.Params, rate: Array, mu: Array
+    ) -> tuple[optax.Updates, Moments]:
         first, second = (_corrected_share(widened(decay), state.step + 1) for decay in decays)
         grads = jax.tree.map(flat_at_zero, grads)  # Its slope of 1/eps there would overflow in a few steps.
         means = jax.tree.map(lambda g, m: m + first * (g - m), grads, state.moments[0])
@@ -218,14 +225,16 @@ def project_to_anchor(
         [0.6 0.8]
     """
 
-    def update(updates: Any, state: AnchorState, params: Any, radius: Array) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates, state: AnchorState, params: optax.Params, radius: Array
+    ) -> tuple[optax.Updates, Moments]:
         updated = jax.tree.map(lambda w, u: w + u, params, updates)
         offsets = offsets_from(updated, state.anchor)
         squared = sum(jnp.sum(offset**2) for offset in jax.tree.leaves(offsets))
         outside = squared > radius**2
         kept = jnp.where(outside, radius, 1) / jnp.sqrt(jnp.where(outside, squared, 1))
 
-        def project(u: Array, offset: Array, w: Array, a: Any) -> Array:
+        def project(u: Array, offset: Array, w: Array, a: Array | optax.MaskedNode) -> Array:
             return u if is_masked(a) else jnp.where(outside, a - w + kept * offset, u)
 
         return jax.tree.map(project, updates, offsets, params, state.anchor), ()
@@ -233,10 +242,12 @@ def project_to_anchor(
     return anchored_transformation(update, anchor, mask, radius=radius)
 
 
-def _proximal(steps: Any, step_size: Any, mu: Array, params: Any, anchor: Any) -> Any:
+def _proximal(
+    steps: optax.Updates, step_size: optax.Updates, mu: Array, params: optax.Params, anchor: optax.Params
+) -> optax.Updates:
     """Blend each step with the way to the anchor. `step_size` is the step that a unit gradient causes."""
 
-    def blend(step: Array, step_size: Array, w: Array, a: Any) -> Array:
+    def blend(step: Array, step_size: Array, w: Array, a: Array | optax.MaskedNode) -> Array:
         if is_masked(a):
             return step
         kappa = jnp.minimum(step_size * jnp.minimum(mu, _HUGE), _HUGE)
@@ -250,7 +261,7 @@ def _corrected_share(decay: Array, count: Array) -> Array:
     return jnp.where(decay < 1, (1 - decay) / jnp.where(decay < 1, 1 - decay**count, 1), 1 / count)
 
 
-def _check_decay(name: str, value: Any) -> Any:
+def _check_decay(name: str, value: float) -> float:
     number = checks.size(name, value)
     # inject_hyperparams passes JAX arrays, which bfloat16 may have rounded up to 1.
     if not isinstance(number, jax.Array) and number >= 1:

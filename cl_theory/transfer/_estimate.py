@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._core.numerics import norm, select
 from cl_theory._core.parameters import Params, float_type, is_array, trainable, with_trainable
+from cl_theory._core.pytree import T
 from cl_theory.tasks import Score, Task
 from cl_theory.tasks._shapes import check_params
 
@@ -103,10 +104,12 @@ def _estimate(
         spread, jax.random.normal(key, (starts, *w.shape), w.dtype)
     )
 
-    def descend(origin: Array, rule: Callable[..., tuple[Array, Any]], record: Any) -> Any:
+    def descend(origin: Array, rule: Callable[..., tuple[Array, T]], record: T) -> T:
         """Run Adam on the gradients that `rule` gives, and return the record that it keeps."""
 
-        def step(carry: tuple[Array, Any, Any], _: None) -> tuple[tuple[Array, Any, Any], None]:
+        def step(
+            carry: tuple[Array, optax.OptState, T], _: None
+        ) -> tuple[tuple[Array, optax.OptState, T], None]:
             v, state, record = carry
             gradient, record = rule(v, record)
             updates, state = optimizer.update(gradient, state)

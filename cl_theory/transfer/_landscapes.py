@@ -36,7 +36,7 @@ class Landscape:
         raise NotImplementedError
 
     @property
-    def uncertainty(self) -> Any:
+    def uncertainty(self) -> float | Array:
         """How far the minimum risk may lie below that of the best parameters known."""
         return 0.0
 

@@ -1,7 +1,7 @@
 """r at given parameters: once, over runs, over pairs of tasks, and over resamples."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._core.numerics import norm
 from cl_theory._core.programs import program
+from cl_theory._core.pytree import T
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._shapes import check_params
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
@@ -200,18 +201,20 @@ def excess_risks(target: Landscape, ws: Array) -> Array:
     return map_runs(lambda w: target.excess(w)[0], ws)
 
 
-def map_runs(function: Any, ws: Array) -> Any:
+def map_runs(function: Callable[[Array], T], ws: Array) -> T:
     """Map in whole batches. A shorter last batch would be compiled a second time."""
     size = min(len(ws), _RUNS_AT_A_TIME)
     filled = ws[jnp.arange(len(ws) + -len(ws) % size) % len(ws)]
     return jax.tree.map(lambda leaf: leaf[: len(ws)], lax.map(function, filled, batch_size=size))
 
 
-def _stack(trees: Sequence[Any], axis: int) -> Any:
+def _stack(trees: Sequence[T], axis: int) -> T:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis), *trees)
 
 
-def _check(tasks: Sequence[Task], params: Any, alpha: Any, stacked: bool = False) -> tuple[Array, Array]:
+def _check(
+    tasks: Sequence[Task], params: ArrayLike, alpha: ArrayLike, stacked: bool = False
+) -> tuple[Array, Array]:
     check_convex(*tasks)
     params = check_params("params", params, tasks, stacked)
     return params, jnp.asarray(checks.non_negative("alpha", checks.finite("alpha", alpha)), params.dtype)

@@ -11,7 +11,7 @@ from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.result import Result
-from cl_theory.tasks import Task
+from cl_theory.tasks import Score, Task
 from cl_theory.transfer._estimate import estimate_radius
 
 
@@ -144,5 +144,5 @@ def _models(curriculum: Curriculum, result: Result) -> Params:
 
 
 @jax.jit
-def _evaluate(task: Task, models: Params) -> Any:
+def _evaluate(task: Task, models: Params) -> Score:
     return lax.map(task.evaluate, models)
