@@ -27,7 +27,7 @@ def static(needs):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     def save(folder, **settings):
-        tokenizer = Tokenizer(models.WordLevel({"word": 0, "prompt": 1}, unk_token="word"))
+        tokenizer = Tokenizer(models.WordLevel({"word": 0, "é": 1}, unk_token="word"))
         tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         module = StaticEmbedding(tokenizer, np.eye(2, dtype="f4"))
         SentenceTransformer(modules=[module], **settings).save(str(folder), create_model_card=False)
@@ -79,9 +79,13 @@ def test_an_encoder_gets_its_own_prompt(tmp_path, name, settings, prompt):
 
 
 def test_the_prompt_is_used_and_a_model_that_records_none_goes_without(static, tmp_path):
-    encoder = find_encoder(static(tmp_path / "own", prompts={"classification": "prompt "}))
+    encoder = find_encoder(static(tmp_path / "own", prompts={"classification": "é "}))
     assert embed(encoder, ["word"]).tolist() == [[0.5, 0.5]]
     assert embed(Encoder(*encoder[:2]), ["word"]).tolist() == [[1, 0]]
+
+
+def test_an_accent_is_the_same_however_it_was_saved(static, tmp_path):
+    assert embed(find_encoder(static(tmp_path / "own")), ["é", "e\u0301"]).tolist() == [[0, 1]] * 2
 
 
 def test_a_hub_model_is_found_without_a_config_and_not_taken_for_a_folder(static, tmp_path, monkeypatch):

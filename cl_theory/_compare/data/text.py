@@ -9,6 +9,7 @@ import math
 import os
 import re
 import sqlite3
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -41,7 +42,8 @@ class Encoder(NamedTuple):
         name: A model of the Hugging Face hub, or the absolute path of a folder.
         revision: The model's commit, or the SHA-256 of the folder's files.
         prompt: What goes before each text. None leaves that to sentence-transformers.
-        pieces: Whether a text that is too long is read in pieces. Otherwise only its start is read.
+        pieces: Whether a text is read whole: in Unicode's NFC, and in pieces if it is too long. Otherwise
+            only its start is read, as it was typed.
     """
 
     name: str
@@ -118,6 +120,8 @@ def _encode(encoder: Encoder, texts: list[str]) -> np.ndarray:
             return True
         return len(model.tokenizer(f"{encoder.prompt}{text}", verbose=False)["input_ids"]) <= limit
 
+    if encoder.pieces:  # To a tokenizer of bytes, these would be other words.
+        texts = [unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in texts]
     pieces = [_pieces(text, fits) for text in texts]
     flat = list(itertools.chain.from_iterable(pieces))
     vectors = model.encode(flat, prompt=encoder.prompt, show_progress_bar=False)
