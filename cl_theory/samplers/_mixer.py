@@ -41,13 +41,14 @@ class Mixer(Base):
     Attributes:
         groups: Each training row's group, as numbers or text. They are numbered in sorted order.
         reference: Each training row's loss under a reference model, to mix by excess loss.
-        rate: None is 5 for progress, and 1 for excess loss.
+        rate: None is 5 for progress, and 0.1 for excess loss. At DoReMi's 1, the noise of a small batch
+            throws nearly all the draws from one group to another.
         explore: The share of the draws that is spread evenly.
         decay: Of the moving mean loss.
         classes: Each training row's class, to keep them balanced.
 
     Example:
-        >>> sampler = cl.samplers.Mixer(["a", "a", "b"], reference=[0.0, 0.0, 1.0], explore=0.0)
+        >>> sampler = cl.samplers.Mixer(["a", "a", "b"], reference=[0.0, 0.0, 1.0], rate=1.0, explore=0.0)
         >>> _, state = sampler.update(sampler.init(3, 100), jnp.arange(3), jnp.ones(3))
         >>> print(jax.device_get(sampler.shares(state)).round(2))
         [0.73 0.27]
@@ -63,7 +64,7 @@ class Mixer(Base):
     def __post_init__(self) -> None:
         if self.groups is None:
             raise ValueError("groups is None. Give each training row's group.")
-        usual = 5.0 if self.reference is None else 1.0
+        usual = 5.0 if self.reference is None else 0.1
         assign(self, groups=labelled("groups", self.groups), classes=labelled("classes", self.classes))
         assign(self, rate=positive("rate", usual if self.rate is None else self.rate))
         assign(

@@ -122,11 +122,11 @@ def test_the_mixer_follows_exp3s_and_excess_loss():
 
     excess = np.maximum(BATCHES - SCORES[:20], 0).reshape(11, 5, 4).mean(axis=1).sum(axis=0)
     state = history(sampler := Mixer(GROUPS, SCORES))[-1][1]
-    np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(excess) + 0.025, rtol=1e-4)
+    np.testing.assert_allclose(sampler.shares(state), 0.9 * special.softmax(0.1 * excess) + 0.025, rtol=1e-4)
 
 
 def test_a_group_that_is_absent_keeps_its_last_excess_loss():
-    sampler, losses = Mixer(GROUPS, np.zeros(ROWS), explore=0.0), np.float32([1, 3, 2, 4])
+    sampler, losses = Mixer(GROUPS, np.zeros(ROWS), rate=1.0, explore=0.0), np.float32([1, 3, 2, 4])
     state = sampler.init(ROWS, 4)
     for present in ([0, 1], [1, 2], [3, 3]):
         chosen = np.tile(present, 10)
