@@ -127,6 +127,22 @@ def test_a_stored_network_predicts_as_it_did_and_continues(second):
     assert len(cl.Model.load("next.json").stages) == 4
 
 
+def test_a_stored_model_with_conditions_predicts_as_it_did_and_keeps_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("v3-model"), tmp_path / "v3-model"))
+    run("predict model.json table.csv --out now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("model.csv"), rtol=1e-4)
+    assert (
+        "by the model's --where site=A"
+        in invoke("update", "model.json", "table.csv", "--out", "next.json").stderr
+    )
+    assert cl.Model.load("next.json").updates == 2
+
+
+def test_a_stored_model_that_may_have_been_updated_is_not_replaced():
+    line = "compare table.csv --label sales --stage week --exclude size --model regression.json"
+    assert "--force" in invoke(*line.split()).stderr
+
+
 def test_a_stored_text_model_names_its_encoder(second):
     assert cl.Model.load("text.json").feature_names[-1] == "review[383]"
 

@@ -27,6 +27,10 @@ ModelFile = Annotated[Path, typer.Argument(help="A model that `compare --model` 
 Force = Annotated[
     bool, typer.Option("--force", help="Replace any existing output file.", rich_help_panel=_OUTPUT)
 ]
+Trust = Annotated[
+    list[str] | None,
+    _option(_COLUMNS, "Columns to take as they are, though they look like a leak or a code."),
+]
 Delimiter = Annotated[str | None, _option(_READING, "What separates cells, such as ';' or tab.")]
 Decimal = Annotated[str | None, _option(_READING, "The decimal mark: '.' or ','.")]
 Encoding = Annotated[str | None, _option(_READING, "Such as utf-8 or cp1250.")]
@@ -51,7 +55,7 @@ def compare(
         str | None, _option(_COLUMNS, "Make stages of its dates: day, week, month, quarter or year.")
     ] = None,
     order: Annotated[
-        str | None, _option(_COLUMNS, "Stages, with commas, the target last.", "all, sorted")
+        str | None, _option(_COLUMNS, "Stages, with commas, the target last.", "all, in their order")
     ] = None,
     features: Annotated[
         list[str] | None,
@@ -65,6 +69,7 @@ def compare(
     missing: Annotated[
         list[str] | None, _option(_COLUMNS, "Codes for a missing value, such as -200, or COLUMN=CODE.")
     ] = None,
+    trust: Trust = None,
     where: Annotated[
         list[str] | None, _option(_ROWS, "Keep only rows with COLUMN=VALUE, or !=, <, <=, >, >=. Repeatable.")
     ] = None,
@@ -74,6 +79,10 @@ def compare(
     time: Annotated[
         str | None, _option(_ROWS, "The column of times. The target's latest rows are the test.")
     ] = None,
+    split: Annotated[
+        str,
+        _option(_ROWS, "auto finds subjects, dates or neighbours to keep together. random does not.", True),
+    ] = "auto",
     metric: Annotated[
         str | None, _option(_STUDY, "rmse, mae, error, balanced_error, auc or log_loss.", "rmse or error")
     ] = None,
@@ -119,13 +128,14 @@ def compare(
     reading = _given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
+    from cl_theory._compare.saved.file import NEVER_UPDATED
     from cl_theory._compare.saved.model import check_arm
     from cl_theory._compare.views.terminal import show
 
     with plain_errors():
         if arm is not None and check_arm(arm, loss, hidden is not None) and model is None:
             raise ValueError("--arm chooses the model to save. Say where, with --model.")
-        _check_outputs(table, force, (report, b'content="cl-theory report'), (model, b'"cl-theory model"'))
+        _check_outputs(table, force, (report, b'content="cl-theory report'), (model, NEVER_UPDATED))
         cl.enable_compile_cache()
         study = cl.compare_table(
             table,
@@ -156,6 +166,8 @@ def compare(
             learning_rate=learning_rate,
             trees=trees,
             leave_out=leave_out,
+            split=split,
+            trust=_split(trust),
         )
         if as_json:
             typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
@@ -173,6 +185,7 @@ def predict(
     model: ModelFile,
     table: TableFile,
     out: Annotated[Path | None, _option(_OUTPUT, "The CSV file to write.", "standard output")] = None,
+    trust: Trust = None,
     force: Force = False,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -186,10 +199,11 @@ def predict(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     from cl_theory._tables import printable_csv, to_csv
+    from cl_theory._tables.write import with_decimal_points
 
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
-        trained = cl.Model.load(model)
+        trained = cl.Model.load(model)._trusting(_split(trust))
         rows = trained._read(table, reading)
         scores, notes = trained._scores(rows)
         added = {f"predicted_{trained.label or 'label'}": trained._predictions(scores)}
@@ -198,7 +212,7 @@ def predict(
             added |= {
                 f"probability_{name}": each for name, each in zip(trained.classes, chances, strict=True)
             }
-        frame = rows.as_written().copy(deep=False)
+        frame = with_decimal_points(rows)
         for name, values in added.items():
             while name in frame.columns:  # Earlier predictions stay.
                 name += "_new"
@@ -219,6 +233,11 @@ def update(
         str | None, typer.Option(help="plain, rescaled or curvature.", show_default="by the model")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The stage's name.", show_default="the file's")] = None,
+    where: Annotated[
+        list[str] | None,
+        _option(_ROWS, "Conditions as for compare, from now on. '' takes all rows.", "the model's"),
+    ] = None,
+    trust: Trust = None,
     force: Force = False,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -233,10 +252,10 @@ def update(
     )
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
-        trained = cl.Model.load(model)
+        trained = cl.Model.load(model)._trusting(_split(trust))
         rows = trained._read(table, reading, labelled=True)
         cl.enable_compile_cache()
-        updated, notes = trained._updated(rows, None, anchor, name or table.stem)
+        updated, notes = trained._limited(rows, where)._updated(rows, None, anchor, name or table.stem)
         _remark(rows.notes + notes, [])
         _save(updated, out, f"now of {len(updated.stages)} stages")
 
@@ -282,10 +301,11 @@ def _check_outputs(inputs: list[Path], force: bool, *outputs: tuple[Path | None,
         taken.append(path)
         if path.exists() and path.stat().st_size and not force:
             with path.open("rb") as stream:
-                if mark is None or mark not in stream.read(300):
-                    raise ValueError(
-                        f"{given} already exists. Choose another name, or pass --force to replace it."
-                    )
+                start = stream.read(300)
+            if mark is None or mark not in start:
+                is_model = mark is not None and b'"cl-theory model"' in start
+                cause = "holds a model that may have been updated" if is_model else "already exists"
+                raise ValueError(f"{given} {cause}. Choose another name, or pass --force to replace it.")
 
 
 def _remark(notes: list[str], warnings: list[str]) -> None:
@@ -296,6 +316,6 @@ def _remark(notes: list[str], warnings: list[str]) -> None:
 
 
 def _save(model: "cl.Model", path: Path, how: str) -> None:
-    model.save(path)
+    model.save(path, force=True)  # The command has checked its outputs before any work.
     _remark([], ["The model's solver stopped short of its tolerance."] * (not model.converged))
     say(f"The {model.arm} model, {how}, is in {path}")

@@ -5,11 +5,13 @@ from typing import Any
 
 from cl_theory._compare.data.arrays import prepare_arrays
 from cl_theory._compare.data.columns import Columns
+from cl_theory._compare.data.missing import Codes, Ranges
 from cl_theory._compare.data.splits import Prepared, dropped_for_time
 from cl_theory._compare.data.table import Wanted, prepare_table, with_text
 from cl_theory._compare.judging.judge import Options, judge, make_design
 from cl_theory._compare.study import Study
 from cl_theory._compare.views.command import command
+from cl_theory._core.text import listed
 
 
 def compare(
@@ -32,6 +34,8 @@ def compare(
     learning_rate: float | None = None,
     trees: bool = False,
     leave_out: bool = False,
+    split: str = "auto",
+    trust: Sequence[str] = (),
 ) -> Study:
     """Does training through the earlier stages help on the last one? Judge that against controls.
 
@@ -65,6 +69,10 @@ def compare(
         learning_rate: Adam's, for a network. None is 0.005.
         trees: Add scikit-learn's gradient-boosted trees as a yardstick.
         leave_out: Also run the curriculum without each source in turn, for `Study.sources`.
+        split: "auto" keeps rows that depend on one another on one side of each split, and says so in a note.
+            "random" draws single rows unless `groups` or `times` is given. Copies stay together under both.
+        trust: Columns to take as they are, although one seems to give the label away or to hold a code for
+            a missing value. An array's columns are called "x0", "x1" and so on, and its labels "y".
 
     Returns:
         A `Study`, with the verdict, every arm's metric, and the reasons.
@@ -75,7 +83,9 @@ def compare(
         >>> cl.compare([(x[:90], y[:90]), (x[90:], y[90:])], loss="squared", n_target=10).verdict
         'helps'
     """
-    prepared, names = prepare_arrays(stages, groups, times, loss, task, metric, standardize)
+    prepared, names = prepare_arrays(
+        stages, groups, times, loss, task, metric, standardize, split, listed(trust)
+    )
     options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
     return _study(prepared, Columns(names, (), ()) if names else None, options, progress)
 
@@ -85,11 +95,11 @@ def compare_table(
     *,
     label: str,
     stage: str | None = None,
-    order: Sequence[Any] | None = None,
+    order: Iterable[object] | None = None,
     features: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     categorical: Sequence[str] = (),
-    where: Mapping[str, Any] | Sequence[str] | None = None,
+    where: Mapping[str, object] | Sequence[str] | None = None,
     loss: str | None = None,
     task: str | None = None,
     n: int | None = None,
@@ -100,7 +110,7 @@ def compare_table(
     progress: bool | None = None,
     read_options: Mapping[str, Any] | None = None,
     period: str | None = None,
-    missing: Any = None,
+    missing: Codes = None,
     group: str | None = None,
     time: str | None = None,
     text: str | Sequence[str] | None = None,
@@ -112,6 +122,8 @@ def compare_table(
     learning_rate: float | None = None,
     trees: bool = False,
     leave_out: bool = False,
+    split: str = "auto",
+    trust: Sequence[str] = (),
 ) -> Study:
     """`cl.compare` for a table, as `cl-theory compare` does it.
 
@@ -120,7 +132,7 @@ def compare_table(
             a stage each.
         label: The column to predict.
         stage: The column that names each row's stage. `year:month` crosses two.
-        order: The stages to use, the target last. None takes all, sorted.
+        order: The stages to use, the target last. None takes all, if the table tells their order.
         features: None takes all other columns. `hour:weekday` is a category for each pair of values.
         exclude: Columns to leave out of the features.
         categorical: Columns to treat as categories though they hold numbers or dates.
@@ -148,6 +160,8 @@ def compare_table(
         learning_rate: As in `cl.compare`.
         trees: As in `cl.compare`.
         leave_out: As in `cl.compare`.
+        split: As in `cl.compare`. "auto" also looks for a column of subjects or dates to split by.
+        trust: As in `cl.compare`.
 
     Returns:
         A `Study`, whose model takes raw rows of such a table.
@@ -178,6 +192,8 @@ def compare_table(
         task=task,
         metric=metric,
         standardize=standardize,
+        split=split,
+        trust=trust,
     )
     prepared, found = prepare_table(table, wanted, read_options or {})
     options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
@@ -192,11 +208,15 @@ def compare_table(
 
 def _study(prepared: Prepared, columns: Columns | None, options: Options, progress: bool | None) -> Study:
     outcome = judge(make_design(prepared.data, options), progress)
-    caution = "The rows do not look independent, so this may not hold: see the warning on --group or --time."
+    data, trained = prepared.data, outcome.stages[-1].n
+    fewer = f"This split leaves the target {trained:,} rows to train on, on average."
     changes: dict[str, Any] = {
-        "findings": [outcome.findings[0], *[caution] * bool(prepared.dependence), *outcome.findings[1:]],
-        "notes": prepared.notes + dropped_for_time(prepared.data) + outcome.notes,
+        "notes": prepared.notes
+        + dropped_for_time(data)
+        + outcome.notes
+        + [fewer] * (trained < (options.n_target or 0)),
         "warnings": prepared.warnings + prepared.dependence + outcome.warnings,
         "settings": prepared.settings | {"n": options.n and int(options.n)} | outcome.settings,
     }
-    return Study(**vars(outcome) | changes, _columns=columns)
+    ranges = Ranges.of(data)._replace(codes=prepared.codes, trusted=tuple(prepared.settings["trust"]))
+    return Study(**vars(outcome) | changes, _columns=columns, _ranges=ranges)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from cl_theory._compare.data.columns import Columns
+from cl_theory._compare.data.missing import Ranges
 from cl_theory._compare.judging.outcome import Outcome
 from cl_theory._compare.judging.radii import measure_radii
 from cl_theory._compare.saved.model import Model, fit_model
@@ -28,8 +29,8 @@ class Study(Outcome):
         findings: The above, in sentences.
         stages: Each stage's name, rows, n and μ.
         chosen: For each arm, the median over seeds of what tuning chose last.
-        warnings: Reasons to doubt the result, such as rows that are not independent.
-        notes: What was dropped, filled in or assumed.
+        warnings: Reasons to doubt the result, such as dependent rows that could not be kept apart.
+        notes: What was dropped, filled in or assumed, and how the rows were split.
         settings: What is needed to repeat the study.
         why: Three parts whose means add up to the effect: "data" is `pooled` less `target_only`, "order" is
             `curriculum` less `shuffled`, and "anchor" is `shuffled` less `pooled`.
@@ -46,6 +47,7 @@ class Study(Outcome):
     """
 
     _columns: Columns | None = None
+    _ranges: Ranges | None = None
 
     def __repr__(self) -> str:
         return f"Study(verdict={self.verdict!r}, best={self.best!r}, metric={self.metric!r})"
@@ -56,7 +58,7 @@ class Study(Outcome):
     def model(self, arm: str | None = None) -> Model:
         """Train an arm, by default the best, on all the rows of every stage, test rows included."""
         design, label = self._design, self.settings.get("label")
-        return fit_model(design.data, arm or self.best, label, self._columns, design.neural)
+        return fit_model(design.data, arm or self.best, label, self._columns, design.neural, self._ranges)
 
     def radii(self, alpha: float = 0.5) -> list[tuple[float, float]]:
         """A bracket on r(w; α) for each stage after the first, at the first seed's linear anchors w."""

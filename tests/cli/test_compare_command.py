@@ -14,6 +14,7 @@ import pytest
 from commands import ROOT
 
 import cl_theory as cl
+from cl_theory._tables import read_table
 
 STUDY = "--label sales --stage month --n 30 --n-target 14 --seeds 4"
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -67,36 +68,6 @@ def test_dropped_and_filled_rows_are_counted(shop):
     assert all(part in said for part in ("2 rows with no label", "1 row with no stage", "Filled in 3 rows"))
 
 
-def test_dates_sort_as_dates_and_text_stages_are_a_guess(shop):
-    def study(names):
-        table = shop.assign(month=shop.month.map(dict(zip([9, 10, 11], names, strict=True))))
-        return cl.compare_table(table, label="sales", stage="month", n=30, n_target=14, seeds=2)
-
-    dated = study(["30/11/2023", "15/12/2023", "13/01/2024"])
-    assert ([stage.name for stage in dated.stages], dated.warnings) == (
-        ["2023-11-30", "2023-12-15", "2024-01-13"],
-        [],
-    )
-    assert "--order" in study(["easy", "medium", "hard"]).warnings[0]
-
-
-def test_columns_that_give_the_label_away_are_named(shop):
-    shop["online"] = np.random.default_rng(1).normal(5, 3, 120).round(2)
-    shop["in_store"], shop["log_sales"] = shop.sales - shop.online, np.log(shop.sales + 20)
-
-    def warnings(*features):
-        return cl.compare_table(
-            shop, label="sales", stage="month", features=features, n=30, n_target=14, seeds=2
-        ).warnings
-
-    assert warnings("price", "town") == []
-    assert "'in_store' and 'online' together" in warnings("price", "in_store")[0]
-    assert "'log_sales' gives" in warnings("price", "log_sales")[0]
-    shop["sales"] = np.digitize(shop.sales, [14, 22]) * 1.5
-    shop["code"], shop["refund"] = shop.sales.map({0: 7, 1.5: 2, 3: 4}), shop.online.where(shop.sales > 0)
-    assert [each.split()[0] for each in warnings("price", "code", "refund")] == ["'code'", "'refund'"]
-
-
 def test_a_model_predicts_for_new_rows_and_learns_a_new_category(shop):
     run(f"compare shop.csv {STUDY} --model model.json --arm curvature")
     Path("new.csv").write_text("Town;PRICE\nOslo;5,5\n=1+1;2,0\nLima;5,0\nKöln;NA\n", "utf-8")
@@ -114,6 +85,83 @@ def test_a_model_predicts_for_new_rows_and_learns_a_new_category(shop):
     assert updated.stages == ("9", "10", "11", "december")
     with pytest.warns(UserWarning, match="Filled in 1 row"):
         assert updated.predict("new.csv") == pytest.approx([22.5, 24, 35, 15], abs=1.5)
+
+
+def test_a_code_in_new_rows_is_missing_though_training_had_none(shop):
+    run(f"compare shop.csv {STUDY} --model model.json")
+    shop.loc[::7, "price"], shop.loc[::9, "sales"] = np.nan, np.nan
+    shop.to_csv("gaps.csv", index=False)
+    shop.to_csv("coded.csv", index=False, na_rep="-200")
+
+    def predicted(line):
+        return pd.read_csv(io.StringIO(run(f"predict {line}").stdout)).predicted_sales
+
+    assert predicted("model.json coded.csv").equals(predicted("model.json gaps.csv"))
+    assert predicted("model.json coded.csv --trust price")[0] == pytest.approx(30 + 3 * 200, rel=0.1)
+    for name in ("gaps", "coded"):
+        run(f"update model.json {name}.csv --out {name}.json")
+    assert predicted("coded.json shop.csv").equals(predicted("gaps.json shop.csv"))
+
+
+def test_an_update_keeps_the_studys_conditions(shop):
+    other = shop.assign(sales=-shop.sales)
+    pd.concat([shop.assign(site="A"), other.assign(site="B")]).to_csv("sites.csv", index=False)
+    other.assign(site="B").to_csv("b.csv", index=False)
+    run(f"compare sites.csv {STUDY} --where site=A --exclude site --model model.json")
+    run("update model.json sites.csv --out both.json")
+    run("update model.json shop.csv --where '' --out a.json")
+    run("update model.json sites.csv --where site=B --out b.json")
+    both, a, b = (cl.Model.load(f"{name}.json").predict(shop) for name in ("both", "a", "b"))
+    np.testing.assert_array_equal(both, a)
+    assert np.std(a - shop.sales) < 1.2 < np.std(b - shop.sales)
+    assert "--where site=A, and this table has none" in invoke("update both.json b.csv --out c.json").stderr
+    assert "no column 'site'" in invoke("update both.json shop.csv --out c.json").stderr
+    assert "unlike 120 rows here" in run("predict both.json sites.csv").stderr
+
+
+def test_an_updated_model_is_replaced_only_by_force(shop):
+    for _ in range(2):
+        run(line := f"compare shop.csv {STUDY} --model model.json")
+    first = cl.Model.load("model.json")
+    first.update(shop, name="12").save("model.json")
+    assert "--force" in invoke(line).stderr
+    for model in (first, first.update(shop, name="other")):
+        with pytest.raises(ValueError, match="force=True"):
+            model.save("model.json")
+    cl.Model.load("model.json").update(shop, name="13").save("model.json")
+    assert cl.Model.load("model.json").stages == ("9", "10", "11", "12", "13")
+    run(f"{line} --force")
+    assert cl.Model.load("model.json").updates == 0
+
+
+def test_an_update_refuses_rows_that_would_spoil_the_model(shop):
+    options = {"label": "sales", "stage": "month", "n": 30, "n_target": 14, "seeds": 4}
+    model = cl.compare_table(shop, **options).model()
+    with pytest.raises(ValueError, match="'price' gives the label away"):
+        model.update(shop.assign(price=shop.sales / 2))
+    with pytest.raises(ValueError, match="too few labelled rows: 0"):
+        model.update(shop.assign(sales=np.nan))
+    classes = shop.assign(sales=shop.sales > 18)
+    with pytest.raises(ValueError, match="one class only, True"):
+        cl.compare_table(classes, loss="squared", **options).model().update(classes[classes.sales])
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags", "values"),
+    [
+        (["1,142", "2,297", "0,000"], "--decimal ,", [1.142, 2.297, 0]),
+        (["1.142", "2.297", "5"], "--decimal ,", [1142, 2297, 5]),
+        (["1,142", "2,297", "5"], "--decimal .", [1142, 2297, 5]),
+        (["-1.142,5", "2,297", "1,5e1"], "", [-1142.5, 2.297, 15]),
+        (["1,142%", "-2,5%", "3%"], "", [0.01142, -0.025, 0.03]),
+        (["1.142", "2.5", "1,000.5"], "", [1.142, 2.5, 1000.5]),
+    ],
+)
+def test_what_predict_writes_reads_back_as_it_was(shop, cells, flags, values):
+    run(f"compare shop.csv {STUDY} --model model.json")
+    Path("new.csv").write_text("price;town\n" + "".join(f"{cell};Oslo\n" for cell in cells))
+    run(f"predict model.json new.csv {flags} --out out.csv")
+    assert read_table("out.csv").numbers("price") == pytest.approx(values)
 
 
 def test_true_and_false_stay_booleans_and_match_one_and_zero(shop):
@@ -185,6 +233,8 @@ def test_the_report_stands_alone_and_keeps_names_as_text(shop):
         (f"compare shop.csv {STUDY} --model m.json --arm best", "Choose one of"),
         (f"compare named.csv {STUDY} --model m.json", "identifier"),
         ("compare named.csv --label late --stage month --exclude name", "one class only"),
+        (f"compare shop.csv {STUDY} --split blocks", "auto or random"),
+        (f"compare shop.csv {STUDY} --trust prize", "Did you mean 'price'"),
         (f"compare nowhere.csv {STUDY}", "nowhere.csv"),
         ("predict notes.txt shop.csv --out out.csv", "not a whole cl-theory model"),
     ],
@@ -205,17 +255,16 @@ def test_the_tutorial_runs_and_matches_an_independent_study(real_data, tmp_path,
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "tutorial.md").read_text("utf-8").replace("\\\n", "")
     Path("tomorrow.csv").write_text(re.search(r"```text\n(.*?)```", page, re.DOTALL)[1])
-    leaky, honest, later, predicted = (
-        run(line) for line in re.findall(r"^\$ cl-theory (.*)", page, re.MULTILINE)
-    )
-    assert "'casual' and 'registered' together give the label away" in leaky.stderr
-    assert "Pass --time dteday" in honest.stderr
-    assert "Warning" not in later.stderr
-    assert "Verdict: helps" in later.stdout
-    assert "Verdict: helps" in honest.stdout
+    first, *others = re.findall(r"^\$ cl-theory (.*)", page, re.MULTILINE)
+    assert "'casual' and 'registered' together give the label away" in invoke(first).stderr
+    by_time, at_random, predicted = map(run, others)
+    assert "close in 'dteday' are alike" in by_time.stderr
+    assert "Warning" not in by_time.stderr
+    assert "Verdict: helps" in by_time.stdout
+    assert "Verdict: helps" in at_random.stdout
     # Measured by a separate implementation.
     for arm, expected in {"curriculum": 63.0, "target_only": 126.7, "pooled": 81.7, "reversed": 93.2}.items():
-        assert float(re.search(rf"^ {arm} +(\S+)", honest.stdout, re.MULTILINE)[1]) == pytest.approx(
+        assert float(re.search(rf"^ {arm} +(\S+)", at_random.stdout, re.MULTILINE)[1]) == pytest.approx(
             expected, rel=0.06
         )
     night, rush, *_ = pd.read_csv(io.StringIO(predicted.stdout)).predicted_cnt

@@ -1,9 +1,11 @@
 """Small simulated studies. They share a few shapes, so that little is compiled."""
 
 import numpy as np
+import pandas as pd
 
 from cl_theory._compare.data import draws, splits
 from cl_theory._compare.data.arrays import prepare_arrays
+from cl_theory._compare.data.table import Wanted, prepare_table
 
 
 def tables(seed=0, related=1.0, rows=(40, 40, 60), dim=12):
@@ -31,6 +33,23 @@ def subjects(seed=0, law=0.0, rows=(4, 4, 4), count=10):
 
 def prepared(stages, loss="squared", groups=None, times=None, metric=None):
     return prepare_arrays(stages, groups, times, loss, None, metric, True)[0]
+
+
+def read(table, **options):
+    """What `compare_table` makes of a table, short of training."""
+    usual = dict.fromkeys(Wanted._fields) | {
+        "label": "y",
+        "stage": "stage",
+        "standardize": True,
+        "split": "auto",
+    }
+    return prepare_table(table, Wanted(**usual | options), {})[0]
+
+
+def frame(stages, **more):
+    """These stages as one table, with the features x0, x1 and so on."""
+    parts = (pd.DataFrame(x).add_prefix("x").assign(y=y, stage=i) for i, (x, y) in enumerate(stages))
+    return pd.concat(parts, ignore_index=True).assign(**more)
 
 
 def drawn(stages, loss="squared", n_target=14, seed=0, **more):

@@ -1,4 +1,4 @@
-"""Groups, time, and the warnings for rows that are not independent."""
+"""Studies with groups or times."""
 
 import numpy as np
 import pandas as pd
@@ -68,10 +68,11 @@ def test_the_curvature_arm_holds_a_folds_groups_out_of_every_stage(monkeypatch):
 
 def test_offsets_alone_help_only_while_the_groups_are_ignored():
     stages, groups = subjects()
-    naive = cl.compare(stages, seeds=8, n_target=8)
+    naive = cl.compare(stages, seeds=8, n_target=8, split="random")
     assert naive.verdict == "helps"
-    assert "--group" in naive.warnings[0]
-    assert "do not look independent" in naive.findings[1]
+    assert "--split random ignores that" in naive.warnings[0]
+    assert "helps for rows that are close to those it trained on:" in naive.findings[0]
+    assert cl.compare(stages, seeds=8, n_target=8).verdict == "inconclusive"
     honest = cl.compare(stages, seeds=8, n_target=8, groups=groups)
     assert (honest.verdict, honest.warnings) == ("inconclusive", [])
     stages, groups = subjects(law=4.0)
@@ -121,31 +122,29 @@ def test_the_latest_rows_are_the_test_and_no_later_row_trains():
     assert study.arms["curriculum"].mean < study.arms["target_only"].mean / 2
 
 
-def test_rows_that_depend_on_one_another_get_a_warning_and_others_none():
-    def warnings(stages):
-        return " ".join((found := prepared(stages)).warnings + found.dependence)
+def test_a_target_with_few_labels_tests_on_more_of_its_time_unless_a_source_would_lose_rows():
+    def tested(start, n_target):
+        data = prepared(tables(rows=(40, 100)), times=[start + np.arange(40), np.arange(100)]).data
+        return len(splits.tested_rows(splits.with_longer_test(data, splits.plan_sizes(data, None, n_target))))
 
-    assert not any(warnings(tables(seed, dim=dim)) for seed in range(10) for dim in (3, 30))
-    assert not warnings([(x[np.argsort(y)], np.sort(y)) for x, y in tables()])
-    assert not warnings([(np.round(x[:, :2]), np.round(y / 5)) for x, y in tables()])
-    assert "clusters" in warnings(subjects(count=20)[0])
-    assert "--time" in warnings([(x, y + 9 * np.sin(np.arange(len(y)) / 4)) for x, y in tables()])
-    copied = warnings([(np.tile(x, (5, 1)), np.tile(y, 5)) for x, y in tables()])
-    assert "80% of the rows" in copied
-    assert "gives the label away" not in copied
+    assert [tested(-40, 10), tested(-40, 11), tested(20, 10)] == [60, 30, 30]
 
 
-def test_a_table_names_the_column_that_looks_like_a_group():
+def test_a_table_is_split_by_the_column_that_looks_like_a_group():
     stages, groups = subjects()
     frame = pd.concat(
         pd.DataFrame(x).assign(y=y, visit=i, patient=[f"p{each}" for each in groups[i]])
         for i, (x, y) in enumerate(stages)
     )
     options = {"label": "y", "stage": "visit", "n_target": 14, "seeds": 8}
-    assert "--group patient" in cl.compare_table(frame, exclude="patient", **options).warnings[0]
-    study = cl.compare_table(frame, group="patient", **options)
+    study = cl.compare_table(frame, exclude="patient", **options)
+    assert study.arms == cl.compare_table(frame, group="patient", **options).arms
+    assert "Rows with the same 'patient' are alike, so whole groups are held out" in study.notes[0]
+    known = cl.compare_table(frame, **options)
+    assert "helps for these same subjects (the values of 'patient')" in known.findings[0]
     assert study.arms == cl.compare(stages, seeds=8, n_target=14, groups=groups, standardize=True).arms
     model = study.model("curriculum").update(frame[frame.visit == 2])
+    model = model.update(frame[frame.visit == 2].drop(columns="patient"))  # Nobody asked for that column.
     assert np.isfinite(model.predict(frame.drop(columns="patient"))).all()
 
 

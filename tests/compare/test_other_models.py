@@ -4,13 +4,17 @@ import collections
 import functools
 import json
 
+import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from commands import invoke
 from flax import linen
+from studies import read
 
 import cl_theory as cl
+from cl_theory._compare.saved.model import fit_model
 from cl_theory._compare.training import networks
 
 STUDY = {"label": "y", "stage": "week", "n_target": 30, "seeds": 3}
@@ -49,17 +53,25 @@ def test_trees_are_never_the_best_arm():
     assert "trees do better" in " ".join(study.findings)
 
 
-def test_every_arm_gets_the_same_updates_and_candidates(study, monkeypatch):
-    counted, choose = collections.Counter(), networks.NetworkTrainer._choose
+def test_every_arm_makes_as_many_updates(monkeypatch):
+    """The optimiser itself counts them, for every candidate of every stage."""
+    made, adam = collections.Counter(), optax.adam
 
-    def counting(self, rivals):
-        counted[arm] += sum(request.stages for candidates in rivals for request, _ in candidates)
-        return choose(self, rivals)
+    def counting(learning_rate):
+        def count(updates, params):
+            # The updates are an argument so that each lane of a batch of runs calls back.
+            jax.debug.callback(lambda _: made.update([arm]), jax.tree.leaves(updates)[0])
+            return updates
 
-    monkeypatch.setattr(networks.NetworkTrainer, "_choose", counting)
-    for arm in ("curriculum", "target_only", "pooled", "recency_pooled", "reversed", "shuffled"):
-        study.model(arm)
-    assert set(counted.values()) == {3 * len(networks.MUS)}
+        return optax.chain(adam(learning_rate), optax.stateless(count))
+
+    monkeypatch.setattr(optax, "adam", counting)
+    data = read(curved([100, 100, 100]), stage="week").data
+    arms = ("curriculum", "target_only", "pooled", "recency_pooled", "reversed", "shuffled")
+    for arm in arms:
+        fit_model(data, arm, neural=networks.Neural((16,), None, 5, 0.01))
+        jax.effects_barrier()
+    assert made == dict.fromkeys(arms, 3 * 5 * len(networks.MUS))
 
 
 def test_a_saved_network_predicts_and_learns_a_new_category(study, tmp_path):

@@ -5,17 +5,30 @@ from typing import Any
 
 import numpy as np
 
+from cl_theory._compare.data.clues import feature_clues
 from cl_theory._compare.data.columns import LARGEST
-from cl_theory._compare.data.dependence import find_dependence
+from cl_theory._compare.data.dependence import allow_for_dependence
 from cl_theory._compare.data.features import Features
 from cl_theory._compare.data.labels import read_labels
-from cl_theory._compare.data.leaks import find_leaks
+from cl_theory._compare.data.leaks import check_leaks
+from cl_theory._compare.data.missing import find_codes, taken_for_missing
 from cl_theory._compare.data.splits import Data, Prepared, check_size
 from cl_theory._core import checks
+from cl_theory._core.text import count, did_you_mean
+
+LABEL = "y"  # What messages call an array of labels.
 
 
 def prepare_arrays(
-    stages: Any, groups: Any, times: Any, loss: str | None, task: str | None, metric: Any, standardize: bool
+    stages: Any,
+    groups: Any,
+    times: Any,
+    loss: str | None,
+    task: str | None,
+    metric: Any,
+    standardize: bool,
+    split: str = "auto",
+    trust: Sequence[str] = (),
 ) -> tuple[Prepared, tuple[str, ...] | None]:
     """Also gives the columns' names, if the target is a DataFrame."""
     pairs = list(stages) if isinstance(stages, Iterable) else []
@@ -39,15 +52,44 @@ def prepare_arrays(
     if loss in ("logistic", "hinge", "squared_hinge") and all(np.isin(y, (-1, 0, 1)).all() for y in ys):
         ys = _one_negative_class(ys)
 
-    labels, y = read_labels(np.concatenate(ys), loss, task, metric)
-    sizes, features = [len(x) for x in xs], Features.of_numbers(np.concatenate(xs))
-    rows = {str(i): each for i, each in enumerate(np.split(np.arange(len(y)), np.cumsum(sizes)[:-1]))}
-    data = Data(features, y, labels, rows, standardize, _groups(groups, sizes), _times(times, sizes))
-    warnings = find_leaks(data, names or [f"x{i}" for i in range(xs[0].shape[1])], [], {})
-    gaps = int(np.isnan(features.numbers).any(axis=1).sum())
-    notes = [f"Filled in missing values in {gaps:,} of the rows, with the training mean."] * bool(gaps)
-    settings = {"grouped": groups is not None, "timed": times is not None}
-    return Prepared(data, notes, warnings, find_dependence(data, {}, {}), settings, {}), names
+    sizes, x, values = [len(x) for x in xs], np.concatenate(xs), np.concatenate(ys)
+    ties, titles = (_groups(groups, sizes), _times(times, sizes)), names or unnamed(x.shape[1])
+    check_trusted(trust, [*titles, LABEL])
+    codes = {place: find_codes(x[:, place]) for place, name in enumerate(titles) if name not in trust}
+    for place in filter(codes.get, codes):
+        x[np.isin(x[:, place], codes[place]), place] = np.nan
+    codes[-1] = find_codes(values.ravel()) if values.dtype.kind in "if" and LABEL not in trust else []
+    notes = taken_for_missing({[*titles, LABEL][place]: own for place, own in codes.items() if own})
+    stage = np.repeat(np.arange(len(sizes)), sizes)
+    if codes[-1]:
+        kept = ~np.isin(values, codes[-1]).reshape(len(x), -1).any(axis=1)
+        x, values, stage = x[kept], values[kept], stage[kept]
+        ties = None if ties[0] is None else ties[0][kept], None if ties[1] is None else ties[1][kept]
+        notes.append(f"Dropped {count(np.sum(~kept), 'row')} with no label.")
+    if gaps := int(np.isnan(x).any(axis=1).sum()):
+        notes.append(f"Filled in missing values in {gaps:,} of the rows, with the training mean.")
+
+    labels, y = read_labels(values, loss, task, metric)
+    rows = {str(i): np.flatnonzero(stage == i) for i in range(len(sizes))}
+    data = Data(Features.of_numbers(x), y, labels, rows, standardize, *ties)
+    clues = feature_clues(data.features, titles)
+    check_leaks(data, clues, trust, "Leave that out of x.")
+    settings = {"grouped": groups is not None, "timed": times is not None, "trust": list(trust)}
+    found = tuple((place, code) for place, own in codes.items() for code in own)
+    return allow_for_dependence(Prepared(data, notes, [], [], settings, {}, found), clues, split), names
+
+
+def unnamed(width: int) -> tuple[str, ...]:
+    """What messages call an array's columns."""
+    return tuple(f"x{i}" for i in range(width))
+
+
+def check_trusted(trust: Sequence[str], names: Sequence[str]) -> None:
+    if unknown := [name for name in trust if name not in names]:
+        raise ValueError(
+            f"There is no column {unknown[0]!r} to trust.{did_you_mean(unknown[0], names)} Name a feature, "
+            f"such as {names[0]!r}, or the label, {names[-1]!r}."
+        )
 
 
 def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:

@@ -43,6 +43,8 @@ class Columns(NamedTuple):
         dimensions: Of each text's embedding.
         missing: For some columns, the codes that stand for a missing value.
         group: The column of the rows' groups, which is no feature. `time` is that of their times.
+        detected: Those of these two columns that the study found by itself.
+        where: The conditions that its rows met, each as a column, a sign and a value.
     """
 
     numbers: tuple[str, ...]
@@ -55,6 +57,8 @@ class Columns(NamedTuple):
     missing: tuple[tuple[str, tuple[str, ...]], ...] = ()
     group: str | None = None
     time: str | None = None
+    detected: tuple[str, ...] = ()
+    where: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def scaled(self) -> list[str]:

@@ -1,193 +1,234 @@
-"""Signs that rows are not independent, for a study that was told of no groups and no time.
+"""Choose a split under which no training row gives a test row away.
 
-Each test is strict enough that independent rows pass it nearly always.
+Copies of the target's rows always stay with their originals. Subjects, time and neighbours are looked for
+unless the user has named them, and each test is strict enough that independent rows nearly always pass it.
 """
 
-import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
-from scipy import special, stats
 
-from cl_theory._compare.data.features import fit_scaling
-from cl_theory._compare.data.leaks import first_copies, sample_rows
-from cl_theory._compare.data.splits import MIN_TARGET_GROUPS, Data
+from cl_theory._compare.data.clues import MIN_ROWS, Clue, follows_calendar, staged_rows, words
+from cl_theory._compare.data.neighbours import alike_in_file, alike_in_time, blocks
+from cl_theory._compare.data.splits import Data, Prepared, can_split
+from cl_theory._compare.data.subjects import find_clusters, find_subjects
+from cl_theory._core.copies import originals
+from cl_theory._core.text import count
 
-_MIN_ROWS, _RUN, _MAX_COLUMNS, _NEIGHBOURS, _GRAPH_ROWS = 20, 2000, 100, 3, 700
-_MANY_VALUES = 25  # A column with fewer, such as the hour, is more likely a feature that was left out.
-_STRICT = 3.7  # In standard deviations.
-_TOO_SURE = "so the intervals are too narrow, and the verdict may not hold for new rows"
-_IDENTIFIER = re.compile(
-    r"(?i)subj|patient|particip|person|user|customer|client|speaker|author|student|household|device|animal"
-    r"|individ|cluster|^group$|(^|[^a-z])[psu]?id$|(?-i:[a-z]I[dD]$)"
-)
+SPLITS = ("auto", "random")
+_FEW_COPIES, _FEW_GAPS = 0.02, 0.1  # As shares of a stage's rows.
+_MIN_TIMES = 32  # A number with fewer values, such as the day of a month, goes round and round.
+_OFF = 'Pass --split random (split="random" in Python) to draw single rows instead.'
 
 
-def may_be_identifier(name: str) -> bool:
-    return bool(_IDENTIFIER.search(name))
+def allow_for_dependence(prepared: Prepared, clues: Sequence[Clue], how: str) -> Prepared:
+    """The same study with groups or times for whatever ties its rows together, and notes that say so."""
+    if how not in SPLITS:
+        raise ValueError(f"Unknown split {how!r}. Choose auto or random.")
+    data, plan = prepared.data, _Plan(prepared, how == "auto")
+    copies = _find_copies(data, prepared.texts)
+    if len(data.y) >= MIN_ROWS and can_split(data):  # If it cannot be split at all, the study says why.
+        plan.by_columns(clues)
+        if not plan.cautions and plan.data.groups is None and plan.data.times is None:
+            plan.by_likeness(clues, copies)
+    plan.keep_copies_together(copies)
+    return prepared._replace(
+        data=plan.data,
+        notes=prepared.notes + plan.notes,
+        dependence=plan.cautions,
+        settings=prepared.settings | plan.columns | {"split": how, "detected": plan.detected},
+    )
 
 
-def find_dependence(data: Data, keys: Mapping[str, np.ndarray], dates: Mapping[str, np.ndarray]) -> list[str]:
-    """Warnings that name the remedy.
+class _Plan:
+    """Collects what was found: `detected` and `notes` where it was acted on, and `cautions` where not."""
 
-    Args:
-        keys: Columns that might tell the groups, as numbers at `sample_rows`.
-        dates: Columns that might tell the time.
-    """
-    rows, found = sample_rows(len(data.y)), []
-    if len(rows) < _MIN_ROWS:
-        return []
-    untied = data.groups is None and data.times is None
-    if untied and (share := _repeated(data, rows)):
-        found.append(
-            f"{share:.0%} of the rows or more repeat another, {_TOO_SURE}. Drop the copies, or pass --group "
-            "(groups= in Python) with a column that ties them together."
-        )
-    if data.groups is None and (name := _grouping(data, rows, keys)):
-        found.append(
-            f"Rows with the same {name!r} are alike, and both train and test. If you will predict for new "
-            f"values of it, the verdict may not hold: pass --group {shlex.quote(name)}."
-        )
-    if untied and not found and (ordered := _ordered(data, dates)):
-        found.append(ordered)
-    if untied and not found and _clustered(data, rows):
-        found.append(
-            f"The rows come in clusters, like repeated measurements of the same subjects, {_TOO_SURE}. Pass "
-            "--group (groups= in Python) with each row's subject."
-        )
-    return found
+    def __init__(self, prepared: Prepared, acts: bool) -> None:
+        self.data, self.acts, self.stage = prepared.data, acts, prepared.settings.get("stage") or ""
+        self.subjects = self.data.groups
+        self.notes, self.cautions, self.detected = list[str](), list[str](), list[str]()
+        self.columns = dict[str, str]()
 
+    def by_columns(self, clues: Sequence[Clue]) -> None:
+        if self.data.groups is None:
+            self._by_subjects(find_subjects(self.data, clues), clues)
+        if self.data.times is None:
+            for clue in self._times(clues):
+                if likeness := alike_in_time(self.data, clue, self.subjects):
+                    self._by_time(clue, likeness)
+                    break
 
-def _ordered(data: Data, dates: Mapping[str, np.ndarray]) -> str | None:
-    for name, times in dates.items():
-        if correlation := _serial(data, times):
-            return (
-                f"Rows that are close in {name!r} are alike (correlation {correlation:.2f}), {_TOO_SURE}. "
-                f"Pass --time {shlex.quote(name)}."
+    def by_likeness(self, clues: Sequence[Clue], copies: np.ndarray) -> None:
+        """No column has shown a tie by itself, so the rows must show which belong together."""
+        data = self.data
+        once = {
+            name: rows[np.sort(np.unique(copies[rows], return_index=True)[1])]
+            for name, rows in data.stages.items()
+        }
+        likeness = alike_in_file(data._replace(stages=once), clues, self.subjects)
+        for clue in self._times(clues) if likeness else ():
+            if all(_runs_one_way(clue.values[rows]) for rows in data.stages.values()):
+                self._by_time(clue, likeness)  # Such as the dates of hourly rows.
+                return
+        has_copies = (copies != np.arange(len(copies))).mean() > _FEW_COPIES  # They would pass for clusters.
+        clusters = None if self.subjects is not None or has_copies else find_clusters(data)
+        if likeness and not (
+            clusters and clusters.are_clear and _recur_beyond_blocks(data, clusters.of_rows)
+        ):
+            self._adopt(
+                "blocks",
+                data._replace(groups=blocks(data, _positions(len(data.y), self.subjects))),
+                f"Neighbouring rows are alike (correlation {likeness:.2f})",
+                "whole blocks of neighbours are held out. If a column gives their time or their subject, "
+                "name it with --time or --group (times= or groups= for arrays).",
             )
-    if correlation := _serial(data, np.arange(len(data.y))):
-        return (
-            f"Neighbouring rows are alike (correlation {correlation:.2f}), {_TOO_SURE}. Pass --time if they "
-            "are in order of time, or --group if they come in blocks (times= or groups= for arrays)."
+        elif clusters:
+            found = "The rows come in clusters, like repeated measurements of the same subjects"
+            remedy = "If you know each row's subject, give it with --group (groups= for arrays)."
+            if clusters.are_clear:
+                done = f"whole clusters are held out. {remedy}"
+                self._adopt("clusters", data._replace(groups=clusters.of_rows), found, done)
+            else:
+                self._caution(f"{found}, but they overlap too much to be kept apart. {remedy}")
+
+    def keep_copies_together(self, copies: np.ndarray) -> None:
+        data = self.data
+        # Each row's original is the first of its copies in the target, or under a time the latest.
+        target = data.target[::-1] if data.times is None else data.target[np.argsort(data.times[data.target])]
+        in_target = np.full(len(copies), -1)
+        in_target[copies[target]] = target
+        original = np.where(in_target[copies] < 0, np.arange(len(copies)), in_target[copies])
+        is_copy = original != np.arange(len(copies))
+        if not (number := is_copy[staged_rows(data)].sum()):
+            return
+        found = (
+            f"Found {count(number, 'row')} that {'repeats' if number == 1 else 'repeat'} a row of the target"
         )
-    return None
+        if all(is_copy[rows].mean() <= _FEW_COPIES for rows in data.stages.values()):
+            self.data = data._replace(
+                stages={name: rows[~is_copy[rows]] for name, rows in data.stages.items()}
+            )
+            self.notes.append(f"{found}, and left {'it' if number == 1 else 'them'} out.")
+            return
+        if data.groups is None and data.times is None:
+            data = data._replace(groups=np.unique(copies, return_inverse=True)[1])
+        groups, times = (None if each is None else each[original] for each in (data.groups, data.times))
+        tied = data._replace(groups=groups, times=times, detected=True)
+        if not can_split(tied) and can_split(self.data):
+            raise ValueError(
+                f"{found}. Without the copies of the test rows, a stage has too few rows to train on. Give "
+                "each stage rows of its own."
+            )
+        self.data = tied
+        self.detected.append("copies")
+        self.notes.append(f"{found}. No copy of a test row is trained on.")
 
+    def _by_subjects(self, found: Sequence[Clue], clues: Sequence[Clue]) -> None:
+        known = [clue for clue in found if clue.is_feature]
+        told = [*known, *(clue for clue in clues if clue.is_feature and clue.kind == "text")]
+        # What a feature already tells, such as a country's code or its region, is nothing new to the model.
+        hidden = [c for c in found if not c.is_feature and not any(_fixes(each, c) for each in told)]
+        if known:
+            self._limit_to(known[0])
+        for clue in hidden:
+            if self.acts and can_split(grouped := self.data._replace(groups=_numbered(clue))):
+                done = "whole groups are held out, and the verdict is about new ones."
+                self._adopt("group", grouped, f"Rows with the same {clue.name!r} are alike", done)
+                self.columns["group"], self.subjects = clue.name, grouped.groups
+                return
+        if hidden and not known:
+            self._limit_to(hidden[0])
 
-def _repeated(data: Data, rows: np.ndarray) -> float:
-    """The share of copies, unless the columns are so coarse that chance explains them."""
-    distinct, rng = first_copies(data, rows), np.random.default_rng(0)
-    share = 1 - len(distinct) / len(rows)
-    if share < 0.05:
-        return 0
-    cells = np.column_stack([data.features.numbers[rows, :_MAX_COLUMNS], data.y[rows]])[distinct]
-    fine = sum(len(np.unique(column)) > len(distinct) / 2 for column in cells.T)
-    by_chance = 1 - len(np.unique(rng.permuted(np.tile(cells, (2, 1)), axis=0), axis=0)) / len(cells) / 2
-    return share if fine >= 2 and by_chance < share / 2 else 0
+    def _limit_to(self, clue: Clue) -> None:
+        self.data, self.subjects = self.data._replace(same_subjects=clue.name), _numbered(clue)
+        if can_split(self.data._replace(groups=self.subjects)):
+            self.notes.append(
+                f"The same values of {clue.name!r} both train and test. To ask about new ones, pass --group "
+                f"{shlex.quote(clue.name)}."
+            )
 
+    def _times(self, clues: Sequence[Clue]) -> list[Clue]:
+        return sorted(filter(self._tells_time, clues), key=lambda clue: clue.kind != "date")
 
-def _grouping(data: Data, rows: np.ndarray, keys: Mapping[str, np.ndarray]) -> str:
-    """The column whose values best tell the label, preferring one that is named like an identifier."""
-    labels, chances = _within_stages(data, rows, _label(data)[rows]), {"": special.ndtr(-_STRICT)}
-    for name, key in keys.items():
-        known, named = key % 1 == 0, may_be_identifier(name)
-        _, groups, counts = np.unique(key[known], return_inverse=True, return_counts=True)
-        values, fewest = labels[known], MIN_TARGET_GROUPS if named else _MANY_VALUES
-        if known.mean() < 0.5 or not fewest <= len(counts) <= len(values) - _MIN_ROWS:
-            continue
-        if not named and abs(_correlation(groups - groups.mean(), values)) > 0.3:
-            continue  # The label rises or falls with it, so it is a quantity.
-        # One-way analysis of variance.
-        means = np.bincount(groups, values) / counts
-        between = counts @ (means - values.mean()) ** 2 / (len(counts) - 1)
-        within = np.sum((values - means[groups]) ** 2) / (len(values) - len(counts))
-        chance = special.fdtrc(len(counts) - 1, len(values) - len(counts), between / max(within, 1e-12))
-        chances[name] = chance - (named and chance < 1e-3)
-    return min(chances, key=chances.__getitem__)
+    def _tells_time(self, clue: Clue) -> bool:
+        if not clue.may_tell_time:
+            return False
+        *sources, target = (clue.values[rows] for rows in self.data.stages.values())
+        if any(np.isnan(each).mean() > _FEW_GAPS for each in (*sources, target)):
+            return False
+        if clue.kind == "date" or "year" in words(clue.name):
+            return bool(np.nanmin(target) < np.nanmax(target))
+        # Under stages that are periods, a number that starts again in each of them is the season.
+        again = follows_calendar(self.stage) and np.nanmedian(sources[0]) > np.nanmin(target)
+        return (
+            not again and len(np.unique(clue.values)) >= _MIN_TIMES and np.nanmin(target) < np.nanmax(target)
+        )
 
+    def _by_time(self, clue: Clue, likeness: float) -> None:
+        found = f"Rows that are close in {clue.name!r} are alike (correlation {likeness:.2f})"
+        gaps = np.isnan(clue.values)
+        dated = self.data._replace(
+            stages={name: rows[~gaps[rows]] for name, rows in self.data.stages.items()}
+        )
+        times = np.nan_to_num(clue.values)
+        if can_split(timed := dated._replace(times=times)) or dated.groups is not None:
+            if acted := self._adopt("time", timed, found, "the target's latest rows are the test."):
+                self.columns["time"] = clue.name
+        else:  # A source may come after the target, and so have no row from before its test.
+            tied = dated._replace(groups=blocks(dated, times))
+            acted = self._adopt("blocks", tied, found, "whole blocks of time are held out.")
+        if acted and gaps.any():
+            self.notes.append(f"Dropped {count(gaps.sum(), 'row')} with no time.")
 
-def _clustered(data: Data, rows: np.ndarray) -> bool:
-    """Whether the graph of nearest neighbours falls into many pieces, which share their labels."""
-    rows, rng = rows[:_GRAPH_ROWS], np.random.default_rng(0)
-    numbers = data.features.numbers[rows].T
-    fine = [column for column in numbers[:_MAX_COLUMNS] if len(np.unique(column[~np.isnan(column)])) > 10]
-    if len(fine) < 3:
+    def _adopt(self, name: str, data: Data, found: str, done: str) -> bool:
+        """Split in this way if that is allowed and possible."""
+        if self.acts and can_split(data):
+            self.data = data._replace(detected=True)
+            self.detected.append(name)
+            self.notes.append(f"{found}, so {done} {_OFF}")
+            return True
+        cause = "but they are too few to be kept apart" if self.acts else "but --split random ignores that"
+        self._caution(f"{found}, {cause}. The verdict may not hold for rows that are really new.")
         return False
-    # Normal scores make skewed columns comparable with a normal cloud of the same covariance.
-    ranks = stats.rankdata(np.transpose(fine), axis=0, nan_policy="omit")
-    x = _within_stages(data, rows, np.nan_to_num(special.ndtri(ranks / (np.nanmax(ranks, axis=0) + 1))))
-    if data.labels.classes is not None:
-        x = _centred(x, data.y[rows])  # Classes may well form clusters.
-    cloud = rng.normal(size=x.shape)[:, : min(x.shape)] @ np.linalg.qr(x, mode="r") / np.sqrt(len(x))
-    near, labels = _neighbours(x), _within_stages(data, rows, _label(data)[rows])
-    alike = _correlation(np.repeat(labels, _NEIGHBOURS), labels[near].ravel()) * np.sqrt(len(rows))
-    if alike < 2 or (pieces := _pieces(near)).max() < 5:
-        return False
-    return bool((pieces >= 2 * _pieces(_neighbours(cloud)) + 4).any())
+
+    def _caution(self, warning: str) -> None:
+        self.data = self.data._replace(near_rows=True)
+        self.cautions.append(warning)
 
 
-def _neighbours(x: np.ndarray) -> np.ndarray:
-    distances = np.sum(x**2, axis=1) - 2 * x @ x.T
-    np.fill_diagonal(distances, np.inf)
-    return np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]
+def _find_copies(data: Data, texts: dict[str, np.ndarray]) -> np.ndarray:
+    others = [data.features.codes, *(np.unique(each, return_inverse=True)[1] for each in texts.values())]
+    x = np.column_stack([data.features.numbers, *others]) if data.features.levels or texts else None
+    return originals(data.features.numbers if x is None else x, data.y)
 
 
-def _pieces(near: np.ndarray) -> np.ndarray:
-    """A random walk has an eigenvalue near 1 for each part of the graph that it rarely leaves.
-
-    The looser count suits many dimensions, where clusters touch, and the stricter one few.
-    """
-    graph = np.zeros((len(near), len(near)), np.float32)
-    np.put_along_axis(graph, near, 1, axis=1)
-    graph = np.maximum(graph, graph.T)
-    roots = np.sqrt(graph.sum(axis=1))
-    return np.sum(np.linalg.eigvalsh(graph / roots / roots[:, None])[:, None] > [0.92, 0.99], axis=0)
+def _numbered(clue: Clue) -> np.ndarray:
+    """Each row's group, from 0. A row without one is a group of its own."""
+    return np.unique(clue.values, return_inverse=True, equal_nan=False)[1]
 
 
-def _serial(data: Data, times: np.ndarray) -> float:
-    """The correlation of neighbours in time, in the label or in what a linear fit leaves of it, or 0."""
-    runs = [rows[np.argsort(times[rows], kind="stable")][-_RUN:] for rows in list(data.stages.values())[-3:]]
-    label = _label(data)
-    runs = [rows for rows in runs if not _sorted_by_label(data, rows)]
-    if sum(map(len, runs)) < _MIN_ROWS:
-        return 0
-    rows = np.concatenate(runs)
-    series = [_within_stages(data, rows, label[rows])]
-    if data.features.width <= min(len(rows) / 3, _MAX_COLUMNS):
-        x = fit_scaling(data.features, rows, True).encode(data.features, rows).astype(float)
-        x = _within_stages(data, rows, x)
-        series.append(series[0] - x @ np.linalg.lstsq(x, series[0], rcond=1e-6)[0])
-    largest = max(_correlation(values[1:], values[:-1]) for values in series)
-    return largest if largest > max(_STRICT / np.sqrt(len(rows)), 0.2) else 0
-
-
-def _sorted_by_label(data: Data, rows: np.ndarray) -> bool:
-    steps = np.diff(data.y[rows].reshape(len(rows), -1)[:, 0])
-    if data.labels.classes is not None:
-        return bool(np.count_nonzero(steps) < len(data.labels.classes))
+def _runs_one_way(values: np.ndarray) -> bool:
+    steps = np.diff(values[~np.isnan(values)])
     return bool((steps >= 0).all() or (steps <= 0).all())
 
 
-def _label(data: Data) -> np.ndarray:
-    """One number a row: the label's rank, or whether it is of the commonest class."""
-    if data.labels.classes is not None:
-        return (data.y == np.bincount(data.y).argmax()).astype(float)
-    return np.searchsorted(np.sort(data.y[sample_rows(len(data.y)), 0]), data.y[:, 0]).astype(float)
+def _positions(rows: int, subjects: np.ndarray | None) -> np.ndarray:
+    """Each row's place in the file. Subjects that are meant to train and test count their own rows."""
+    if subjects is None:
+        return np.arange(rows)
+    counts, places = np.bincount(subjects), np.argsort(np.argsort(subjects, kind="stable"))
+    return (places - (np.cumsum(counts) - counts)[subjects] + 0.5) / counts[subjects]
 
 
-def _within_stages(data: Data, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-    stages = np.zeros(len(data.y), int)
-    for number, members in enumerate(data.stages.values()):
-        stages[members] = number
-    return _centred(values, stages[rows])
+def _fixes(one: Clue, other: Clue) -> bool:
+    """Whether each value of one column comes with a single value of the other."""
+    known = ~np.isnan(one.values + other.values)
+    _, first, places = np.unique(one.values[known], return_index=True, return_inverse=True)
+    return bool(known.mean() > 0.5 and (other.values[known] == other.values[known][first][places]).all())
 
 
-def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    centred = values.astype(float)
-    for group in np.unique(groups):
-        centred[groups == group] -= values[groups == group].mean(axis=0)
-    return centred
-
-
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    return float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-300))
+def _recur_beyond_blocks(data: Data, clusters: np.ndarray) -> bool:
+    """Whether the target's clusters come up again in a source that lies elsewhere in the file."""
+    apart = [rows for rows in data.stages.values() if rows[-1] < data.target[0] or rows[0] > data.target[-1]]
+    return bool(apart) and bool(np.isin(clusters[data.target], clusters[np.concatenate(apart)]).mean() > 0.8)

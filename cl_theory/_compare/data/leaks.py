@@ -1,88 +1,172 @@
 """Features that give the label away."""
 
 import itertools
-from collections.abc import Collection, Mapping
+import shlex
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from cl_theory._compare.data.clues import MIN_ROWS, Clue, sample_rows, staged_rows
 from cl_theory._compare.data.splits import Data
 
-_SAMPLE, _MIN_ROWS, _MAX_COLUMNS = 2000, 20, 500
+_MAX_COLUMNS = 500
 _UNEXPLAINED = 1e-4  # The share of the label's variance that rounding may leave.
-_SUSPECTS, _TOGETHER = 6, 3
+_SUSPECTS, _TOGETHER, _FEW_ROWS, _FEW_VALUES = 6, 3, 5, 10
 
 
-def sample_rows(rows: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(rows)[:_SAMPLE]
+def check_leaks(data: Data, clues: Sequence[Clue], trusted: Collection[str], remedy: str) -> list[str]:
+    """Refuse a feature that fixes the label, and up to three that add up to it.
+
+    Returns warnings about a feature that does so only together with a column that is not used. It may be a
+    part of the label, but that other column may as well have been computed from the label.
+    """
+    clues = [clue for clue in clues if clue.name not in trusted]
+    # A column may have been filled in for the latest rows only.
+    for rows in (staged_rows(data), *[data.target] * (data.labels.classes is None and len(data.stages) > 1)):
+        if names := _leak(data, [clue for clue in clues if clue.is_feature], _distinct(data, rows)):
+            raise ValueError(
+                f"{_gives_away(names)}, so a score would say nothing about new rows. {remedy} If it really "
+                f"is known before the label, pass --trust {shlex.quote(','.join(names))} (trust= in Python)."
+            )
+    unused = {clue.name for clue in clues if not clue.is_feature}
+    if not unused or data.labels.classes is not None:
+        return []
+    rows = _distinct(data, staged_rows(data))
+    y = data.y[rows, 0]
+    columns = {clue.name: clue.values[rows] for clue in clues if clue.kind == "number"}
+    names = _summands({name: x for name, x in columns.items() if not _is_linear(x[:, None], y)}, y)
+    used = " and ".join(repr(name) for name in names if name not in unused)
+    return [f"{_gives_away(names)}. Unless {used} is known when you predict, leave it out."] * bool(used)
 
 
-def first_copies(data: Data, rows: np.ndarray) -> np.ndarray:
-    """The positions among these rows of those that repeat no earlier one."""
+def _gives_away(names: Sequence[str]) -> str:
+    return f"{' and '.join(map(repr, names))} {'together give' if names[1:] else 'gives'} the label away"
+
+
+def _distinct(data: Data, rows: np.ndarray) -> np.ndarray:
+    """A sample without copies, which agree on the label whatever the features are."""
+    rows = sample_rows(rows)
     cells = np.ascontiguousarray(
         np.column_stack([data.features.numbers[rows], data.features.codes[rows], data.y[rows]])
     )
-    return np.sort(np.unique(cells.view(f"V{cells[0].nbytes}"), return_index=True)[1])
+    first = np.sort(np.unique(cells.view(f"V{cells[0].nbytes}"), return_index=True)[1])
+    # With classes and a few coarse columns, there may be hardly any distinct rows.
+    return rows if len(first) < MIN_ROWS and data.labels.classes is not None else rows[first]
 
 
-def find_leaks(
-    data: Data, numbers: Collection[str], categories: Collection[str], unused: Mapping[str, np.ndarray]
-) -> list[str]:
-    """Warnings about single features that fix the label, and about up to three that add up to it.
-
-    `unused` holds other columns at `sample_rows`: a part of a sum leaks even if the rest is left out.
-    """
-    rows = sample_rows(len(data.y))
-    # Copies of a row agree on the label, whatever the features are.
-    if len(distinct := first_copies(data, rows)) >= _MIN_ROWS:
-        rows, unused = rows[distinct], {name: x[distinct] for name, x in unused.items()}
+def _leak(data: Data, features: Sequence[Clue], rows: np.ndarray) -> list[str]:
     y, real = data.y[rows].reshape(len(rows), -1)[:, 0], data.labels.classes is None
-    if len(rows) < _MIN_ROWS or np.ptp(y) == 0:
+    if len(rows) < MIN_ROWS or np.ptp(y) == 0:
         return []
-    columns = dict(zip(numbers, data.features.numbers[rows].T.astype(float), strict=False))
-    alone = [name for name, x in columns.items() if _orders(x, y, real) or _groups(x, y)]
-    alone += [name for name, x in zip(categories, data.features.codes[rows].T, strict=True) if _groups(x, y)]
-    others = {name: x for name, x in {**columns, **unused}.items() if name not in alone}
-    groups = [[name] for name in alone] + ([_summands(others, y)] if real else [])
-
-    warnings = []
-    for group in groups:
-        if used := [name for name in group if name not in unused]:
-            verb = "gives" if len(group) == 1 else "together give"
-            warnings.append(
-                f"{' and '.join(map(repr, group))} {verb} the label away. Unless that is known when you "
-                f"predict, leave {' and '.join(map(repr, used))} out of the features."
+    for clue in features:
+        x = clue.values[rows]
+        if clue.kind == "text":
+            leaks = _marks_label(x, y) or _looks_up(x, y, len(y) // 4)
+        elif real:
+            leaks = _marks_label(x, y) or _is_function(clue, x, y) or _looks_up(x, y, _FEW_VALUES)
+        elif (classes := _apart(x, y)) is not None:
+            leaks = _marks_label(x, y) or (
+                not clue.may_tell_time and (_are_cut(classes) or _are_coded(classes))
             )
-    return warnings
+        else:
+            leaks = _marks_label(x, y) or _looks_up(x, y, 2 * len(np.unique(y)))
+        if leaks or (real and not clue.follows_calendar and _is_band(x, y)):
+            return [clue.name]
+    return _summands({c.name: c.values[rows] for c in features if c.kind != "text"}, y) if real else []
 
 
-def _orders(x: np.ndarray, y: np.ndarray, real: bool) -> bool:
-    """Whether the label only rises or only falls with x, or each class has a range of x to itself."""
+def _is_function(clue: Clue, x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the label is x in other units, or on another scale such as a logarithm."""
     x, y = x[~np.isnan(x)], y[~np.isnan(x)]
-    if len(x) < _MIN_ROWS or np.ptp(x) == 0 or np.ptp(y) == 0:
+    if len(x) < MIN_ROWS or np.ptp(x) == 0 or np.ptp(y) == 0 or clue.may_tell_time:
         return False
-    if real:
-        ranks = [np.searchsorted(np.sort(values), values) for values in (x, y)]
-        return bool(1 - np.corrcoef(*ranks)[0, 1] ** 2 < _UNEXPLAINED)
-    ranges = sorted((x[y == label].min(), x[y == label].max()) for label in np.unique(y))
-    apart = all(one[1] < following[0] for one, following in itertools.pairwise(ranges))
-    return apart and len(y) - np.bincount(y).max() >= 5  # A few rows could lie at one end by chance.
-
-
-def _groups(values: np.ndarray, y: np.ndarray) -> bool:
-    """Whether each of a few values has one label, or a missing value marks a whole label's rows."""
-    gaps = np.isnan(values) | ((values < 0) & (values.dtype.kind == "i"))
-    if min(gaps.sum(), (~gaps).sum()) >= 5 and np.array_equal(gaps, y == y[gaps][0]):
+    if _is_linear(x[:, None], y):
         return True
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return len(first) <= len(y) / 4 and bool((y == y[first][inverse]).all())
+    ranks = [np.searchsorted(np.sort(values), values) for values in (x, y)]
+    if 1 - np.corrcoef(*ranks)[0, 1] ** 2 >= _UNEXPLAINED:
+        return False
+    # Any two series that only grow agree in their ranks, but their steps are unrelated.
+    order = np.lexsort((y, x))
+    steps = [np.abs(np.diff(values[order])) for values in (x, y)]
+    moved = (steps[0] > 0) & (steps[1] > 0)
+    slopes = np.log(steps[1][moved]) - np.log(steps[0][moved])
+    rounded = max(np.mean(each == 0) for each in steps) > 0.1
+    return bool(rounded or np.median(np.abs(np.diff(slopes))) < 0.05)
+
+
+def _is_band(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether x is the label rounded, or cut into bands."""
+    values, bands = np.unique(x[known := ~np.isnan(x)], return_inverse=True)
+    changes = np.count_nonzero(np.diff(bands[np.argsort(y[known])]))
+    if not 0 < changes < len(values) or (ranges := _apart(y[known], bands)) is None:
+        return False
+    rounded = np.abs(x - y)[known].max() <= 0.51 * np.diff(values).min()
+    # A switch such as being employed fixes the label on one side only, and may well be known beforehand.
+    return bool(rounded or (all(map(np.ptp, ranges)) and _are_cut(ranges)))
+
+
+def _apart(x: np.ndarray, y: np.ndarray) -> list[np.ndarray] | None:
+    """Each class's values, in order, if each has a range of x to itself."""
+    x, y = x[~np.isnan(x)], y[~np.isnan(x)]
+    if (
+        len(x) < MIN_ROWS or len(y) - np.bincount(y).max() < _FEW_ROWS
+    ):  # A few could lie at one end by chance.
+        return None
+    classes = sorted((np.sort(x[y == label]) for label in np.unique(y)), key=lambda values: values[0])
+    return classes if all(one[-1] < other[0] for one, other in itertools.pairwise(classes)) else None
+
+
+def _are_cut(classes: list[np.ndarray]) -> bool:
+    """Whether the values run on densely from one class into the next, as they do across a threshold.
+
+    Classes that are merely easy to tell apart, as some species are, thin out towards a gap.
+    """
+    step, dense = np.diff(np.unique(np.concatenate(classes))).min(), []
+    for lower, upper in itertools.pairwise(classes):
+        rows = max(min(len(lower), len(upper)) * 3 // 10, 1)
+        inner, outer = (upper[:n].max() - lower[-n:].min() for n in (rows, 2 * rows))
+        dense.append(inner - step <= 1.6 * (outer - inner))
+    return bool(np.mean(dense) >= 0.5)
+
+
+def _are_coded(classes: list[np.ndarray]) -> bool:
+    """Whether the values were made from the classes: one has a single value, or all lie very far apart."""
+    return all(
+        min(np.ptp(lower), np.ptp(upper)) == 0 or upper[0] - lower[-1] > np.ptp(lower) + np.ptp(upper)
+        for lower, upper in itertools.pairwise(classes)
+    )
+
+
+def _marks_label(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether a value is missing in just the rows of one label."""
+    gaps = np.isnan(x)
+    return min(gaps.sum(), (~gaps).sum()) >= _FEW_ROWS and np.array_equal(gaps, y == y[gaps][0])
+
+
+def _looks_up(x: np.ndarray, y: np.ndarray, most: int) -> bool:
+    """Whether each of a few values comes with one label only."""
+    _, first, places, counts = np.unique(x, return_index=True, return_inverse=True, return_counts=True)
+    if len(first) > min(most, len(y) / 4) or (y != y[first][places]).any():
+        return False
+    repeated = np.unique(y[counts[places] > 1], return_counts=True)[1]
+    return bool(repeated.sum() - repeated.max() >= _FEW_ROWS)
+
+
+def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
+    whole = ~np.isnan(x).any(axis=1)
+    if whole.sum() < MIN_ROWS:
+        return False
+    x, y = x[whole] - x[whole].mean(axis=0, dtype=float), y[whole] - y[whole].mean()
+    x = x / np.maximum(np.abs(x).max(axis=0), 1e-300)
+    # The median as well, since a few huge values could otherwise make the whole fit look exact.
+    left, usual = y - x @ np.linalg.lstsq(x, y)[0], np.median(np.abs(y - np.median(y))) or y.std()
+    return bool(np.var(left) < _UNEXPLAINED * np.var(y) and np.median(np.abs(left)) < 0.05 * usual)
 
 
 def _summands(columns: dict[str, np.ndarray], y: np.ndarray) -> list[str]:
     """A few columns of which the label is a linear function. A full regression names the suspects."""
-    names = [name for name, x in columns.items() if np.isnan(x).mean() < 0.5 and np.nanstd(x) > 0][
-        :_MAX_COLUMNS
-    ]
-    if len(names) < 2:
+    names = [name for name, x in columns.items() if np.isnan(x).mean() < 0.5 and np.nanstd(x) > 0]
+    if len(names := names[:_MAX_COLUMNS]) < 2 or np.ptp(y) == 0:
         return []
     table = np.column_stack([*(columns[name] for name in names), y])
     table = (table - np.nanmean(table, axis=0)) / np.nanstd(table, axis=0)
@@ -91,10 +175,6 @@ def _summands(columns: dict[str, np.ndarray], y: np.ndarray) -> list[str]:
     suspects = sorted(np.argsort(-sizes)[:_SUSPECTS])
     for size in range(2, _TOGETHER + 1):
         for group in itertools.combinations(suspects, size):
-            part = table[:, [*group, -1]]
-            part = part[~np.isnan(part).any(axis=1)]
-            if len(part) >= _MIN_ROWS:
-                x, label = np.column_stack([part[:, :-1], np.ones(len(part))]), part[:, -1]
-                if np.var(label - x @ np.linalg.lstsq(x, label)[0]) < _UNEXPLAINED * np.var(label):
-                    return [names[index] for index in group]
+            if _is_linear(table[:, group], table[:, -1]):
+                return [names[index] for index in group]
     return []

@@ -13,13 +13,20 @@ MAX_STAGES, MAX_WIDTH, MAX_ENTRIES = 1000, 5000, 10**9
 MIN_ROWS, MIN_TARGET_ROWS, MIN_HELD_OUT = 5, 10, 3
 MIN_GROUPS, MIN_TARGET_GROUPS = 2, 6
 HELD_OUT = 0.3
+_LONGER_TEST, _FEW_LABELS = 0.6, 0.1  # As shares of the target's rows.
 _TRIES = 200
 
 
 class Data(NamedTuple):
     """All rows, with the row numbers of each stage by its name, the target last.
 
-    `groups` numbers each row's group from 0, and `times` holds each row's time.
+    Attributes:
+        groups: Each row's group, numbered from 0.
+        times: Each row's time.
+        latest: The share of the target that is the test, under `times`.
+        detected: Whether the study found those by itself.
+        same_subjects: The column of subjects that both train and test, if there is one.
+        near_rows: Whether test rows are known to have training rows that are like them in another way.
     """
 
     features: Features
@@ -29,6 +36,10 @@ class Data(NamedTuple):
     standardize: bool
     groups: np.ndarray | None = None
     times: np.ndarray | None = None
+    latest: float = HELD_OUT
+    detected: bool = False
+    same_subjects: str | None = None
+    near_rows: bool = False
 
     @property
     def target(self) -> np.ndarray:
@@ -38,7 +49,8 @@ class Data(NamedTuple):
 class Prepared(NamedTuple):
     """Data, with what was noticed and chosen in reading it, and any columns of text that are yet to embed.
 
-    `dependence` holds the warnings about rows that are not independent.
+    `dependence` holds the warnings about dependent rows that the split does not keep apart. `codes` is as
+    in `Ranges`.
     """
 
     data: Data
@@ -46,7 +58,8 @@ class Prepared(NamedTuple):
     warnings: list[str]
     dependence: list[str]
     settings: dict[str, Any]
-    texts: dict[str, Any]
+    texts: dict[str, np.ndarray]
+    codes: tuple[tuple[int, float], ...] = ()
 
 
 class Sizes(NamedTuple):
@@ -93,7 +106,8 @@ def fewest_rows(is_target: bool, n: int | None) -> int:
     return MIN_TARGET_ROWS if is_target else n or MIN_ROWS
 
 
-def plan_sizes(data: Data, n: int | None, n_target: int | None) -> Sizes:
+def plan_sizes(data: Data, n: int | None, n_target: int | None, limited: bool = True) -> Sizes:
+    """Without `limited`, the limits on a study's size do not apply."""
     *sources, (target, rows) = data.stages.items()
     if not sources:
         raise ValueError(f"There is one stage only, {target!r}. A curriculum needs a source before it.")
@@ -113,13 +127,16 @@ def plan_sizes(data: Data, n: int | None, n_target: int | None) -> Sizes:
         room = usual = len(rows) - max(round(HELD_OUT * len(rows)), MIN_HELD_OUT)
         most = len(rows) - MIN_HELD_OUT
     n_target = usual if n_target is None else checks.whole("n_target", n_target, MIN_ROWS)
+    if data.detected and n_target <= len(rows) - MIN_HELD_OUT:
+        n_target = min(n_target, most)  # It was chosen with single rows in mind.
     if n_target > most:
         raise ValueError(
             f"Stage {target!r} has too few rows, {len(rows)}, to train on {n_target} and test on the rest. "
             f"Train on at most {most}."
         )
     sizes = (*(min(n or len(rows), len(_before_test(data, rows))) for _, rows in sources), n_target)
-    check_size(data.features.width, sum(sizes), len(sizes))
+    if limited:
+        check_size(data.features.width, sum(sizes), len(sizes))
     return Sizes(sizes, room)
 
 
@@ -132,11 +149,33 @@ def split(data: Data, sizes: Sizes, seed: int) -> Split:
     raise ValueError(fault)
 
 
+def can_split(data: Data) -> bool:
+    try:
+        split(data, plan_sizes(data, None, None, limited=False), 0)
+    except ValueError:
+        return False
+    return True
+
+
+def with_longer_test(data: Data, sizes: Sizes) -> Data:
+    """A target that trains on few of its rows can spare more of its time, which narrows the interval.
+
+    No source may lose a row by it.
+    """
+    *sources, target = data.stages.values()
+    if data.times is None or data.groups is not None or sizes.stages[-1] > _FEW_LABELS * len(target):
+        return data
+    longer = data._replace(latest=_LONGER_TEST)
+    whole = all(len(_before_test(longer, rows)) == len(_before_test(data, rows)) for rows in sources)
+    spare = len(_before_test(longer, target)) >= 2 * sizes.stages[-1]
+    return longer if whole and spare and can_split(longer) else data
+
+
 def time_of_test(data: Data) -> float:
     """The time of the target's first test row. Rows of one time stay together."""
     assert data.times is not None
     times = np.sort(data.times[data.target])
-    return float(times[-max(round(HELD_OUT * len(times)), MIN_HELD_OUT)])
+    return float(times[-max(round(data.latest * len(times)), MIN_HELD_OUT)])
 
 
 def tested_rows(data: Data) -> np.ndarray:

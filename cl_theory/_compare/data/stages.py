@@ -2,19 +2,21 @@
 
 import operator
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from cl_theory._compare.data.columns import Level, crossed
+from cl_theory._compare.data.order import natural_order
 from cl_theory._compare.data.splits import check_size
-from cl_theory._core.text import count
+from cl_theory._core.text import count, listed
 
 if TYPE_CHECKING:
     from cl_theory._tables import Table
 
 PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "quarter": "%Y-Q", "year": "%Y"}
+Where = Mapping[str, object] | Iterable[str] | None
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -32,7 +34,13 @@ class Staged(NamedTuple):
     names: list[str]
 
 
-def read_condition(table: "Table", text: str) -> Condition:
+def read_conditions(table: "Table", where: Where) -> list[Condition]:
+    if isinstance(where, Mapping):
+        return [Condition(str(name), "=", str(value)) for name, value in where.items()]
+    return [_read_condition(table, text) for text in listed(where) if text]
+
+
+def _read_condition(table: "Table", text: str) -> Condition:
     """A column's own name, or a value, may hold a sign too."""
     name, equals, value = text.partition("=")
     if equals and name in table:
@@ -49,16 +57,27 @@ def read_condition(table: "Table", text: str) -> Condition:
     return next((each for each in found if each.column in table), found[0])
 
 
-def matching(table: "Table", conditions: Sequence[Condition], notes: list[str]) -> np.ndarray:
-    """An empty cell meets != and nothing else."""
+def meets(table: "Table", conditions: Iterable[Condition], strict: bool = True) -> np.ndarray:
+    """An empty cell meets != and nothing else. If `strict`, a value that no row has is taken for a slip."""
     keep = np.ones(len(table), bool)
     for name, sign, value in conditions:
         if sign in _ORDERINGS:
             bound = table.number(name, value)
             keep &= _ORDERINGS[sign](table.numbers(name), bound)
-        else:
-            codes, levels, *_ = table.categories(name)
-            keep &= (codes == levels.index(table.level(name, value))) == (sign == "=")
+            continue
+        codes, levels, *_ = table.categories(name)
+        try:
+            equal = codes == levels.index(table.level(name, value))
+        except ValueError:
+            if strict:
+                raise
+            equal = np.zeros(len(table), bool)
+        keep &= equal == (sign == "=")
+    return keep
+
+
+def matching(table: "Table", conditions: Sequence[Condition], notes: list[str]) -> np.ndarray:
+    keep = meets(table, conditions)
     if not keep.any():
         raise ValueError("No row meets all the conditions of --where. Drop one, or give each column once.")
     if not keep.all():
@@ -67,31 +86,24 @@ def matching(table: "Table", conditions: Sequence[Condition], notes: list[str]) 
 
 
 def by_columns(
-    table: "Table",
-    columns: Sequence[str],
-    rows: np.ndarray,
-    order: Any,
-    notes: list[str],
-    warnings: list[str],
+    table: "Table", columns: Sequence[str], rows: np.ndarray, order: list[str] | None, notes: list[str]
 ) -> Staged:
     codes, levels = crossed(table, columns, rows)
-    if order is not None:
-        chosen = [_level(table, columns, typed) for typed in order]
-    elif all(rankings := [table.ranking(name) for name in columns]):
-        ranks = [{level: rank for rank, level in enumerate(ranking or ())} for ranking in rankings]
-        chosen = sorted(levels, key=lambda level: list(map(dict.get, ranks, level)))
+    if order is None:
+        check_size(0, 0, len(levels))
+        chosen = natural_order(table, columns, rows, codes, levels, notes)
     else:
-        # Stages that follow one another in the file are probably meant in that order.
-        known = codes[codes >= 0]
-        firsts = known[np.flatnonzero(np.diff(known, prepend=-1))]
-        chosen = [levels[code] for code in firsts] if len(firsts) == len(levels) else levels
-        shown = ", ".join(":".join(level) for level in chosen[:12]) + ", …" * (len(chosen) > 12)
-        warnings.append(f"The stages are text, so their order is a guess: {shown}. Set it with --order.")
+        chosen = [_level(table, columns, typed) for typed in order]
     return _staged(":".join(columns), rows, codes, levels, chosen, notes)
 
 
 def by_period(
-    table: "Table", columns: Sequence[str], period: str, rows: np.ndarray, order: Any, notes: list[str]
+    table: "Table",
+    columns: Sequence[str],
+    period: str,
+    rows: np.ndarray,
+    order: list[str] | None,
+    notes: list[str],
 ) -> Staged:
     """Weeks are ISO's, from Monday to Sunday."""
     if period not in PERIODS:
@@ -111,7 +123,12 @@ def by_period(
 
 
 def by_name(
-    title: str, rows: np.ndarray, codes: np.ndarray, names: list[str], order: Any, notes: list[str]
+    title: str,
+    rows: np.ndarray,
+    codes: np.ndarray,
+    names: list[str],
+    order: list[str] | None,
+    notes: list[str],
 ) -> Staged:
     if unknown := [typed for typed in order or () if typed not in names]:
         raise ValueError(f"There is no stage {unknown[0]!r}. They run from {names[0]!r} to {names[-1]!r}.")

@@ -3,19 +3,37 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cl_theory._compare.data import stages
-from cl_theory._compare.data.columns import Columns, choose_columns, parts, read_label, read_ties
-from cl_theory._compare.data.dependence import find_dependence, may_be_identifier
+from cl_theory._compare.data.clues import Clue, feature_clues
+from cl_theory._compare.data.columns import (
+    LARGEST,
+    Columns,
+    choose_columns,
+    crossed,
+    parts,
+    read_label,
+    read_ties,
+)
+from cl_theory._compare.data.dependence import allow_for_dependence
+from cl_theory._compare.data.features import Features
 from cl_theory._compare.data.files import Files, as_table
 from cl_theory._compare.data.labels import read_labels
-from cl_theory._compare.data.leaks import find_leaks, sample_rows
-from cl_theory._compare.data.missing import find_codes, read_codes, spelt_codes
+from cl_theory._compare.data.leaks import check_leaks
+from cl_theory._compare.data.missing import (
+    Codes,
+    doubtful_codes,
+    find_codes,
+    read_codes,
+    spelt,
+    spelt_codes,
+    taken_for_missing,
+)
 from cl_theory._compare.data.splits import MAX_WIDTH, Data, Prepared, check_size, fewest_rows
 from cl_theory._compare.data.text import embed, find_encoder
 from cl_theory._core.text import count, listed
@@ -32,20 +50,22 @@ class Wanted(NamedTuple):
     label: str
     stage: str | None
     period: str | None
-    order: Any
-    where: Any
-    features: Any
-    exclude: Any
-    categorical: Any
-    text: Any
-    encoder: Any
-    missing: Any
+    order: Iterable[object] | None
+    where: stages.Where
+    features: Sequence[str] | None
+    exclude: Sequence[str]
+    categorical: Sequence[str]
+    text: Sequence[str] | None
+    encoder: str | os.PathLike[str] | None
+    missing: Codes
     group: str | None
     time: str | None
     loss: str | None
     task: str | None
     metric: Any
     standardize: bool
+    split: str
+    trust: Sequence[str]
 
 
 def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tuple[Prepared, Columns]:
@@ -57,8 +77,9 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     notes, warnings = list[str](), list[str]()
     label, staging = table.find(wanted.label), () if wanted.stage is None else parts(table, wanted.stage)
     group, time = (name and ":".join(parts(table, name)) for name in (wanted.group, wanted.time))
-    categorical, texts = (
-        [table.find(name) for name in listed(names)] for names in (wanted.categorical, wanted.text)
+    categorical, texts, trust = (
+        [table.find(name) for name in listed(names)]
+        for names in (wanted.categorical, wanted.text, wanted.trust)
     )
     names = _feature_names(table, wanted, label, staging, {group, time, *texts})
     codes = read_codes(table, wanted.missing)
@@ -68,8 +89,13 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     elif codes:
         warnings.append("No cell holds a code of --missing. Check how the code is written.")
 
-    conditions = _conditions(table, wanted.where)
-    staged = _stages(table, wanted, staging, stages.matching(table, conditions, notes), notes, warnings)
+    conditions = stages.read_conditions(table, wanted.where)
+    numeric = [
+        name for name in (label, *names) if name in table and table.find(name) not in (*categorical, *trust)
+    ]
+    for name, own in _blank_codes(table, numeric, stages.matching(table, conditions, []), notes).items():
+        codes[name] = (*codes.get(name, ()), *own)
+    staged = _stages(table, wanted, staging, stages.matching(table, conditions, notes), notes)
     text_label = label in categorical or table.kind(label) == "text"
     staged = _keep(staged, read_label(table, label, staged.rows, text_label)[1], "label", label, notes)
     if (groups := read_ties(table, group, None, staged.rows)[0]) is not None:
@@ -96,13 +122,20 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
     _check_width(columns)
     used = {label, *texts, *(part for name in names for part in parts(table, name))}
     columns = columns._replace(
-        missing=tuple(pair for pair in codes.items() if pair[0] in used), group=group, time=time
+        missing=tuple(pair for pair in codes.items() if pair[0] in used),
+        where=tuple((table.find(name), sign, value) for name, sign, value in conditions),
     )
     features, filled = columns.read(table, rows)
     ends = np.cumsum(np.bincount(staged.codes, minlength=len(staged.names)))[:-1]
     by_stage = dict(zip(staged.names, np.split(np.argsort(staged.codes, kind="stable"), ends), strict=True))
     data = Data(features, y, labels, by_stage, wanted.standardize, *read_ties(table, group, time, rows))
-    doubts, dependence = _doubts(table, data, columns, rows, label, staging)
+    notes = [*table.notes, *notes, *filled]
+    clues = column_clues(columns, features)
+    numbers = {label: y[:, 0]} if labels.classes is None else {}
+    numbers |= {clue.name: clue.values for clue in clues if clue.kind == "number"}
+    warnings += doubtful_codes({name: x for name, x in numbers.items() if name not in trust})
+    clues += _unused_clues(table, rows, {label, *texts, *(clue.name for clue in clues)}, staging)
+    warnings += check_leaks(data, clues, trust, "Leave that out with --exclude.")
 
     settings = _files(sources) | {
         "label": label,
@@ -116,13 +149,20 @@ def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tu
         "missing": spelt_codes(wanted.missing),
         "group": group,
         "time": time,
+        "trust": trust,
         "read_options": dict(reading),
     }
-    sentences = [np.array(table.text(name), object)[rows] for name in texts]
-    notes = [*table.notes, *notes, *filled]
-    return Prepared(
-        data, notes, warnings + doubts, dependence, settings, dict(zip(texts, sentences, strict=True))
-    ), columns
+    sentences = {name: np.array(table.text(name), object)[rows] for name in texts}
+    prepared = allow_for_dependence(
+        Prepared(data, notes, warnings, [], settings, sentences), clues, wanted.split
+    )
+    ties = {key: prepared.settings[key] for key in ("group", "time")}
+    detected = tuple(name for key, name in ties.items() if key in prepared.settings["detected"])
+    return prepared, columns._replace(**ties, detected=detected)
+
+
+def column_clues(columns: Columns, features: Features) -> list[Clue]:
+    return feature_clues(features, columns.numbers, [each.name for each in columns.categories], columns.dates)
 
 
 def with_text(
@@ -176,10 +216,20 @@ def _feature_names(
     return names
 
 
-def _conditions(table: "Table", where: Any) -> list[stages.Condition]:
-    if isinstance(where, Mapping):
-        return [stages.Condition(str(name), "=", str(value)) for name, value in where.items()]
-    return [stages.read_condition(table, text) for text in listed(where)]
+def _blank_codes(
+    table: "Table", names: Sequence[str], rows: np.ndarray, notes: list[str]
+) -> dict[str, list[str]]:
+    """Empty the cells that clearly hold a code for a missing value, and give those codes by column."""
+    found = {
+        table.find(name): find_codes(table.numbers(name)[rows])
+        for name in names
+        if table.kind(name) == "number"
+    }
+    notes += taken_for_missing(found)
+    codes = {name: list(map(spelt, own)) for name, own in found.items() if own}
+    for name, own in codes.items():
+        table.blank(name, own)
+    return codes
 
 
 def _stages(
@@ -188,13 +238,12 @@ def _stages(
     columns: Sequence[str],
     rows: np.ndarray,
     notes: list[str],
-    warnings: list[str],
 ) -> stages.Staged:
     order = None if wanted.order is None else listed(wanted.order)
     if wanted.period is not None:
         return stages.by_period(table, columns, str(wanted.period).lower(), rows, order, notes)
     if columns:
-        return stages.by_columns(table, columns, rows, order, notes, warnings)
+        return stages.by_columns(table, columns, rows, order, notes)
     return stages.by_name("the files", rows, table.of_row[rows], table.titles, order, notes)
 
 
@@ -227,32 +276,16 @@ def _check_width(columns: Columns) -> None:
     check_size(width, 0, 0)
 
 
-def _doubts(
-    table: "Table", data: Data, columns: Columns, rows: np.ndarray, label: str, staging: Sequence[str]
-) -> tuple[list[str], list[str]]:
-    """Warnings about codes for missing values and leaks of the label, and about dependent rows."""
-    sample, categories = sample_rows(len(rows)), [each.name for each in columns.categories]
-    numbers = dict(zip(columns.numbers, data.features.numbers.T, strict=True))
-    dates = {name: numbers.pop(name) for name in columns.dates}
-    keys = {name: x[sample] for name, x in numbers.items() if may_be_identifier(name)}
-    keys |= {
-        name: x[sample]
-        for name, x in zip(categories, data.features.codes.T, strict=True)
-        if may_be_identifier(name)
-    }
-    unused = {}
-    for name in [n for n in table.names if n not in (label, *columns.numbers, *categories)][:_MAX_UNUSED]:
+def _unused_clues(table: "Table", rows: np.ndarray, used: set[str], staging: Sequence[str]) -> list[Clue]:
+    clues = []
+    for name in [name for name in table.names if name not in used][:_MAX_UNUSED]:
         with contextlib.suppress(ValueError):  # A column that is not used need not be readable.
-            if (kind := table.kind(name)) == "date":
-                dates[name] = table.numbers(name)[rows]
-            elif name not in staging and kind == "number":
-                keys[name] = unused[name] = table.numbers(name)[rows[sample]].clip(-1e100, 1e100)
-            elif name not in staging:
-                cells = np.array(table.text(name), object)[rows[sample]]
-                keys[name] = np.unique(cells, return_inverse=True)[1]
-    labels = {label: data.y[:, 0]} if data.labels.classes is None else {}
-    leaks = find_leaks(data, columns.numbers, categories, unused)
-    return find_codes(labels | numbers) + leaks, find_dependence(data, keys, dates)
+            if (kind := table.kind(name)) == "date" or (kind == "number" and name not in staging):
+                clues.append(Clue(name, table.numbers(name)[rows].clip(-LARGEST, LARGEST), kind, False))
+            elif name not in staging and len(set(table.text(name))) < 0.9 * len(table):
+                codes = crossed(table, [name], rows)[0]
+                clues.append(Clue(name, np.where(codes < 0, np.nan, codes), kind, False))
+    return clues
 
 
 def _files(sources: Sequence[Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cl_theory._compare.data.splits import Data, plan_sizes, split
+from cl_theory._compare.data.splits import Data, plan_sizes, split, with_longer_test
 from cl_theory._compare.judging import wording
 from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.labels_saved import curve_sizes, labels_saved, learning_curve
@@ -45,6 +45,7 @@ def make_design(data: Data, options: Options) -> Design:
     """Checks every setting, before any training."""
     seeds, n, n_target, level, trees, leave_out, *_ = options
     checks.coverage(level)
+    data = with_longer_test(data, plan_sizes(data, n, n_target))
     sizes = plan_sizes(data, n, n_target)
     neural = networks.read_network(
         options.hidden, options.model, options.steps, options.learning_rate, sizes.stages
@@ -101,8 +102,7 @@ def judge(design: Design, progress: bool | None) -> Outcome:
             for arm, done in results.items()
         },
         warnings=_unsound(results, design),
-        notes=[_NO_CURVATURE] * ("curvature" not in arms and design.neural is None)
-        + _fewer_rows(design, trained[-1]),
+        notes=[_NO_CURVATURE] * ("curvature" not in arms and design.neural is None),
         settings=_settings(design, tested),
         why={part: difference(*pair) for part, pair in PARTS.items()},
         labels_saved=labels_saved(curve),
@@ -114,11 +114,6 @@ def judge(design: Design, progress: bool | None) -> Outcome:
     )
     outcome.findings.extend(wording.findings(outcome, difference))
     return outcome
-
-
-def _fewer_rows(design: Design, trained: int) -> list[str]:
-    note = f"The test's groups leave the target {trained:,} rows to train on, on average."
-    return [note] * (trained < design.sizes.stages[-1])
 
 
 def _settings(design: Design, tested: int) -> dict[str, Any]:
@@ -163,5 +158,7 @@ def _unsound(results: dict[str, list[Trained]], design: Design) -> list[str]:
         for name, done in results.items()
     }
     counts = ", ".join(f"{name} ({number})" for name, number in failed.items() if number)
+    if design.neural is not None and (failed["curriculum"] or failed["target_only"]):
+        raise ValueError(f"The loss was not finite on some seeds: {counts}. Lower --learning-rate.")
     what = "a solver stopped short of its tolerance" if design.neural is None else "the loss was not finite"
     return [f"On some seeds {what}: {counts}. Look for extreme values."] * bool(counts)

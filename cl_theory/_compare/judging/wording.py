@@ -59,8 +59,13 @@ def findings(outcome: Outcome, difference: Callable[[str, str], Estimate]) -> li
         "hurts": "The curriculum hurts",
         "inconclusive": "These rows cannot tell whether the curriculum helps",
     }
+    data, scope = outcome._design.data, ""
+    if data.same_subjects is not None:
+        scope = f" for these same subjects (the values of {data.same_subjects!r})"
+    elif data.near_rows:
+        scope = " for rows that are close to those it trained on"
     sentences = [
-        f"{verdicts[outcome.verdict]}: its {units.name} is {shown('curriculum')}, against "
+        f"{verdicts[outcome.verdict]}{scope}: its {units.name} is {shown('curriculum')}, against "
         f"{shown('target_only')} for the target alone. The difference is {units.number(effect.mean, '+')}"
         f"{' points' * units.percent} ({100 * outcome.settings['level']:g}% interval: "
         f"{units.interval(effect, '+')})."

@@ -12,6 +12,7 @@ from cl_theory._compare.data.columns import Category, Columns
 from cl_theory._compare.data.features import Scaling, float_type
 from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.data.metrics import METRICS
+from cl_theory._compare.data.missing import Ranges
 from cl_theory._compare.data.splits import MAX_WIDTH
 from cl_theory._compare.data.text import Encoder
 from cl_theory._compare.training.networks import Neural, Weights, make_task, read_network
@@ -23,6 +24,9 @@ from cl_theory._version import __version__
 
 FORMAT, FORMAT_VERSION = "cl-theory model", 3
 MAX_BYTES = 1 << 30
+# What is near the start of a model that a study could train again. Before version 3, no file says so.
+NEVER_UPDATED = f'"format": "{FORMAT}",\n"updates": 0,'.encode()
+_USUAL_REACH = 5  # In standard deviations: the range that a file without its ranges is given.
 
 
 def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
@@ -32,12 +36,14 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
         columns = columns._asdict() | nested | {"encoder": columns.encoder and columns.encoder._asdict()}
     stored = {
         "format": FORMAT,
+        "updates": fields["updates"],
         "format_version": FORMAT_VERSION,
         "written_by": __version__,
         **{name: fields[name] for name in ("arm", "stages", "label", "chosen", "converged")},
         "labels": labels._asdict() | {"metric": labels.metric.name if labels.metric.task else None},
         "columns": columns,
         "scaling": fields["_scaling"]._asdict(),
+        "ranges": fields["_ranges"] and fields["_ranges"]._asdict(),
         "network": neural and {name: getattr(neural, name) for name in ("hidden", "steps", "learning_rate")},
         "params": fields["_params"] if neural is None else _by_path(fields["_params"]),
         "curvature": fields["_curvature"],
@@ -49,8 +55,27 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     write_file(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
-    file = Path(path).expanduser()
+def check_replaceable(path: str | os.PathLike[str], stages: tuple[str, ...], updates: int | None) -> None:
+    """A file that has learnt from stages which this model lacks may be all that is left of their rows."""
+    try:
+        stored = _load(Path(path).expanduser())
+        held = tuple(stored["stages"])
+    except (ValueError, KeyError, TypeError):
+        return
+    if (
+        stored.get("updates") is None
+    ):  # In an old file, only a longer list of the same stages shows an update.
+        lost = len(held) > len(stages) and held[: len(stages)] == stages
+    else:
+        lost = stored["updates"] != 0 and (held != stages[: len(held)] or updates == 0)
+    if lost:
+        raise ValueError(
+            f"The model {path} has been updated, last with the stage {held[-1]!r}, and this one has not. "
+            "Choose another name, or pass force=True to replace it."
+        )
+
+
+def _load(file: Path) -> dict[str, Any]:
     try:
         stored = json.loads(file.read_bytes()) if file.stat().st_size <= MAX_BYTES else None
     except OSError as error:
@@ -59,6 +84,11 @@ def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise ValueError(f"{file} is not a whole cl-theory model. Pass a file that `compare --model` wrote.")
+    return stored
+
+
+def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
+    stored = _load(file := Path(path).expanduser())
     readable_format(file, stored.get("format_version"), FORMAT_VERSION)
     own = isinstance(network := stored.get("network"), dict) and network.get("hidden") is None
     if own and model is None:
@@ -77,7 +107,7 @@ def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
 
 
 def _fields(stored: dict[str, Any], model: Any) -> dict[str, Any]:
-    """Version 1 lacks the metric, the network, and the columns' later keys."""
+    """Version 1 lacks the metric, the network, and the columns' later keys. Version 2 lacks the ranges."""
     if stored["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError("its format version is not one that exists")
     loss, classes = get_loss(stored["labels"]["loss"]), stored["labels"]["classes"]
@@ -103,6 +133,8 @@ def _fields(stored: dict[str, Any], model: Any) -> dict[str, Any]:
         "label": stored["label"],
         "chosen": dict(stored["chosen"]),
         "converged": bool(stored["converged"]),
+        "updates": None if stored.get("updates") is None else whole("updates", stored["updates"], 0),
+        "_ranges": _ranges(stored, scaling, labels),
         "_columns": columns,
         "_scaling": scaling,
         "_labels": labels,
@@ -126,7 +158,21 @@ def _columns(given: dict[str, Any]) -> Columns:
         tuple((name, tuple(codes)) for name, codes in given.get("missing", ())),
         given.get("group"),
         given.get("time"),
+        tuple(given.get("detected", ())),
+        tuple((name, sign, value) for name, sign, value in given.get("where", ())),
     )
+
+
+def _ranges(stored: dict[str, Any], scaling: Scaling, labels: Labels) -> Ranges | None:
+    if "ranges" not in stored:
+        label = (labels.centre[0], labels.scale[0]) if labels.classes is None else (0, 0)
+        centre, reach = np.r_[scaling.centre, label[0]], _USUAL_REACH * np.r_[scaling.scale, label[1]]
+        return Ranges(centre - reach, centre + reach)
+    if (given := stored["ranges"]) is None:
+        return None
+    low, high = (_array(given, name, (len(scaling.scale) + 1,)) for name in ("low", "high"))
+    codes = tuple((int(place), float(code)) for place, code in given["codes"])
+    return Ranges(low, high, codes, tuple(given["trusted"]))
 
 
 def _by_path(weights: Any) -> dict[str, Any]:

@@ -3,32 +3,45 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from cl_theory._compare.data.arrays import by_name, check_features, check_labels
-from cl_theory._compare.data.columns import Columns, read_label, read_ties
+from cl_theory._compare.data.arrays import (
+    LABEL,
+    by_name,
+    check_features,
+    check_labels,
+    check_trusted,
+    unnamed,
+)
+from cl_theory._compare.data.clues import feature_clues
+from cl_theory._compare.data.columns import Columns, read_label
 from cl_theory._compare.data.draws import Draw, draw, padded_width
 from cl_theory._compare.data.features import Features, Scaling, float_type
 from cl_theory._compare.data.files import is_file
 from cl_theory._compare.data.labels import Labels
+from cl_theory._compare.data.leaks import check_leaks
+from cl_theory._compare.data.missing import Ranges
+from cl_theory._compare.data.neighbours import alike_in_file, blocks
 from cl_theory._compare.data.splits import MIN_ROWS, Data, check_size
-from cl_theory._compare.saved import file
-from cl_theory._compare.saved.inputs import read_rows
+from cl_theory._compare.data.stages import Where, read_conditions
+from cl_theory._compare.data.table import column_clues
+from cl_theory._compare.saved import file, inputs
 from cl_theory._compare.training import networks
 from cl_theory._compare.training.arms import ARMS, YARDSTICKS, Fitted, Trained, aged
 from cl_theory._compare.training.choose import make_trainer
 from cl_theory._compare.training.linear import MAX_CURVATURE_SIZE, curvature_size
 from cl_theory._compare.training.networks import Neural
 from cl_theory._core.losses import SmoothLoss, get_loss
-from cl_theory._core.text import count
+from cl_theory._core.text import count, listed
 from cl_theory._solvers.tuning import summed_hessian
 
 T = TypeVar("T")
 ReadOptions = Mapping[str, Any] | None
+Ties = tuple[np.ndarray | None, np.ndarray | None]
 MODEL_ARMS = [name for name in ARMS if name not in YARDSTICKS]
 _ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
 
@@ -39,6 +52,7 @@ class Model:
 
     One that was trained on a table takes a DataFrame or a file's path, and finds its columns by name.
     One that was trained on arrays takes an array. Unseen categories and missing values give a warning.
+    So does a code such as −200 that lies far from all that training saw, which counts as a missing value.
 
     Attributes:
         arm: How it was trained.
@@ -46,6 +60,7 @@ class Model:
         label: The name of the label's column, for a table.
         chosen: What tuning chose at the latest stage.
         converged: Whether that stage's solver met its tolerance.
+        updates: How many of the stages `update` added. None if its file is too old to tell.
 
     Example:
         >>> x = jax.random.normal(jax.random.key(0), (120, 12))
@@ -66,6 +81,8 @@ class Model:
     _params: Any
     _curvature: np.ndarray | None
     _neural: Neural | None = None
+    _ranges: Ranges | None = None
+    updates: int | None = 0
 
     def __repr__(self) -> str:
         return f"Model(arm={self.arm!r}, loss={self.loss!r}, {count(len(self.stages), 'stage')})"
@@ -83,7 +100,7 @@ class Model:
     @property
     def feature_names(self) -> list[str]:
         """The rows of `coefficients`. A category is named as in `weather=rain`."""
-        return self._columns.names if self._columns else [f"x{i}" for i in range(len(self._scaling.scale))]
+        return self._columns.names if self._columns else list(unnamed(len(self._scaling.scale)))
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -95,13 +112,17 @@ class Model:
         """(outputs,), to go with `coefficients`."""
         return self._unscaled()[0]
 
-    def predict(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
-        """A number or a class for each row. `read_options` are as in `cl.compare_table`."""
-        return self._predictions(_warned(*self._scores(self._read(x, read_options))))
+    def predict(self, x: Any, *, read_options: ReadOptions = None, trust: Sequence[str] = ()) -> np.ndarray:
+        """A number or a class for each row. `read_options` and `trust` are as in `cl.compare_table`."""
+        return self._predictions(_warned(*self._trusting(trust)._scores(self._read(x, read_options))))
 
-    def predict_proba(self, x: Any, *, read_options: ReadOptions = None) -> np.ndarray:
+    def predict_proba(
+        self, x: Any, *, read_options: ReadOptions = None, trust: Sequence[str] = ()
+    ) -> np.ndarray:
         """(rows, classes), for the logistic and softmax losses."""
-        return self._labels.probabilities(_warned(*self._scores(self._read(x, read_options))))
+        return self._labels.probabilities(
+            _warned(*self._trusting(trust)._scores(self._read(x, read_options)))
+        )
 
     def update(
         self,
@@ -111,6 +132,8 @@ class Model:
         anchor: str | None = None,
         name: str | None = None,
         read_options: ReadOptions = None,
+        where: Where = None,
+        trust: Sequence[str] = (),
     ) -> "Model":
         """A new model, trained on one more stage without the old rows. This one is left as it is.
 
@@ -124,11 +147,19 @@ class Model:
                 rescaled one.
             name: The stage's name.
             read_options: As in `cl.compare_table`.
+            where: As in `cl.compare_table`, from now on. None keeps the model's own, and `[]` takes all rows.
+            trust: As in `cl.compare_table`, beside the columns that the model already trusts.
         """
-        return _warned(*self._updated(self._read(x, read_options, True), y, anchor, name))
+        rows = self._read(x, read_options, True)
+        return _warned(*self._trusting(trust)._limited(rows, where)._updated(rows, y, anchor, name))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one JSON file, with a format version. A failure leaves any file of that name as it was."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write one JSON file, with a format version. A failure leaves any file of that name as it was.
+
+        Only `force` replaces a model that has been updated with a stage that this one lacks.
+        """
+        if not force:
+            file.check_replaceable(path, self.stages, self.updates)
         file.write(path, vars(self))
 
     @classmethod
@@ -143,7 +174,34 @@ class Model:
         """A table, if the model takes one."""
         if self._columns is None or (self.label is None and not is_file(x) and not options):
             return x
-        return read_rows(x, self._columns, labelled, options or {})
+        return inputs.read_rows(x, self._columns, labelled, options or {})
+
+    @property
+    def _numbers(self) -> Sequence[str]:
+        """The names of the columns of numbers."""
+        return self._columns.numbers if self._columns else self.feature_names
+
+    def _trusting(self, trust: Sequence[str]) -> "Model":
+        if self._ranges is None or not (names := listed(trust)):
+            return self
+        categories = [each.name for each in self._columns.categories] if self._columns else []
+        check_trusted(names, [*self._numbers, *categories, self.label or LABEL])
+        return dataclasses.replace(
+            self, _ranges=self._ranges._replace(trusted=(*self._ranges.trusted, *names))
+        )
+
+    def _limited(self, x: Any, where: Where) -> "Model":
+        if where is None:
+            return self
+        if self._columns is None or self.label is None:
+            raise ValueError("This model was trained on arrays, so it takes no where. Pass only its rows.")
+        conditions = tuple((x.find(name), sign, value) for name, sign, value in read_conditions(x, where))
+        return dataclasses.replace(self, _columns=self._columns._replace(where=conditions))
+
+    def _without_codes(self, features: Features, notes: list[str]) -> Features:
+        return features._replace(
+            numbers=inputs.without_codes(features.numbers, self._numbers, self._ranges, notes)
+        )
 
     def _unscaled(self) -> np.ndarray:
         if self._neural is not None:
@@ -167,13 +225,15 @@ class Model:
             features, notes = self._array_features(x), list[str]()
         else:
             features, notes = self._columns.read(x, np.arange(len(x)))
-        blocks = (
+            notes += inputs.beyond_conditions(x, self._columns)
+        features = self._without_codes(features, notes)
+        encoded = (
             self._scaling.encode(features, rows) for rows in features.blocks(np.arange(len(features.codes)))
         )
         if self._neural is None:
-            return np.concatenate([block @ self._params.astype(float) for block in blocks]), notes
+            return np.concatenate([block @ self._params.astype(float) for block in encoded]), notes
         task = networks.make_task(self._neural, self._labels, features.width - 1)
-        return np.concatenate([networks.outputs(task, self._params, block) for block in blocks]), notes
+        return np.concatenate([networks.outputs(task, self._params, block) for block in encoded]), notes
 
     def _array_features(self, x: Any) -> Features:
         if is_file(x):
@@ -194,10 +254,7 @@ class Model:
         if self._neural is not None and arm != "curriculum":
             raise ValueError(f"The {anchor} anchor is for linear models. A network takes the plain one.")
         columns, features, values, ties, notes = self._stage(x, y)
-        if len(values) < MIN_ROWS:
-            raise ValueError(
-                f"The stage has too few labelled rows: {len(values)}. Give it {MIN_ROWS} or more."
-            )
+        features = self._without_codes(features, notes)
         check_size(features.width, len(values), 1)
         if arm == "curvature" and (
             self._curvature is None or not curvature_size(self._labels, features.width)
@@ -210,39 +267,53 @@ class Model:
             arm = "rescaled"  # New categories have made it too large.
 
         rows = np.arange(len(values))
-        data = Data(features, self._labels.raw(values), self._labels, {}, True, *ties)
+        data = Data(features, self._labels.raw(values), self._labels, {"": rows}, True, *ties)
         if self.classes is not None and np.ptp(data.y) == 0:
-            notes.append("The stage has one class only, so the new model leans far towards it.")
+            raise ValueError(
+                f"The stage has one class only, {self.classes.tolist()[data.y[0]]!r}, and the new model "
+                "would predict little else. Wait for rows of another class, and update with them all."
+            )
+        clues = column_clues(columns, features) if columns else feature_clues(features, self._numbers)
+        if self._ranges is not None:
+            check_leaks(data, clues, self._ranges.trusted, "Correct that in the new rows.")
+        if data.groups is None and data.times is None and alike_in_file(data, clues):
+            data = data._replace(groups=blocks(data, rows))  # Its own neighbours must not validate a fit.
         if self._labels.metric.task is None and not self._labels.metric.steers:
             notes.append("The file does not hold your own metric, so this stage was tuned by its loss.")
         drawn = draw(data, [rows], np.random.default_rng(0), scaling=self._scaling)
         start = self._start(columns, padded_width(features.width), arm == "curvature")
         (trained,) = getattr(make_trainer(data, self._neural, [drawn], start=start, alone=True), arm)()
         stages = (*self.stages, str(len(self.stages)) if name is None else str(name))
-        return _model(arm, trained, drawn, features.width, stages, self.label, columns, self._neural), notes
+        model = _model(arm, trained, drawn, features.width, stages, self.label, columns, self._neural)
+        ranges = self._ranges and self._ranges.widened(Ranges.of(data))
+        return dataclasses.replace(model, _ranges=ranges, updates=(self.updates or 0) + 1), notes
 
-    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, Any, list[str]]:
+    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, Ties, list[str]]:
         """The columns, the features, the labels, the groups and times, and notes."""
+        notes = list[str]()
+
+        def labelled(values: np.ndarray, offered: int) -> np.ndarray:
+            kept = inputs.real_labels(values, self.label or LABEL, self._ranges, notes)
+            if (left := int(kept.sum())) < MIN_ROWS:
+                raise ValueError(f"The stage has too few labelled rows: {left}. Give it {MIN_ROWS} or more.")
+            notes.extend([f"Dropped {count(offered - left, 'row')} with no label."] * (left < offered))
+            return kept
+
         if self._columns is None or self.label is None:
-            features = self._array_features(x)
-            return self._columns, features, check_labels(y, len(features.numbers)), (), []
+            numbers = self._array_features(x).numbers
+            kept = labelled(values := check_labels(y, len(numbers)), len(numbers))
+            return self._columns, Features.of_numbers(numbers[kept]), values[kept], (None, None), notes
         if y is not None:
             raise ValueError(f"This model takes its labels from the column {self.label!r}. Leave y out.")
         kind = "f" if self.classes is None else self.classes.dtype.kind
         text = kind in "UO" or (kind == "b" and x.kind(self.label) == "text")
-        values, rows = read_label(x, self.label, np.arange(len(x)), text)
+        offered = inputs.rows_to_learn(x, self._columns, notes)
+        values, rows = read_label(x, self.label, offered, text)
+        rows = rows[kept := labelled(values, len(offered))]
         fixed = self._neural is not None and self._neural.hidden is None  # A user's model has its own width.
         columns = self._columns if fixed else self._columns.grown(x, rows)
-        features, notes = columns.read(x, rows)
-        for flag, name in {"--group": columns.group, "--time": columns.time}.items():
-            if name and name not in x and not all(part in x for part in name.split(":")):
-                raise ValueError(f"The model was trained with {flag} {name}, to tune by. Add that column.")
-        groups, times = read_ties(x, columns.group, columns.time, rows)
-        if groups is not None and np.ptp(groups) == 0:
-            groups = None  # One group cannot be dealt into folds.
-        ties = None if groups is None else groups + 1, None if times is None else np.nan_to_num(times)
-        dropped = [f"Dropped {count(len(x) - len(rows), 'row')} with no label."] * (len(rows) < len(x))
-        return columns, features, values, ties, dropped + notes
+        features, filled = columns.read(x, rows)
+        return columns, features, values[kept], inputs.ties_of(x, columns, rows), notes + filled
 
     def _start(self, columns: Columns | None, width: int, curved: bool) -> Fitted:
         """The parameters, laid out for columns that may have gained categories."""
@@ -253,8 +324,8 @@ class Model:
                 first += len(old.levels)
                 places[first:] += len(new.levels) - len(old.levels)
         if self._neural is not None:
-            inputs = len(columns.names) if columns else len(places) - 1
-            return Fitted(networks.widened(self._params, places[1:] - 1, inputs), np.nan, np.nan, True)
+            wide = len(columns.names) if columns else len(places) - 1
+            return Fitted(networks.widened(self._params, places[1:] - 1, wide), np.nan, np.nan, True)
         params = np.zeros((width, self._params.shape[1]), float_type())
         params[places] = self._params
         if not curved or self._curvature is None:
@@ -290,8 +361,9 @@ def fit_model(
     label: str | None = None,
     columns: Columns | None = None,
     neural: Neural | None = None,
+    ranges: Ranges | None = None,
 ) -> Model:
-    """Train an arm on all the rows."""
+    """Train an arm on all the rows. Without `ranges`, the model takes all later rows as they are."""
     width, stages = data.features.width, list(data.stages.values())
     check_size(width, sum(map(len, stages)), len(stages))
     curved = neural is None and curvature_size(data.labels, width)
@@ -308,9 +380,9 @@ def fit_model(
         rows = aged(drawn, trained.chosen.get("decay", 1.0))
         curvature = np.asarray(summed_hessian(get_loss(data.labels.loss), rows, trained.fit.params))
         trained = trained._replace(fit=trained.fit._replace(curvature=curvature))
-    return _model(
-        arm, trained, drawn, width, tuple(data.stages), label, columns, None if arm == "constant" else neural
-    )
+    neural = None if arm == "constant" else neural
+    model = _model(arm, trained, drawn, width, tuple(data.stages), label, columns, neural)
+    return dataclasses.replace(model, _ranges=ranges)
 
 
 def _model(

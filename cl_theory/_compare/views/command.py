@@ -8,6 +8,7 @@ from typing import Any
 _FLAGS = (
     *("label", "stage", "period", "order", "features", "categorical", "text", "encoder", "group", "time"),
     *("task", "loss", "metric", "hidden", "steps", "learning_rate", "n", "n_target", "level", "missing"),
+    *("split", "trust"),
 )
 
 
@@ -16,6 +17,7 @@ def command(settings: dict[str, Any]) -> str | None:
     if settings["seeds"] != list(range(len(settings["seeds"]))) or "model" in settings:
         return None
     flags = {name: settings.get(name) for name in _FLAGS} | {"seeds": len(settings["seeds"])}
+    flags |= dict.fromkeys(settings["detected"])  # The same table leads to the same findings.
     flags["features"] = flags["features"] or flags["text"]
     words = ["cl-theory", "compare", *(settings.get("files") or [settings["file"]])]
     for name, value in (flags | settings["read_options"]).items():
