@@ -19,8 +19,10 @@ except ImportError as error:
     ) from error
 
 from cl_theory._compare.data.arrays import check_features, check_labels
+from cl_theory._compare.data.columns import crossed
 from cl_theory._compare.data.features import Features
 from cl_theory._compare.data.labels import read_labels
+from cl_theory._compare.data.order import natural_order
 from cl_theory._compare.data.splits import Data
 from cl_theory._compare.saved.model import Model, check_arm, fit_model
 from cl_theory._tables import Table
@@ -29,12 +31,17 @@ __all__ = ["CurriculumClassifier", "CurriculumRegressor"]
 
 
 def _sorted(stages: pd.Series) -> list[Hashable]:
-    """In an ordered Categorical's order, or else as a table's stages: "2" before "10", May before June."""
-    found = stages.drop_duplicates()
-    if getattr(found.dtype, "ordered", False):
-        return list(found.sort_values())
-    codes = Table.from_frame(found.to_frame("stages")).categories("stages").codes
-    return list(found.iloc[np.argsort(codes, kind="stable")])
+    """As a table's stages are ordered: "2" before "10", May before June, and easy before hard."""
+    table, rows = Table.from_frame(stages.to_frame("stages")), np.arange(len(stages))
+    codes, levels = crossed(table, ["stages"], rows)
+    try:
+        order = natural_order(table, ["stages"], rows, codes, levels, [])
+    except ValueError:
+        raise ValueError(
+            f"The stages' names do not tell their order: {stages.unique().tolist()[:12]}. Pass order=, with "
+            "the target last."
+        ) from None
+    return [name for level in order for name in stages[codes == levels.index(level)].drop_duplicates()]
 
 
 class _Curriculum(BaseEstimator):
@@ -106,7 +113,7 @@ class CurriculumRegressor(RegressorMixin, _Curriculum):
     Args:
         arm: "curriculum", "rescaled", "curvature", "recency_pooled", or another arm of a study.
         loss: "squared" (None), "huber" or "absolute".
-        order: The stages, the target last. None sorts them.
+        order: The stages, the target last. None takes their own order, and refuses names that have none.
         standardize: As in `cl.compare`.
 
     Attributes:
@@ -134,7 +141,7 @@ class CurriculumClassifier(ClassifierMixin, _Curriculum):
     Args:
         arm: "curriculum", "rescaled", "curvature", "recency_pooled", or another arm of a study.
         loss: None is logistic for two classes, and softmax for more.
-        order: The stages, the target last. None sorts them.
+        order: The stages, the target last. None takes their own order, and refuses names that have none.
         standardize: As in `cl.compare`.
 
     Attributes:

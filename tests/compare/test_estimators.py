@@ -32,7 +32,10 @@ def test_the_last_stage_of_the_order_is_the_target():
     y = np.where(stages == "new", 2, -2) * x[:, 0] + 0.1 * rng.normal(size=120)
     model = CurriculumRegressor(order=["old", "new"])
     assert model.fit(x, y, stages).coef_ == pytest.approx([2, 0, 0], abs=0.1)
-    assert clone(model).set_params(order=None).fit(x, y, stages).coef_ == pytest.approx([-2, 0, 0], abs=0.1)
+    turned = clone(model).set_params(order=["new", "old"])
+    assert turned.fit(x, y, stages).coef_ == pytest.approx([-2, 0, 0], abs=0.1)
+    with pytest.raises(ValueError, match="Pass order="):
+        CurriculumRegressor().fit(x, y, np.tile(["Oslo", "Lima"], 60))
     with pytest.raises(ValueError, match="lacks"):
         CurriculumRegressor(order=["old"]).fit(x, y, stages)
 
@@ -44,6 +47,8 @@ def test_the_last_stage_of_the_order_is_the_target():
     ("names", "kind"),
     [
         (["2", "9", "10"], object),
+        (["easy", "medium", "hard"], object),
+        (["Nov", "Dec", "Jan"], object),
         (["2023-12-31", "2024-01-09", "2024-02-01"], "datetime64[s]"),
         (["easy", "medium", "hard"], pd.CategoricalDtype(["easy", "medium", "hard"], ordered=True)),
     ],
