@@ -184,7 +184,9 @@ def compare(
 def predict(
     model: ModelFile,
     table: TableFile,
-    out: Annotated[Path | None, _option(_OUTPUT, "The CSV file to write.", "standard output")] = None,
+    out: Annotated[
+        Path | None, _option(_OUTPUT, "The CSV or .jsonl file to write.", "standard output")
+    ] = None,
     trust: Trust = None,
     force: Force = False,
     delimiter: Delimiter = None,
@@ -199,7 +201,7 @@ def predict(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     from cl_theory._tables import printable_csv, to_csv
-    from cl_theory._tables.write import with_decimal_points
+    from cl_theory._tables.write import to_json_lines, with_decimal_points
 
     with plain_errors():
         _check_outputs([model, table], force, (out, None))
@@ -221,7 +223,7 @@ def predict(
         if out is None:
             sys.stdout.buffer.write(printable_csv(to_csv(frame)))
         else:
-            write_file(out, to_csv(frame))
+            write_file(out, (to_json_lines if out.suffix.lower() in (".jsonl", ".ndjson") else to_csv)(frame))
             say(f"Predictions for {len(frame):,} rows are in {out}")
 
 

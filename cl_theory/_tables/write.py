@@ -1,6 +1,7 @@
-"""CSV that a spreadsheet can open safely."""
+"""CSV that a spreadsheet can open safely, and JSON Lines."""
 
 import contextlib
+import json
 import re
 
 import numpy as np
@@ -21,6 +22,15 @@ def to_csv(frame: pd.DataFrame) -> bytes:
     # With this line end, the csv module quotes a cell that holds either of its characters.
     text = safe.to_csv(index=False, header=[_defuse(name) for name in frame], lineterminator="\r\n")
     return bytes(text.encode(errors="backslashreplace"))
+
+
+def to_json_lines(frame: pd.DataFrame) -> bytes:
+    """An object for each row, as UTF-8. A missing value is null."""
+    if frame.columns.has_duplicates:
+        raise ValueError("Two columns have one name, which JSON cannot hold. Rename one, or write CSV.")
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    lines = (json.dumps(record, ensure_ascii=False, default=spell) + "\n" for record in records)
+    return "".join(lines).encode(errors="backslashreplace")
 
 
 def with_decimal_points(table: Table) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from cl_theory._tables import Format, Table, printable_csv, read_table, to_csv
 from cl_theory._tables.read import _decode
+from cl_theory._tables.write import to_json_lines
 
 NAMES = ["site", "day", "price", "count", "ok"]
 ROWS = [
@@ -378,6 +379,13 @@ def test_json_lines_keep_what_their_values_mean(read):
     assert (labels(table, "meta.late"), table.text("tags")) == ([None, "true"], ['["é"]', ""])
     assert labels(table, "id") == [str(2**60), str(2**60 + 1)]
     assert table.rows.tolist() == [1, 3]
+
+
+def test_json_lines_that_are_written_read_back_as_they_were(read):
+    for content in LINES, COPIES["clean"], COPIES["parquet"]:
+        assert contents(read(to_json_lines(read(content).as_written()))) == CLEAN
+    written = to_json_lines(read(LINES).as_written()).splitlines()
+    assert list(map(json.loads, written)) == list(map(json.loads, LINES.splitlines()))
 
 
 def test_names_and_levels_are_found_as_typed(read):
