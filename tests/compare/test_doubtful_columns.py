@@ -45,7 +45,8 @@ def test_a_leak_in_an_array_is_refused():
 def test_a_strong_feature_is_no_leak():
     iris, wine = (load(as_frame=True).frame for load in (datasets.load_iris, datasets.load_wine))
     for table in (iris.assign(target=iris.target == 0), wine[wine.target != 1]):
-        assert not read(table.assign(stage=np.arange(len(table)) % 2), label="target").warnings
+        warnings = read(table.assign(stage=np.arange(len(table)) % 2), label="target").warnings
+        assert "alone tells the classes apart" in warnings[0]
     growth = np.random.default_rng(0).exponential(size=(140, 2)).cumsum(axis=0)
     assert not read(TABLE.assign(y=growth[:, 0], population=growth[:, 1])).warnings
     assert not read(TABLE.assign(y=TABLE.y * (NOISE > 0), employed=NOISE > 0)).warnings

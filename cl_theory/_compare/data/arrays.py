@@ -73,10 +73,10 @@ def prepare_arrays(
     rows = {str(i): np.flatnonzero(stage == i) for i in range(len(sizes))}
     data = Data(Features.of_numbers(x), y, labels, rows, standardize, *ties)
     clues = feature_clues(data.features, titles)
-    check_leaks(data, clues, trust, "Leave that out of x.")
+    warnings = check_leaks(data, clues, trust, "Leave that out of x.")
     settings = {"grouped": groups is not None, "timed": times is not None, "trust": list(trust)}
     found = tuple((place, code) for place, own in codes.items() for code in own)
-    return allow_for_dependence(Prepared(data, notes, [], [], settings, {}, found), clues, split), names
+    return allow_for_dependence(Prepared(data, notes, warnings, [], settings, {}, found), clues, split), names
 
 
 def unnamed(width: int) -> tuple[str, ...]:

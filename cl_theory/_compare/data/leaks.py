@@ -17,8 +17,8 @@ _SUSPECTS, _TOGETHER, _FEW_ROWS, _FEW_VALUES = 6, 3, 5, 10
 def check_leaks(data: Data, clues: Sequence[Clue], trusted: Collection[str], remedy: str) -> list[str]:
     """Refuse a feature that fixes the label, and up to three that add up to it.
 
-    Returns warnings about a feature that does so only together with a column that is not used. It may be a
-    part of the label, but that other column may as well have been computed from the label.
+    Returns warnings about the two cases that may as well be innocent: a feature that parts the classes as
+    nature might, and one that fixes the label only with an unused column, which may be made from the label.
     """
     clues = [clue for clue in clues if clue.name not in trusted]
     # A column may have been filled in for the latest rows only.
@@ -28,10 +28,16 @@ def check_leaks(data: Data, clues: Sequence[Clue], trusted: Collection[str], rem
                 f"{_gives_away(names)}, so a score would say nothing about new rows. {remedy} If it really "
                 f"is known before the label, pass --trust {shlex.quote(','.join(names))} (trust= in Python)."
             )
-    unused = {clue.name for clue in clues if not clue.is_feature}
-    if not unused or data.labels.classes is not None:
+    rows, unused = _distinct(data, staged_rows(data)), {clue.name for clue in clues if not clue.is_feature}
+    if data.labels.classes is not None:
+        numbers = (clue for clue in clues if clue.is_feature and clue.kind == "number")
+        return [
+            f"{clue.name!r} alone tells the classes apart. Unless it is known when you predict, leave it out."
+            for clue in numbers
+            if _apart(clue.values[rows], data.y[rows])
+        ]
+    if not unused:
         return []
-    rows = _distinct(data, staged_rows(data))
     y = data.y[rows, 0]
     columns = {clue.name: clue.values[rows] for clue in clues if clue.kind == "number"}
     names = _summands({name: x for name, x in columns.items() if not _is_linear(x[:, None], y)}, y)
