@@ -1,10 +1,14 @@
 """`compare` and `compare_table`: prepare the data, design the study, and judge it."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from cl_theory._compare.data.arrays import prepare_arrays
 from cl_theory._compare.data.columns import Columns
+from cl_theory._compare.data.metrics import MetricChoice
 from cl_theory._compare.data.missing import Codes, Ranges
 from cl_theory._compare.data.splits import Prepared, dropped_for_time
 from cl_theory._compare.data.table import Wanted, prepare_table, with_text
@@ -15,7 +19,7 @@ from cl_theory._core.text import listed
 
 
 def compare(
-    stages: Iterable[tuple[Any, Any]],
+    stages: Iterable[tuple[ArrayLike, ArrayLike]],
     loss: str | None = None,
     seeds: int | Iterable[int] | None = None,
     *,
@@ -25,9 +29,9 @@ def compare(
     standardize: bool = False,
     level: float = 0.95,
     progress: bool | None = None,
-    groups: Sequence[Any] | None = None,
-    times: Sequence[Any] | None = None,
-    metric: Any = None,
+    groups: Sequence[ArrayLike] | None = None,
+    times: Sequence[ArrayLike] | None = None,
+    metric: MetricChoice = None,
     hidden: Sequence[int] | None = None,
     model: Any = None,
     steps: int | None = None,
@@ -108,14 +112,14 @@ def compare_table(
     standardize: bool = True,
     level: float = 0.95,
     progress: bool | None = None,
-    read_options: Mapping[str, Any] | None = None,
+    read_options: Mapping[str, str | int] | None = None,
     period: str | None = None,
     missing: Codes = None,
     group: str | None = None,
     time: str | None = None,
     text: str | Sequence[str] | None = None,
-    encoder: Any = None,
-    metric: Any = None,
+    encoder: str | os.PathLike[str] | None = None,
+    metric: MetricChoice = None,
     hidden: Sequence[int] | None = None,
     model: Any = None,
     steps: int | None = None,
@@ -197,7 +201,7 @@ def compare_table(
     )
     prepared, found = prepare_table(table, wanted, read_options or {})
     options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
-    if prepared.texts:
+    if encoder is not None:
         make_design(prepared.data, options)
         prepared, found = with_text(prepared, found, encoder, progress)
     study = _study(prepared, found, options, progress)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cl_theory._compare.data.clues import feature_clues
 from cl_theory._compare.data.columns import LARGEST
@@ -11,6 +12,7 @@ from cl_theory._compare.data.dependence import allow_for_dependence
 from cl_theory._compare.data.features import Features
 from cl_theory._compare.data.labels import read_labels
 from cl_theory._compare.data.leaks import check_leaks
+from cl_theory._compare.data.metrics import MetricChoice
 from cl_theory._compare.data.missing import find_codes, taken_for_missing
 from cl_theory._compare.data.splits import Data, Prepared, check_size
 from cl_theory._core import checks
@@ -20,12 +22,12 @@ LABEL = "y"  # What messages call an array of labels.
 
 
 def prepare_arrays(
-    stages: Any,
-    groups: Any,
-    times: Any,
+    stages: Iterable[tuple[ArrayLike, ArrayLike]],
+    groups: Iterable[ArrayLike] | None,
+    times: Iterable[ArrayLike] | None,
     loss: str | None,
     task: str | None,
-    metric: Any,
+    metric: MetricChoice,
     standardize: bool,
     split: str = "auto",
     trust: Sequence[str] = (),
@@ -99,7 +101,7 @@ def _one_negative_class(ys: list[np.ndarray]) -> list[np.ndarray]:
     return [(y > 0).astype(int) for y in ys] if mixed else ys
 
 
-def _for_each_row(name: str, arrays: Any, sizes: list[int]) -> np.ndarray:
+def _for_each_row(name: str, arrays: Iterable[ArrayLike] | None, sizes: list[int]) -> np.ndarray:
     found = [np.asarray(each) for each in arrays] if isinstance(arrays, Iterable) else []
     if [each.shape for each in found] != [(size,) for size in sizes]:
         raise ValueError(f"{name} must hold one flat array for each stage, of the lengths {sizes[:12]}.")
@@ -112,14 +114,14 @@ def _for_each_row(name: str, arrays: Any, sizes: list[int]) -> np.ndarray:
     return np.concatenate(found)
 
 
-def _groups(groups: Any, sizes: list[int]) -> np.ndarray | None:
+def _groups(groups: Iterable[ArrayLike] | None, sizes: list[int]) -> np.ndarray | None:
     if groups is None:
         return None
     values = _for_each_row("groups", groups, sizes)
     return np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)[1]
 
 
-def _times(times: Any, sizes: list[int]) -> np.ndarray | None:
+def _times(times: Iterable[ArrayLike] | None, sizes: list[int]) -> np.ndarray | None:
     if times is None:
         return None
     values = _for_each_row("times", times, sizes)
@@ -128,7 +130,7 @@ def _times(times: Any, sizes: list[int]) -> np.ndarray | None:
     return np.unique(values, return_inverse=True)[1].astype(float)  # Only their order matters.
 
 
-def check_features(x: Any, name: str = "x") -> np.ndarray:
+def check_features(x: ArrayLike, name: str = "x") -> np.ndarray:
     """A matrix of floats, in which NaN is a missing value."""
     if checks.is_traced(x):
         raise ValueError("A study runs on the host and cannot be traced. Under jit or vmap, use cl.run.")
@@ -148,7 +150,7 @@ def check_features(x: Any, name: str = "x") -> np.ndarray:
     return matrix
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
+def column_names(x: object) -> tuple[str, ...] | None:
     """A DataFrame's names, if they are text and tell its columns apart."""
     names = tuple(getattr(x, "columns", ()))
     distinct = len(set(names)) == len(names) > 0
@@ -164,7 +166,7 @@ def by_name(x: Any, names: tuple[str, ...] | None, name: str = "x") -> Any:
     return x[list(names)]
 
 
-def check_labels(y: Any, rows: int, name: str = "y") -> np.ndarray:
+def check_labels(y: ArrayLike, rows: int, name: str = "y") -> np.ndarray:
     """Finite numbers, booleans or text."""
     labels = np.asarray(y)
     if labels.shape[:1] != (rows,) or labels.size == 0:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cl_theory._tables import Categories, Table
 
 
-def is_file(x: Any) -> bool:
+def is_file(x: object) -> bool:
     """A path, or a table that a command has read from one."""
     return isinstance(x, str | os.PathLike) or hasattr(x, "as_written")
 
@@ -26,7 +26,7 @@ def as_table(source: Any, **format: Any) -> "Table":
     return read(source, Format(**format))
 
 
-def one_column(name: str, cells: Sequence[Any]) -> "Table":
+def one_column(name: str, cells: Sequence[object]) -> "Table":
     import pandas as pd
 
     return as_table(pd.DataFrame({name: pd.Series(cells, dtype=object)}))
@@ -40,7 +40,7 @@ class Files:
         of_row: Each row's file.
     """
 
-    def __init__(self, sources: Sequence[Any], **format: Any) -> None:
+    def __init__(self, sources: Sequence[object], **format: Any) -> None:
         self.titles, self.tables = _titles(sources), list["Table"]()
         for title, source in zip(self.titles, sources, strict=True):
             with _naming(title):
@@ -128,11 +128,11 @@ class Files:
         return found
 
 
-def _titles(sources: Sequence[Any]) -> list[str]:
+def _titles(sources: Sequence[object]) -> list[str]:
     """The shortest kind of name that tells the files apart."""
-    if not all(isinstance(source, str | os.PathLike) for source in sources):
+    paths = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    if len(paths) < len(sources):
         return [f"table {place}" for place in range(1, len(sources) + 1)]
-    paths = [Path(source) for source in sources]
     if len({path.expanduser().resolve() for path in paths}) < len(paths):
         raise ValueError("A file is named twice, so its rows would both train and test. List each once.")
     names = ([path.stem for path in paths], [path.name for path in paths], list(map(str, paths)))

@@ -1,12 +1,13 @@
 """What is predicted, and how a prediction is scored."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from cl_theory._compare.data.features import float_type
-from cl_theory._compare.data.metrics import METRICS, Metric, named_metric, own_metric
+from cl_theory._compare.data.metrics import METRICS, Metric, MetricChoice, named_metric, own_metric
 from cl_theory._core.losses import get_loss
 
 MAX_CLASSES = 1000
@@ -120,14 +121,14 @@ class Labels(NamedTuple):
 
 
 def read_labels(
-    values: np.ndarray, loss: str | None, task: str | None, metric: Any = None
+    values: np.ndarray, loss: str | None, task: str | None, metric: MetricChoice = None
 ) -> tuple[Labels, np.ndarray]:
     """Settle the task, the loss and the metric, and give the raw labels."""
     named = None if metric is None or callable(metric) else named_metric(metric)
     labels, y = _read_labels(values, loss, task or (named and named.task))
     classes, logits = labels.classes is not None, labels.loss in ("logistic", "softmax")
     if named is None:
-        return labels._replace(metric=own_metric(metric, classes, logits)) if metric else labels, y
+        return labels._replace(metric=own_metric(metric, classes, logits)) if callable(metric) else labels, y
     if named.task != labels.metric.task:
         suited = ", ".join(name for name, each in METRICS.items() if each.task == labels.metric.task)
         raise ValueError(f"The metric {named.name} does not suit a {task}. Choose one of: {suited}.")
@@ -196,5 +197,5 @@ def _real(values: np.ndarray) -> np.ndarray:
     return values.reshape(len(values), -1).astype(float)
 
 
-def _some(values: list[Any]) -> str:
+def _some(values: Sequence[object]) -> str:
     return ", ".join(map(repr, values[:8])) + (", …" if len(values) > 8 else "")

@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special, stats
 
 from cl_theory._core.text import did_you_mean
+
+OwnMetric = Callable[[np.ndarray, np.ndarray], ArrayLike]
+MetricChoice = str | OwnMetric | None
 
 
 class Metric(NamedTuple):
@@ -96,7 +100,7 @@ METRICS = {
 }
 
 
-def named_metric(name: Any) -> Metric:
+def named_metric(name: object) -> Metric:
     if (found := METRICS.get(str(name).lower().replace("-", "_"))) is None:
         raise ValueError(
             f"Unknown metric {name!r}.{did_you_mean(name, METRICS)} Choose one of: {', '.join(METRICS)}."
@@ -104,13 +108,15 @@ def named_metric(name: Any) -> Metric:
     return found
 
 
-def own_metric(function: Callable[..., Any], classes: bool, logits: bool) -> Metric:
+def own_metric(function: OwnMetric, classes: bool, logits: bool) -> Metric:
     """A user's function from one arm's predictions and the labels to one error a row."""
     name = getattr(function, "__name__", "").strip("<>") or "metric"
     return Metric(name, name, functools.partial(_each_arm, function, classes, logits), None)
 
 
-def _each_arm(function: Any, classes: bool, logits: bool, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _each_arm(
+    function: OwnMetric, classes: bool, logits: bool, scores: np.ndarray, y: np.ndarray
+) -> np.ndarray:
     if logits:
         scores = special.softmax(scores.astype(float), axis=-1)
     elif not classes and y.shape[1] == 1:

@@ -25,6 +25,7 @@ from cl_theory._compare.data.features import Features
 from cl_theory._compare.data.files import Files, as_table
 from cl_theory._compare.data.labels import read_labels
 from cl_theory._compare.data.leaks import check_leaks
+from cl_theory._compare.data.metrics import MetricChoice
 from cl_theory._compare.data.missing import (
     Codes,
     doubtful_codes,
@@ -62,13 +63,15 @@ class Wanted(NamedTuple):
     time: str | None
     loss: str | None
     task: str | None
-    metric: Any
+    metric: MetricChoice
     standardize: bool
     split: str
     trust: Sequence[str]
 
 
-def prepare_table(source: Any, wanted: Wanted, reading: Mapping[str, Any]) -> tuple[Prepared, Columns]:
+def prepare_table(
+    source: object, wanted: Wanted, reading: Mapping[str, str | int]
+) -> tuple[Prepared, Columns]:
     """Columns of text are left to `with_text`."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if wanted.stage is None and len(sources) < 2:
@@ -166,7 +169,7 @@ def column_clues(columns: Columns, features: Features) -> list[Clue]:
 
 
 def with_text(
-    prepared: Prepared, columns: Columns, name: Any, progress: bool | None
+    prepared: Prepared, columns: Columns, name: str | os.PathLike[str], progress: bool | None
 ) -> tuple[Prepared, Columns]:
     """Embedding is slow, so it waits until all else has been checked."""
     encoder, features = find_encoder(name), prepared.data.features
@@ -189,7 +192,7 @@ def with_text(
 
 
 def _feature_names(
-    table: Any, wanted: Wanted, label: str, staging: Sequence[str], taken: set[Any]
+    table: Any, wanted: Wanted, label: str, staging: Sequence[str], taken: set[str | None]
 ) -> list[str]:
     if bool(listed(wanted.text)) != (wanted.encoder is not None):
         raise ValueError(
@@ -247,7 +250,9 @@ def _stages(
     return stages.by_name("the files", rows, table.of_row[rows], table.titles, order, notes)
 
 
-def _keep(staged: stages.Staged, rows: np.ndarray, what: str, column: Any, notes: list[str]) -> stages.Staged:
+def _keep(
+    staged: stages.Staged, rows: np.ndarray, what: str, column: str | None, notes: list[str]
+) -> stages.Staged:
     """Only these rows, which have a label, a group or a time."""
     if not len(rows):
         raise ValueError(f"Column {column!r} is empty in these stages. Choose another {what}.")

@@ -1,6 +1,6 @@
 """From a study's design to its outcome."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,13 +29,13 @@ _NO_CURVATURE = (
 class Options(NamedTuple):
     """The arguments that `compare` and `compare_table` share, as they were given."""
 
-    seeds: Any
+    seeds: int | Iterable[int] | None
     n: int | None
     n_target: int | None
     level: float
     trees: bool
     leave_out: bool
-    hidden: Any
+    hidden: Sequence[int] | None
     model: Any
     steps: int | None
     learning_rate: float | None
@@ -116,10 +116,10 @@ def judge(design: Design, progress: bool | None) -> Outcome:
     return outcome
 
 
-def _settings(design: Design, tested: int) -> dict[str, Any]:
+def _settings(design: Design, tested: int) -> dict[str, object]:
     labels, neural = design.data.labels, design.neural
     if neural is None:
-        model: dict[str, Any] = {}
+        model: dict[str, object] = {}
         candidates = {
             "scale": list(linear.SCALES),
             "decay": list(linear.DECAYS),

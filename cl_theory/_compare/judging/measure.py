@@ -1,7 +1,7 @@
 """Train and score every arm on every seed's split."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from cl_theory._compare.data.draws import Draw, draw_split, padded_rows
 from cl_theory._compare.data.features import float_type
 from cl_theory._compare.data.splits import Data, Sizes, split, tested_rows
 from cl_theory._compare.judging.evidence import Evidence
-from cl_theory._compare.training.arms import Trained
+from cl_theory._compare.training.arms import Fitted, Trained
 from cl_theory._compare.training.choose import arms_of, make_trainer
 from cl_theory._compare.training.linear import DECAYS, RIDGES, SCALES, curvature_size, keeps_rows
 from cl_theory._compare.training.networks import Neural
@@ -117,7 +117,7 @@ def outputs(data: Data, draw: Draw, rows: np.ndarray, arms: Sequence[Trained]) -
 
 
 def _without_weights(trained: Trained) -> Trained:
-    def bare(fit: Any) -> Any:
+    def bare(fit: Fitted) -> Fitted:
         return fit._replace(params=None, curvature=None, by_fold=None)
 
     return Trained(bare(trained.fit), trained.chosen, tuple(map(bare, trained.stages)))

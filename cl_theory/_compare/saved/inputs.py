@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from cl_theory._tables import Table
 
 
-def read_rows(x: Any, columns: Columns, labelled: bool, options: Mapping[str, Any]) -> "Table":
+def read_rows(x: Any, columns: Columns, labelled: bool, options: Mapping[str, str | int]) -> "Table":
     """A model of one text column also predicts for a list of sentences, or a file with one on each line."""
     if not (labelled or columns.numbers or columns.categories) and len(columns.texts) == 1:
         if isinstance(x, str | os.PathLike):
@@ -102,7 +102,7 @@ def _spelt(columns: Columns) -> str:
     return " ".join(f"--where {''.join(each)}" for each in columns.where)
 
 
-def _table_or_lines(path: Any, columns: Columns, options: Mapping[str, Any]) -> Any:
+def _table_or_lines(path: Any, columns: Columns, options: Mapping[str, str | int]) -> Any:
     """Commas within sentences may pass for a delimiter, so only a table like training's counts as one."""
     with contextlib.suppress(ValueError):
         table = as_table(path, **options)

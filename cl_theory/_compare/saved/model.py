@@ -4,7 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
@@ -39,8 +39,11 @@ from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._core.text import count, listed
 from cl_theory._solvers.tuning import summed_hessian
 
+if TYPE_CHECKING:
+    from cl_theory._tables import Table
+
 T = TypeVar("T")
-ReadOptions = Mapping[str, Any] | None
+ReadOptions = Mapping[str, str | int] | None
 Ties = tuple[np.ndarray | None, np.ndarray | None]
 MODEL_ARMS = [name for name in ARMS if name not in YARDSTICKS]
 _ANCHORS = {"plain": "curriculum", "rescaled": "rescaled", "curvature": "curvature"}
@@ -190,7 +193,7 @@ class Model:
             self, _ranges=self._ranges._replace(trusted=(*self._ranges.trusted, *names))
         )
 
-    def _limited(self, x: Any, where: Where) -> "Model":
+    def _limited(self, x: "Table", where: Where) -> "Model":
         if where is None:
             return self
         if self._columns is None or self.label is None:

@@ -39,7 +39,7 @@ def command(settings: dict[str, Any]) -> str | None:
     return shlex.join(words + [switch for switch, on in switches.items() if on])
 
 
-def _joined(values: list[Any]) -> str:
+def _joined(values: list[object]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(values)
     return line.getvalue()

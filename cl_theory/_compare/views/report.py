@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from importlib import resources
-from typing import Any
 
 from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.outcome import PARTS, Outcome
@@ -48,7 +47,7 @@ def _axis(estimates: list[Estimate]) -> Callable[[float], float]:
     return lambda value: round(2 + 96 * (value - low) / (high - low or 1), 2)
 
 
-def _curve(study: Outcome) -> list[dict[str, Any]]:
+def _curve(study: Outcome) -> list[dict[str, object]]:
     """The learning curve's points, with their places in percent."""
     sizes, height = list(study._curve), _axis(list(study._curve.values()))
     span = math.log(sizes[-1] / sizes[0]) or 1
