@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from cl_theory._curriculum.training import Training
     from cl_theory._runtime.compile_cache import enable_compile_cache
     from cl_theory._runtime.hosts import connect
+    from cl_theory._schedule.schedule import Schedule
     from cl_theory._solvers.base import Batch, Solver
     from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
     from cl_theory._solvers.descent import Descent
@@ -60,6 +61,7 @@ __all__ = [
     "Progress",
     "Rescaled",
     "Result",
+    "Schedule",
     "Solver",
     "Stage",
     "Study",
@@ -110,6 +112,7 @@ _HOMES = {
     "_curriculum.training": ["Training"],
     "_runtime.compile_cache": ["enable_compile_cache"],
     "_runtime.hosts": ["connect"],
+    "_schedule.schedule": ["Schedule"],
     "_solvers.base": ["Batch", "Solver"],
     "_solvers.descent": ["Descent"],
     "_solvers.exact": ["Exact"],

@@ -1,0 +1,1 @@
+"""A curriculum as plain data, for other trainers. Importing this needs only NumPy."""
