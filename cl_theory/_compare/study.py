@@ -5,8 +5,11 @@ import os
 
 from cl_theory._compare.data.columns import Columns
 from cl_theory._compare.data.missing import Ranges
+from cl_theory._compare.judging.measure import Design
 from cl_theory._compare.judging.outcome import Outcome
 from cl_theory._compare.judging.radii import measure_radii
+from cl_theory._compare.judging.runs.judge import judge_runs
+from cl_theory._compare.runs import Runs
 from cl_theory._compare.saved.model import Model, fit_model
 from cl_theory._compare.views import report, terminal
 from cl_theory._core import checks
@@ -36,6 +39,12 @@ class Study(Outcome):
             `curriculum` less `shuffled`, and "anchor" is `shuffled` less `pooled`.
         labels_saved: How many more labels `target_only` needs to match the curriculum. None if it needs
             none, or if its learning curve ends before it does. `high` is at most that curve's end.
+        curves: For runs that were scored as they trained, each arm's metric by the number of updates. These
+            intervals allow for the seeds alone.
+        sooner: From those curves, the updates that the `curriculum` and the `baseline` take to reach `level`,
+            the baseline's worst result, with their `difference`. `never` counts the curriculum's runs that
+            do not get there, which are charged all the updates.
+        forgetting: For each earlier stage of a `Curriculum`, how much the error on its task rose afterwards.
         sources: With `leave_out`, for each source, the curriculum less the curriculum without it.
 
     Example:
@@ -57,12 +66,12 @@ class Study(Outcome):
 
     def model(self, arm: str | None = None) -> Model:
         """Train an arm, by default the best, on all the rows of every stage, test rows included."""
-        design, label = self._design, self.settings.get("label")
+        design, label = self._table("model"), self.settings.get("label")
         return fit_model(design.data, arm or self.best, label, self._columns, design.neural, self._ranges)
 
     def radii(self, alpha: float = 0.5) -> list[tuple[float, float]]:
         """A bracket on r(w; α) for each stage after the first, at the first seed's linear anchors w."""
-        return measure_radii(self._design, float(checks.size("alpha", alpha)))
+        return measure_radii(self._table("radii"), float(checks.size("alpha", alpha)))
 
     def to_html(self) -> str:
         """The report: one page that loads nothing and runs no script."""
@@ -71,3 +80,16 @@ class Study(Outcome):
     def save_report(self, path: str | os.PathLike[str]) -> None:
         """Write `to_html` to a file. A failure leaves any file of that name as it was."""
         write_file(path, self.to_html().encode())
+
+    def _table(self, method: str) -> Design:
+        if isinstance(self._basis, Runs):
+            raise ValueError(
+                f"{method}() needs the study of a table, and this one holds only the scores of runs. "
+                "Use cl.train to train a curriculum's model, and cl.transfer.radius to measure its radii."
+            )
+        return self._basis
+
+
+def study_of(runs: Runs) -> Study:
+    """The verdict on finished runs, with its reasons."""
+    return Study(**vars(judge_runs(runs)))

@@ -3,10 +3,10 @@
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import fft
 from scipy.special import stdtrit
 
-from cl_theory._compare.data.metrics import Metric
 from cl_theory._compare.data.splits import Data
 
 _ENDS = np.array([0, -1, 1])
@@ -19,6 +19,24 @@ class Estimate(NamedTuple):
     mean: float
     low: float
     high: float
+
+
+class Scale(Protocol):
+    """Whether a metric is the root of a mean, and whether it lies between 0 and 1."""
+
+    @property
+    def root(self) -> bool: ...
+
+    @property
+    def share(self) -> bool: ...
+
+
+def half_width(level: float, *terms: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
+    """Student's, from independent (variance, degrees of freedom) terms, joined by Satterthwaite's rule."""
+    total = sum(np.asarray(variance, float) for variance, _ in terms)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        freedom = 1 / sum(np.divide(variance, total) ** 2 / each for variance, each in terms)
+    return np.where(total == 0, 0, stdtrit(freedom, (1 + level) / 2) * np.sqrt(total))
 
 
 class Dependence(Protocol):
@@ -99,7 +117,7 @@ class Evidence:
     logarithm is far closer to normal than their difference is.
     """
 
-    def __init__(self, metric: Metric, rows: int, level: float, *dependences: Dependence) -> None:
+    def __init__(self, metric: Scale, rows: int, level: float, *dependences: Dependence) -> None:
         self.metric, self.rows, self.level = metric, rows, level
         self.dependences = dependences or (Clusters(rows, rows - 1),)
         self._scores: list[np.ndarray] = []
@@ -131,17 +149,18 @@ class Evidence:
             dependence.add(centred, rows)
 
     def arm(self, arm: int) -> Estimate:
-        mean, steps = self._means()[arm], self._half_width({arm: 1}) * _ENDS
+        mean, steps = self._means({arm: 1})[arm], self._half_width({arm: 1}) * _ENDS
         if self.metric.root:
             return Estimate(*(mean * np.exp(steps)).tolist())
-        bounds = 0 if mean >= 0 else -np.inf, 1 if self.metric.share else np.inf
+        bounds = self._floor(mean), 1 if self.metric.share else np.inf
         return Estimate(*np.clip(mean + steps, *bounds).tolist())
 
     def difference(self, arm: int, baseline: int) -> Estimate:
         """In the metric's own units. Below zero, `arm` is the better one."""
         if arm == baseline:
             return Estimate(0.0, 0.0, 0.0)
-        means, steps = self._means(), self._half_width({arm: 1, baseline: -1}) * _ENDS
+        signs = {arm: 1, baseline: -1}
+        means, steps = self._means(signs), self._half_width(signs) * _ENDS
         if not self.metric.root:
             bound = 1 if self.metric.share else np.inf
             return Estimate(*np.clip(means[arm] - means[baseline] + steps, -bound, bound).tolist())
@@ -151,24 +170,28 @@ class Evidence:
         sizes = ends * np.expm1(np.sign(ends) * _ENDS * self._half_width({larger: 1}))
         return Estimate(*(ends[0] + _ENDS * np.hypot(ends - ends[0], sizes)).tolist())
 
-    def _means(self) -> np.ndarray:
+    def _floor(self, mean: float) -> float:
+        return 0 if mean >= 0 else -np.inf
+
+    def _means(self, signs: dict[int, int]) -> np.ndarray:
+        """Each arm's, when these ones are compared."""
         return np.mean(self._scores, axis=0)
 
-    def _half_width(self, signs: dict[int, int]) -> float:
-        """Of a signed sum of arms, or of their logarithms."""
-        means, splits = self._means(), len(self._scores)
+    def _slope(self, signs: dict[int, int]) -> np.ndarray:
+        """What each arm's score adds to a signed sum of arms, or of their logarithms."""
+        means = self._means(signs)
         slope = np.zeros(len(means))
         for arm, sign in signs.items():
             slope[arm] = sign / means[arm] if self.metric.root and means[arm] > 0 else sign
+        return slope
+
+    def _half_width(self, signs: dict[int, int]) -> float:
+        means, slope, splits = self._means(signs), self._slope(signs), len(self._scores)
         from_splits = np.var(np.array(self._scores) @ slope, ddof=1) / splits
         # One row's worth of doubt always remains, even between arms that never disagreed.
         row = 1 if self.metric.root or self.metric.share else max(np.abs(means[list(signs)]).max(), 1e-30)
-
-        def half_width(summed: float, freedom: float) -> float:
-            from_rows = summed / splits + (row / self.rows) ** 2
-            variance = from_rows + from_splits
-            share = from_rows / variance
-            freedom = 1 / (share**2 / freedom + (1 - share) ** 2 / (splits - 1))
-            return float(stdtrit(freedom, (1 + self.level) / 2) * np.sqrt(variance))
-
-        return max(half_width(*dependence.variance(slope)) for dependence in self.dependences)
+        from_rows = [
+            (summed / splits + (row / self.rows) ** 2, freedom)
+            for summed, freedom in (dependence.variance(slope) for dependence in self.dependences)
+        ]
+        return max(float(half_width(self.level, each, (from_splits, splits - 1))) for each in from_rows)

@@ -110,9 +110,9 @@ def judge(design: Design, progress: bool | None) -> Outcome:
             list(data.stages)[arm]: difference("curriculum", arm) for arm in place if isinstance(arm, int)
         },
         _curve=curve,
-        _design=design,
+        _basis=design,
     )
-    outcome.findings.extend(wording.findings(outcome, difference))
+    outcome.findings.extend(wording.findings(outcome, data, difference))
     return outcome
 
 

@@ -1,49 +1,98 @@
-"""A study as one page of HTML."""
+"""A study as one page of HTML. `base.html` is the layout, and tables and runs each add their sections."""
 
 import math
 from collections.abc import Callable
-from importlib import resources
+from typing import NamedTuple
 
 from cl_theory._compare.judging.evidence import Estimate
+from cl_theory._compare.judging.measure import Design
 from cl_theory._compare.judging.outcome import PARTS, Outcome
 from cl_theory._compare.judging.radii import MAX_ROWS, measure_radii
 from cl_theory._compare.judging.wording import PART_NAMES, Units, reasons, verdict_of
+from cl_theory._compare.runs import Runs
 from cl_theory._compare.training.arms import ARMS
 
 _ALPHA = 0.5
 
 
+class _ArmsAxis(NamedTuple):
+    """The axis of the arms' table. Only one that starts at zero has bars."""
+
+    title: str
+    place: Callable[[float], str]
+    bars: bool
+
+
 def render(study: Outcome) -> str:
     import jinja2  # Only a report waits for it.
 
-    source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     # Escaping every value keeps a column's name from becoming markup.
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    largest = max(arm.mean for arm in study.arms.values())
-    top = min(max(arm.high for arm in study.arms.values()), 2 * largest) or 1
-
-    return environment.from_string(source).render(
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.tests["finite"] = math.isfinite
+    basis, (curriculum, baseline) = study._basis, study._pair
+    page, own = (
+        ("runs.html", _of_runs(study, basis))
+        if isinstance(basis, Runs)
+        else ("table.html", _of_table(study, basis))
+    )
+    return environment.get_template(page).render(
         study=study,
         settings=study.settings,
         units=Units(study),
-        meanings=ARMS,
+        curriculum=curriculum,
+        baseline=baseline,
+        tuned=any(study.chosen.values()),
         verdict_of=verdict_of,
-        place=lambda value: f"{100 * min(value / top, 1):.2f}%",
-        radii=["", *(_bracket(*ends) for ends in measure_radii(study._design, _ALPHA))],
-        alpha=_ALPHA,
-        radius_rows=MAX_ROWS,
         stored=study.to_dict(),
-        reasons=reasons(study),
-        parts={name: (PART_NAMES[name], " less ".join(arms)) for name, arms in PARTS.items()},
-        signed=_axis([study.effect, *study.why.values(), *study.sources.values()]),
-        curve=_curve(study),
-        data=study._design.data,
+        signed=_axis(
+            [study.effect, *study.why.values(), *study.sources.values(), *study.forgetting.values()]
+        ),
+        **own,
     )
 
 
-def _axis(estimates: list[Estimate]) -> Callable[[float], float]:
-    """From a value to its place in percent, on an axis that holds zero and these intervals."""
-    low, high = min(0, *(each.low for each in estimates)), max(0, *(each.high for each in estimates))
+def _of_table(study: Outcome, design: Design) -> dict[str, object]:
+    largest = max(arm.mean for arm in study.arms.values())
+    top = min(max(arm.high for arm in study.arms.values()), 2 * largest) or 1
+    return {
+        "meanings": ARMS,
+        "axis": _ArmsAxis(
+            "from zero; lower is better", lambda value: f"{100 * min(value / top, 1):.2f}%", True
+        ),
+        "radii": ["", *(_bracket(*ends) for ends in measure_radii(design, _ALPHA))],
+        "alpha": _ALPHA,
+        "radius_rows": MAX_ROWS,
+        "reasons": reasons(study),
+        "parts": {name: (PART_NAMES[name], " less ".join(arms)) for name, arms in PARTS.items()},
+        "curve": _curve(study),
+        "data": design.data,
+    }
+
+
+def _of_runs(study: Outcome, runs: Runs) -> dict[str, object]:
+    place = _axis(list(study.arms.values()), zero=False)
+    title = f"{'higher' if runs.negated else 'lower'} is better"
+    return {
+        "meanings": {name: arm.meaning for name, arm in runs.arms.items()},
+        "axis": _ArmsAxis(title, lambda value: f"{place(value)}%", False),
+        "parts": {
+            name: (meaning, f"{arm} less {other}")
+            for name, (meaning, arm, other) in runs.parts.items()
+            if arm != other
+        },
+        "runs": runs,
+    }
+
+
+def _axis(estimates: list[Estimate], zero: bool = True) -> Callable[[float], float]:
+    """From a value to its place in percent, on an axis that holds these intervals."""
+    values = [0.0] * zero + [value for each in estimates for value in each if math.isfinite(value)]
+    low, high = min(values, default=0), max(values, default=0)
     return lambda value: round(2 + 96 * (value - low) / (high - low or 1), 2)
 
 

@@ -4,31 +4,33 @@ import io
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from cl_theory._compare.judging.outcome import Outcome
 from cl_theory._compare.judging.wording import Units, reasons
+from cl_theory._compare.runs import Runs
 from cl_theory._core.text import printable
 
 
 def show(study: Outcome, console: Console) -> None:
-    units, settings = Units(study), study.settings
+    units, settings, baseline = Units(study), study.settings, study._pair[1]
     interval = f"{100 * settings['level']:g}% interval"
-    table = Table("arm", box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in (units.name + " (%)" * units.percent, interval, "vs target", interval):
-        table.add_column(title, justify="right")
+    table = Table(Column("arm", overflow="fold"), box=box.SIMPLE_HEAD, pad_edge=False)
+    against = "vs target" if baseline == "target_only" else f"vs {baseline}"
+    for title in (units.name + " (%)" * units.percent, interval, against, interval):
+        table.add_column(Text(printable(title)), justify="right", overflow="fold")
     for name, arm in study.arms.items():
         difference = study.differences[name]
-        paired = [units.number(difference.mean, "+"), units.interval(difference, "+")] * (
-            name != "target_only"
-        )
-        table.add_row(
-            name, units.number(arm.mean), units.interval(arm), *paired, style="bold" * (name == study.best)
-        )
+        paired = [units.number(difference.mean, "+"), units.interval(difference, "+")] * (name != baseline)
+        cells = [units.number(arm.mean), units.interval(arm), *paired]
+        table.add_row(Text(printable(name)), *cells, style="bold" * (name == study.best))
 
-    *sources, target = study.stages
     console.print(f"Verdict: {study.verdict}", style="bold")
+    if isinstance(study._basis, Runs):
+        console.print(printable("\n".join(study.findings)), table)
+        return
+    *sources, target = study.stages
     console.print(printable(" ".join(study.findings)), end="\n\n")
     console.print(printable(" ".join(reasons(study))), table)
     if study.sources:

@@ -1,0 +1,1 @@
+"""The judging of finished runs, from any trainer."""
