@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cl_theory._analysis.diagnosis import diagnose
     from cl_theory._analysis.statistics import paired_difference, summarize, updates_to_reach
     from cl_theory._compare.api import compare, compare_table
+    from cl_theory._compare.logs.api import compare_runs
     from cl_theory._compare.saved.model import Model
     from cl_theory._compare.study import Study
     from cl_theory._convex import Fit, solve, solve_many, solve_path
@@ -69,6 +70,7 @@ __all__ = [
     "attacks",
     "bounds",
     "compare",
+    "compare_runs",
     "compare_table",
     "connect",
     "data",
@@ -101,6 +103,7 @@ _HOMES = {
     "_analysis.diagnosis": ["diagnose"],
     "_analysis.statistics": ["paired_difference", "summarize", "updates_to_reach"],
     "_compare.api": ["compare", "compare_table"],
+    "_compare.logs.api": ["compare_runs"],
     "_compare.saved.model": ["Model"],
     "_compare.study": ["Study"],
     "_convex": ["Fit", "solve", "solve_many", "solve_path"],

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cl_theory as cl
-from cl_theory._cli import experiments, sweeps, tables
+from cl_theory._cli import experiments, judge, sweeps, tables
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -35,6 +35,7 @@ def main(
 
 for command in (tables.compare, tables.predict, tables.update):
     app.command(rich_help_panel="Your own table")(command)
+app.command(rich_help_panel="Your own runs")(judge.judge)
 for action in (sweeps.sweep, sweeps.show):
     app.command(rich_help_panel="Sweeps")(action)
 for experiment in (

@@ -14,6 +14,13 @@ def say(text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
+def remark(notes: list[str], warnings: list[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input ends in a message, not in a traceback."""

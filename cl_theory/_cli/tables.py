@@ -4,39 +4,38 @@ import csv
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 import cl_theory as cl
-from cl_theory._cli.messages import plain_errors, say
-from cl_theory._runtime.files import check_output, write_file
+from cl_theory._cli.messages import plain_errors, remark, say
+from cl_theory._cli.options import (
+    OUTPUT,
+    REPORT_MARK,
+    Dates,
+    Decimal,
+    Delimiter,
+    Encoding,
+    Force,
+    Header,
+    Sheet,
+    check_outputs,
+    given,
+    option,
+)
+from cl_theory._runtime.files import write_file
 
-
-def _option(panel: str, help: str, default: str | bool = False, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel=panel, show_default=default, **more)
-
-
-_COLUMNS, _ROWS, _STUDY, _MODEL, _OUTPUT = "Columns", "Rows", "The study", "The model", "Output"
-_READING = "Reading the file (worked out if not given)"
+_COLUMNS, _ROWS, _STUDY, _MODEL = "Columns", "Rows", "The study", "The model"
 TableFile = Annotated[
     Path, typer.Argument(help="A CSV, JSON Lines, Excel or Parquet file.", show_default=False)
 ]
 ModelFile = Annotated[Path, typer.Argument(help="A model that `compare --model` saved.", show_default=False)]
-Force = Annotated[
-    bool, typer.Option("--force", help="Replace any existing output file.", rich_help_panel=_OUTPUT)
-]
 Trust = Annotated[
     list[str] | None,
-    _option(_COLUMNS, "Columns to take as they are, though they look like a leak or a code."),
+    option(_COLUMNS, "Columns to take as they are, though they look like a leak or a code."),
 ]
-Delimiter = Annotated[str | None, _option(_READING, "What separates cells, such as ';' or tab.")]
-Decimal = Annotated[str | None, _option(_READING, "The decimal mark: '.' or ','.")]
-Encoding = Annotated[str | None, _option(_READING, "Such as utf-8 or cp1250.")]
-Header = Annotated[int | None, _option(_READING, "The line of the column names, or 0 for none.")]
-Sheet = Annotated[str | None, _option(_READING, "The sheet of an Excel file.")]
-Dates = Annotated[str | None, _option(_READING, "dmy or mdy, for dates such as 01/02/2024.")]
 
 
 def compare(
@@ -47,75 +46,73 @@ def compare(
             show_default=False,
         ),
     ],
-    label: Annotated[str, _option(_COLUMNS, "The column to predict.")],
+    label: Annotated[str, option(_COLUMNS, "The column to predict.")],
     stage: Annotated[
-        str | None, _option(_COLUMNS, "The column of months, sites or levels. a:b crosses two.")
+        str | None, option(_COLUMNS, "The column of months, sites or levels. a:b crosses two.")
     ] = None,
     period: Annotated[
-        str | None, _option(_COLUMNS, "Make stages of its dates: day, week, month, quarter or year.")
+        str | None, option(_COLUMNS, "Make stages of its dates: day, week, month, quarter or year.")
     ] = None,
     order: Annotated[
-        str | None, _option(_COLUMNS, "Stages, with commas, the target last.", "all, in their order")
+        str | None, option(_COLUMNS, "Stages, with commas, the target last.", "all, in their order")
     ] = None,
     features: Annotated[
         list[str] | None,
-        _option(_COLUMNS, "Columns, with commas. a:b is a category for each pair.", "the rest"),
+        option(_COLUMNS, "Columns, with commas. a:b is a category for each pair.", "the rest"),
     ] = None,
-    exclude: Annotated[list[str] | None, _option(_COLUMNS, "Columns to leave out of the features.")] = None,
+    exclude: Annotated[list[str] | None, option(_COLUMNS, "Columns to leave out of the features.")] = None,
     categorical: Annotated[
-        list[str] | None, _option(_COLUMNS, "Columns of numbers that are categories.")
+        list[str] | None, option(_COLUMNS, "Columns of numbers that are categories.")
     ] = None,
-    text: Annotated[list[str] | None, _option(_COLUMNS, "Columns of sentences, for --encoder.")] = None,
+    text: Annotated[list[str] | None, option(_COLUMNS, "Columns of sentences, for --encoder.")] = None,
     missing: Annotated[
-        list[str] | None, _option(_COLUMNS, "Codes for a missing value, such as -200, or COLUMN=CODE.")
+        list[str] | None, option(_COLUMNS, "Codes for a missing value, such as -200, or COLUMN=CODE.")
     ] = None,
     trust: Trust = None,
     where: Annotated[
-        list[str] | None, _option(_ROWS, "Keep only rows with COLUMN=VALUE, or !=, <, <=, >, >=. Repeatable.")
+        list[str] | None, option(_ROWS, "Keep only rows with COLUMN=VALUE, or !=, <, <=, >, >=. Repeatable.")
     ] = None,
     group: Annotated[
-        str | None, _option(_ROWS, "The column of patients or users. None both trains and tests.")
+        str | None, option(_ROWS, "The column of patients or users. None both trains and tests.")
     ] = None,
     time: Annotated[
-        str | None, _option(_ROWS, "The column of times. The target's latest rows are the test.")
+        str | None, option(_ROWS, "The column of times. The target's latest rows are the test.")
     ] = None,
     split: Annotated[
         str,
-        _option(_ROWS, "auto finds subjects, dates or neighbours to keep together. random does not.", True),
+        option(_ROWS, "auto finds subjects, dates or neighbours to keep together. random does not.", True),
     ] = "auto",
     metric: Annotated[
-        str | None, _option(_STUDY, "rmse, mae, error, balanced_error, auc or log_loss.", "rmse or error")
+        str | None, option(_STUDY, "rmse, mae, error, balanced_error, auc or log_loss.", "rmse or error")
     ] = None,
-    n: Annotated[int | None, _option(_STUDY, "Rows to train on from each source.", "all")] = None,
-    n_target: Annotated[int | None, _option(_STUDY, "Rows to train on from the target.", "70%")] = None,
-    seeds: Annotated[int | None, _option(_STUDY, "Random splits.", "32, fewer if costly")] = None,
-    task: Annotated[str | None, _option(_STUDY, "regression or classification.", "by the label")] = None,
+    n: Annotated[int | None, option(_STUDY, "Rows to train on from each source.", "all")] = None,
+    n_target: Annotated[int | None, option(_STUDY, "Rows to train on from the target.", "70%")] = None,
+    seeds: Annotated[int | None, option(_STUDY, "Random splits.", "32, fewer if costly")] = None,
+    task: Annotated[str | None, option(_STUDY, "regression or classification.", "by the label")] = None,
     loss: Annotated[
         str | None,
-        _option(
-            _STUDY, "squared, huber, absolute, logistic, hinge, squared_hinge or softmax.", "by the task"
-        ),
+        option(_STUDY, "squared, huber, absolute, logistic, hinge, squared_hinge or softmax.", "by the task"),
     ] = None,
-    standardize: Annotated[bool, _option(_STUDY, "Give all columns one spread.", True)] = True,
-    level: Annotated[float, _option(_STUDY, "The intervals' coverage.", True)] = 0.95,
+    standardize: Annotated[bool, option(_STUDY, "Give all columns one spread.", True)] = True,
+    level: Annotated[float, option(_STUDY, "The intervals' coverage.", True)] = 0.95,
     leave_out: Annotated[
         bool, typer.Option("--leave-out", help="Show what each source adds.", rich_help_panel=_STUDY)
     ] = False,
-    hidden: Annotated[str | None, _option(_MODEL, "An MLP's hidden widths, such as 64,64.", "linear")] = None,
-    steps: Annotated[int | None, _option(_MODEL, "Its updates in each stage.", "about 30 epochs")] = None,
-    learning_rate: Annotated[float | None, _option(_MODEL, "Adam's.", "0.005")] = None,
+    hidden: Annotated[str | None, option(_MODEL, "An MLP's hidden widths, such as 64,64.", "linear")] = None,
+    steps: Annotated[int | None, option(_MODEL, "Its updates in each stage.", "about 30 epochs")] = None,
+    learning_rate: Annotated[float | None, option(_MODEL, "Adam's.", "0.005")] = None,
     encoder: Annotated[
-        str | None, _option(_MODEL, "A sentence encoder on the Hugging Face hub, or its folder.")
+        str | None, option(_MODEL, "A sentence encoder on the Hugging Face hub, or its folder.")
     ] = None,
     trees: Annotated[
         bool, typer.Option("--trees", help="Add boosted trees as a yardstick.", rich_help_panel=_MODEL)
     ] = False,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_OUTPUT)
+        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT)
     ] = False,
-    report: Annotated[Path | None, _option(_OUTPUT, "Write an HTML report here.")] = None,
-    model: Annotated[Path | None, _option(_OUTPUT, "Train an arm on all rows, and save it here.")] = None,
-    arm: Annotated[str | None, _option(_OUTPUT, "The arm to save.", "the best")] = None,
+    report: Annotated[Path | None, option(OUTPUT, "Write an HTML report here.")] = None,
+    model: Annotated[Path | None, option(OUTPUT, "Train an arm on all rows, and save it here.")] = None,
+    arm: Annotated[str | None, option(OUTPUT, "The arm to save.", "the best")] = None,
     force: Force = False,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -125,7 +122,7 @@ def compare(
     dates: Dates = None,
 ) -> None:
     """Does training through the earlier stages help on the last one? Judge that against controls."""
-    reading = _given(
+    reading = given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     from cl_theory._compare.saved.file import NEVER_UPDATED
@@ -135,7 +132,7 @@ def compare(
     with plain_errors():
         if arm is not None and check_arm(arm, loss, hidden is not None) and model is None:
             raise ValueError("--arm chooses the model to save. Say where, with --model.")
-        _check_outputs(table, force, (report, b'content="cl-theory report'), (model, NEVER_UPDATED))
+        check_outputs(table, force, (report, REPORT_MARK), (model, NEVER_UPDATED))
         cl.enable_compile_cache()
         study = cl.compare_table(
             table,
@@ -173,7 +170,7 @@ def compare(
             typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
         else:
             show(study, Console(markup=False, highlight=False, emoji=False))
-        _remark(study.notes, study.warnings)
+        remark(study.notes, study.warnings)
         if model is not None:
             _save(study.model(arm), model, "trained on all rows")
         if report is not None:
@@ -184,9 +181,7 @@ def compare(
 def predict(
     model: ModelFile,
     table: TableFile,
-    out: Annotated[
-        Path | None, _option(_OUTPUT, "The CSV or .jsonl file to write.", "standard output")
-    ] = None,
+    out: Annotated[Path | None, option(OUTPUT, "The CSV or .jsonl file to write.", "standard output")] = None,
     trust: Trust = None,
     force: Force = False,
     delimiter: Delimiter = None,
@@ -197,14 +192,14 @@ def predict(
     dates: Dates = None,
 ) -> None:
     """Apply a saved model to a table, and write its rows with the predictions added."""
-    reading = _given(
+    reading = given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     from cl_theory._tables import printable_csv, to_csv
     from cl_theory._tables.write import to_json_lines, with_decimal_points
 
     with plain_errors():
-        _check_outputs([model, table], force, (out, None))
+        check_outputs([model, table], force, (out, None))
         trained = cl.Model.load(model)._trusting(_split(trust))
         rows = trained._read(table, reading)
         scores, notes = trained._scores(rows)
@@ -219,7 +214,7 @@ def predict(
             while name in frame.columns:  # Earlier predictions stay.
                 name += "_new"
             frame[name] = values
-        _remark(rows.notes + notes, [])
+        remark(rows.notes + notes, [])
         if out is None:
             sys.stdout.buffer.write(printable_csv(to_csv(frame)))
         else:
@@ -230,14 +225,14 @@ def predict(
 def update(
     model: ModelFile,
     table: TableFile,
-    out: Annotated[Path, _option(_OUTPUT, "Where to save the new model.")],
+    out: Annotated[Path, option(OUTPUT, "Where to save the new model.")],
     anchor: Annotated[
         str | None, typer.Option(help="plain, rescaled or curvature.", show_default="by the model")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The stage's name.", show_default="the file's")] = None,
     where: Annotated[
         list[str] | None,
-        _option(_ROWS, "Conditions as for compare, from now on. '' takes all rows.", "the model's"),
+        option(_ROWS, "Conditions as for compare, from now on. '' takes all rows.", "the model's"),
     ] = None,
     trust: Trust = None,
     force: Force = False,
@@ -249,21 +244,17 @@ def update(
     dates: Dates = None,
 ) -> None:
     """Train a saved model on one more stage, without the old rows."""
-    reading = _given(
+    reading = given(
         delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet, dates=dates
     )
     with plain_errors():
-        _check_outputs([model, table], force, (out, None))
+        check_outputs([model, table], force, (out, None))
         trained = cl.Model.load(model)._trusting(_split(trust))
         rows = trained._read(table, reading, labelled=True)
         cl.enable_compile_cache()
         updated, notes = trained._limited(rows, where)._updated(rows, None, anchor, name or table.stem)
-        _remark(rows.notes + notes, [])
+        remark(rows.notes + notes, [])
         _save(updated, out, f"now of {len(updated.stages)} stages")
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _split(lists: list[str] | None) -> list[str]:
@@ -287,37 +278,7 @@ def _widths(text: str) -> list[int]:
     return [int(width) for width in _split([text])]
 
 
-def _check_outputs(inputs: list[Path], force: bool, *outputs: tuple[Path | None, bytes | None]) -> None:
-    """Before any work. An output may replace an earlier one of its kind, known by a mark near its start."""
-    taken = [path.expanduser().resolve() for path in inputs]
-    for given, mark in outputs:
-        if given is None:
-            continue
-        path = check_output(given).resolve()
-        if any(
-            path == other or (path.exists() and other.exists() and path.samefile(other)) for other in taken
-        ):
-            raise ValueError(
-                f"{given} is already an input or an output of this command. Choose another name."
-            )
-        taken.append(path)
-        if path.exists() and path.stat().st_size and not force:
-            with path.open("rb") as stream:
-                start = stream.read(300)
-            if mark is None or mark not in start:
-                is_model = mark is not None and b'"cl-theory model"' in start
-                cause = "holds a model that may have been updated" if is_model else "already exists"
-                raise ValueError(f"{given} {cause}. Choose another name, or pass --force to replace it.")
-
-
-def _remark(notes: list[str], warnings: list[str]) -> None:
-    for note in notes:
-        say(f"Note: {note}")
-    for warning in warnings:
-        say(f"Warning: {warning}", "yellow")
-
-
 def _save(model: "cl.Model", path: Path, how: str) -> None:
     model.save(path, force=True)  # The command has checked its outputs before any work.
-    _remark([], ["The model's solver stopped short of its tolerance."] * (not model.converged))
+    remark([], ["The model's solver stopped short of its tolerance."] * (not model.converged))
     say(f"The {model.arm} model, {how}, is in {path}")

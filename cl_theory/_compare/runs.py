@@ -70,6 +70,7 @@ class Runs:
         tuned: What was tuned, such as "factor on the learning rate".
         negated: Whether the scores are the negatives of a metric for which higher is better.
         resolution: The step to which the scores were rounded.
+        unit: What the steps count.
         withheld: Why these runs can give no interval, as a sentence, if their numbers do not show it.
     """
 
@@ -90,4 +91,5 @@ class Runs:
     settings: dict[str, object] = dataclasses.field(default_factory=dict)
     negated: bool = False
     resolution: float = 0.0
+    unit: str = "updates"
     withheld: str = ""

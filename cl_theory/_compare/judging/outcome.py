@@ -65,7 +65,7 @@ class Outcome:
     sources: dict[str, Estimate]
     _curve: dict[int, Estimate]
     _basis: Design | Runs
-    curves: dict[str, dict[int, Estimate]] = dataclasses.field(default_factory=dict)
+    curves: dict[str, dict[float, Estimate]] = dataclasses.field(default_factory=dict)
     sooner: Sooner | None = None
     forgetting: dict[str, Estimate] = dataclasses.field(default_factory=dict)
 

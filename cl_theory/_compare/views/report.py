@@ -11,6 +11,7 @@ from cl_theory._compare.judging.radii import MAX_ROWS, measure_radii
 from cl_theory._compare.judging.wording import PART_NAMES, Units, reasons, verdict_of
 from cl_theory._compare.runs import Runs
 from cl_theory._compare.training.arms import ARMS
+from cl_theory._compare.views import charts
 
 _ALPHA = 0.5
 
@@ -75,7 +76,7 @@ def _of_table(study: Outcome, design: Design) -> dict[str, object]:
 
 
 def _of_runs(study: Outcome, runs: Runs) -> dict[str, object]:
-    place = _axis(list(study.arms.values()), zero=False)
+    place, factor = _axis(list(study.arms.values()), zero=False), Units(study).factor
     title = f"{'higher' if runs.negated else 'lower'} is better"
     return {
         "meanings": {name: arm.meaning for name, arm in runs.arms.items()},
@@ -86,6 +87,9 @@ def _of_runs(study: Outcome, runs: Runs) -> dict[str, object]:
             if arm != other
         },
         "runs": runs,
+        "learning": charts.learning(study, runs, factor),
+        "tuning": charts.tuning(runs, factor),
+        "shares": charts.shares(runs),
     }
 
 

@@ -8,7 +8,7 @@ from cl_theory._compare.judging.runs.evidence import RunEvidence
 from cl_theory._compare.runs import Arm, Runs
 
 
-def band(arm: Arm, level: float) -> dict[int, Estimate]:
+def band(arm: Arm, level: float) -> dict[float, Estimate]:
     """The finished runs' mean at each step that most of them were scored at, with its interval over seeds."""
     if arm.steps is None or arm.curves is None:
         return {}
@@ -21,7 +21,8 @@ def band(arm: Arm, level: float) -> dict[int, Estimate]:
     )
     widths = np.where(counts > 1, widths, np.inf)
     points = np.column_stack([means, means - widths, means + widths]).tolist()
-    return {int(step): Estimate(*point) for step, point in zip(arm.steps[kept], points, strict=True)}
+    steps = [int(step) if step % 1 == 0 else step for step in arm.steps[kept].tolist()]
+    return {step: Estimate(*point) for step, point in zip(steps, points, strict=True)}
 
 
 def sooner(runs: Runs) -> Sooner | None:

@@ -42,7 +42,7 @@ def design(evidence: RunEvidence) -> list[str]:
     pairs = evidence.pairs(runs.curriculum, runs.baseline)
     sizes = f"{count(ours.finished.sum(), 'run')} with {base.finished.sum():,}"
     if paired(ours, base):
-        how = f"The seeds are paired: the difference is over the {count(pairs, 'seed')} that both arms ran."
+        how = f"The seeds are paired: the difference is over the {count(pairs, 'seed')} that both finished."
     elif pairs > 1:
         how = f"The seeds are partly paired: the difference compares {sizes}, and uses the {pairs:,} pairs."
     else:
@@ -75,7 +75,8 @@ def losses(runs: Runs) -> list[str]:
 
 def _seeds(seeds: list[object]) -> str:
     named = [*map(str, seeds[:20]), *[f"{len(seeds) - 20:,} more"] * (len(seeds) > 20)]
-    return f"seed{'s' * (len(seeds) > 1)} {_and(named)}"
+    numbered = all(str(seed).isdecimal() for seed in seeds)  # Otherwise they are the runs' own names.
+    return f"seed{'s' * (len(seeds) > 1)} " * numbered + _and(named)
 
 
 def _and(words: Iterable[str]) -> str:
@@ -197,12 +198,16 @@ def _sooner(outcome: Outcome, runs: Runs) -> list[str]:
     if sooner.never == finished:
         return [f"The curriculum {lead}: none of its runs reaches {goal} at any scored step."]
     never = (
-        f" In {sooner.never:,} of its {finished:,} runs it never gets there, which counts as all the updates."
+        f" In {sooner.never:,} of its {finished:,} runs it never gets there, which counts as the whole run."
     )
     return [
-        f"The curriculum {lead}: on average it reaches {goal} after {sooner.curriculum:,.0f} updates, "
-        f"against {sooner.baseline:,.0f}." + never * bool(sooner.never)
+        f"The curriculum {lead}: on average it reaches {goal} after {_steps(sooner.curriculum)} {runs.unit}, "
+        f"against {_steps(sooner.baseline)}." + never * bool(sooner.never)
     ]
+
+
+def _steps(mean: float) -> str:
+    return f"{mean:,.0f}" if mean >= 100 else f"{mean:.3g}"
 
 
 def _forgetting(outcome: Outcome) -> list[str]:
