@@ -3,86 +3,108 @@
 import contextlib
 import functools
 import json
-import shutil
-import threading
+import os
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
+from jax.typing import ArrayLike
 
-from cl_theory._runtime import behaviour
-from cl_theory._runtime.files import atomic_write, writable_folder
+from cl_theory._runtime import archives, behaviour
+from cl_theory._runtime.files import writable_folder, write_file
 from cl_theory._runtime.versions import versions
 
-FORMAT_VERSION = 1
-_ORBAX = threading.Lock()  # Orbax numbers its operations in state that all threads share.
+T = TypeVar("T")
 
 
 class Checkpoints:
-    """`<name>/<step>/` is an Orbax checkpoint of a flat dictionary of arrays, and `<name>.json` a result.
+    """`<name>/checkpoint-<step>.npz` is a checkpoint, and `<name>.json` a result.
 
-    Both appear only when whole, so a process may be killed at any moment.
+    Both appear only when whole, so a process may be killed at any moment. Threads may save at once under
+    different names. In format 1 a checkpoint was a folder `<name>/<step>/`, which is read but never changed.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def save(self, name: str, step: int, tree: Any) -> None:
-        """Write a checkpoint, and only then drop the earlier ones of that name."""
-        path = self.folder / name / str(step)
-        with _ORBAX:
-            _checkpointer().save(path, _by_path(jax.device_get(tree)))
-        for other in path.parent.iterdir():
+    def save(self, name: str, step: int, tree: object) -> None:
+        """Write a checkpoint, and only then drop the others of that name. No buffer is held afterwards."""
+        path = self.folder / name / f"checkpoint-{step}.npz"
+        partial = path.with_name(".checkpoint.partial")  # One name, so killed jobs leave no pile of them.
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                archives.write(file, tree)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise ValueError(
+                f"Cannot write {path}: {error.strerror}. Free some space or move the folder, and run again. "
+                "Any earlier checkpoint is kept, and the run resumes from it."
+            ) from None
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        for other in self._files(name).values():
             if other != path:
-                shutil.rmtree(other, ignore_errors=True)
+                other.unlink()
 
     def last_step(self, name: str) -> int:
-        return max(
-            (int(path.name) for path in (self.folder / name).glob("*") if path.name.isdigit()), default=0
-        )
+        return max(self._files(name) or self._old_folders(name), default=0)
 
-    def latest(self, name: str, like: Any) -> tuple[int, Any]:
-        """The last step saved and its pytree, or else zero and `like`."""
+    def latest(
+        self, name: str, like: T, old_name: Callable[[str], str | None] = lambda dotted: dotted
+    ) -> tuple[int, T]:
+        """The last step saved and its pytree, or else zero and `like`.
+
+        A leaf of `like` is an array or a `jax.ShapeDtypeStruct`. If it has a sharding it comes back on
+        devices with that sharding, and otherwise as NumPy. For format 1, `old_name` turns a leaf's dotted
+        path into the name that it was stored under, or into None to keep the value in `like`.
+        """
         step = self.last_step(name)
-        if not step:
-            return 0, like
-        path, wanted = self.folder / name / str(step), _by_path(like)
-        try:
-            with _ORBAX:
-                found = _checkpointer().restore(path, args=ocp.args.StandardRestore(wanted))
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            raise ValueError(_damaged(path.parent)) from error
-        arrays = zip(wanted, jax.tree.leaves(like), strict=True)
-        leaves = [
-            jax.random.wrap_key_data(found[n], impl=jax.random.key_impl(a)) if _is_key(a) else found[n]
-            for n, a in arrays
-        ]
-        return step, jax.tree.unflatten(jax.tree.structure(like), leaves)
+        if path := self._files(name).get(step):
+            return step, archives.read(path, like)
+        if path := self._old_folders(name).get(step):
+            return step, archives.read_version_1(path.absolute(), like, old_name)
+        return 0, like
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()
 
-    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+    def remember(self, name: str, compute: Callable[[], T]) -> T:
         """A result that JSON can hold, computed only if it is not stored yet."""
         path = self.folder / f"{name}.json"
         if not path.exists():
-            result = compute()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            atomic_write(path, json.dumps(result, indent=2).encode() + b"\n")
+            write_file(path, json.dumps(compute(), indent=2).encode() + b"\n")
         try:
             return json.loads(path.read_bytes())
         except ValueError:
-            raise ValueError(_damaged(path)) from None
+            raise archives.damaged(path) from None
+
+    def _files(self, name: str) -> dict[int, Path]:
+        found = {
+            path: re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)\.npz", path.name)
+            for path in (self.folder / name).glob("*.npz")
+        }
+        return {int(match[1]): path for path, match in found.items() if match}
+
+    def _old_folders(self, name: str) -> dict[int, Path]:
+        folders = (path.parent for path in (self.folder / name).glob("*/_CHECKPOINT_METADATA"))
+        return {int(folder.name): folder for folder in folders if folder.name.isdecimal()}
 
 
 @contextlib.contextmanager
 def open_checkpoints(
-    folder: Path, settings: dict[str, Any], programs: str | None, probe: Callable[[], dict[str, list[Any]]]
+    folder: Path,
+    settings: Mapping[str, object],
+    programs: str | None,
+    probe: Callable[[], Mapping[str, Sequence[ArrayLike]]],
 ) -> Iterator[Checkpoints]:
     """Hold the folder for this process, if it is new or was made with the same settings and behaviour.
 
@@ -95,8 +117,10 @@ def open_checkpoints(
             raise ValueError(
                 f"{folder} holds files but no settings.json. Move them, or choose another folder."
             )
-        if [path.name for path in held] == ["settings.json"] and _is_ours(held[0]):
-            held[0].unlink()  # A job that ended before its first checkpoint has left nothing to protect.
+        if store.has("settings"):
+            _check_record(store.folder / "settings.json")
+            if len(held) == 1:
+                held[0].unlink()  # A job that ended before its first checkpoint has left nothing to protect.
 
         @functools.cache
         def probed() -> dict[str, list[list[float]]]:
@@ -104,7 +128,7 @@ def open_checkpoints(
             return {name: [np.ravel(part).tolist() for part in parts] for name, parts in found.items()}
 
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": archives.FORMAT_VERSION,
             "settings": json.loads(json.dumps(settings)),
             "programs": programs,
             "versions": versions(),
@@ -135,22 +159,27 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _is_ours(path: Path) -> bool:
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return bool(
-            (stored := json.loads(path.read_bytes()))["format_version"] == FORMAT_VERSION
-            and "probe" in stored
-        )
-    return False
-
-
-def _compare(folder: Path, stored: Any, wanted: dict[str, Any], probed: Callable[[], dict[str, Any]]) -> None:
-    version = stored.get("format_version") if isinstance(stored, dict) else None
-    if version != FORMAT_VERSION:
+def _check_record(path: Path) -> None:
+    """Refuse a settings.json that is not ours, or that is from a later version."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError:
         raise ValueError(
-            f"The checkpoints in {folder} have format {version}, and this version reads {FORMAT_VERSION}. "
-            "Upgrade cl-theory, or choose another folder."
-        )
+            f"{path} is damaged, or cl-theory did not write it. Restore it, or choose another folder."
+        ) from None
+    match stored:
+        case {"format_version": int(version), "settings": dict()} if {"probe", "programs"} & set(stored):
+            archives.check_version(path, version)
+        case _:
+            raise ValueError(f"cl-theory did not write {path}. Move it, or choose another folder.")
+
+
+def _compare(
+    folder: Path,
+    stored: dict[str, Any],
+    wanted: dict[str, Any],
+    probed: Callable[[], dict[str, list[list[float]]]],
+) -> None:
     old, new = stored["settings"], wanted["settings"]
     changes = [f"{name} was {old.get(name)}, not {now}" for name, now in new.items() if old.get(name) != now]
     if changes and "digests" in new:
@@ -173,26 +202,3 @@ def _alike(before: list[list[float]], now: list[list[float]], share: float) -> b
         np.allclose(old, new, 0, share * (np.max(np.abs(new), initial=0) + 0.01), equal_nan=True)
         for old, new in zip(before, now, strict=True)
     )
-
-
-def _by_path(tree: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(
-        jax.tree.map(lambda a: jax.random.key_data(a) if _is_key(a) else a, tree)
-    )
-    return {jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf) for path, leaf in pairs}
-
-
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler())
-
-
-def _damaged(path: Path) -> str:
-    if path.name == "settings.json":
-        return (
-            f"{path} is damaged, so the checkpoints cannot be trusted. Restore it, or choose another folder."
-        )
-    return f"{path} is damaged. Delete it and run again: only that part will be recomputed."

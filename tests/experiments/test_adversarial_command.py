@@ -6,7 +6,6 @@ import time
 import filelock
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pandas as pd
 import pytest
 from commands import COMMAND, invoke
@@ -20,9 +19,8 @@ TINY = {"steps": 6, "budgets": [0.3], "mus": [0.1], "short_steps": 2, "train_ima
 
 
 def checkpoints(folder):
-    found = sorted(path for path in folder.glob("checkpoints/budget-0.3/seed-0/*/*") if path.name.isdigit())
-    reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-    return {str(path.relative_to(folder)): reader.restore(path) for path in found}
+    found = sorted(folder.glob("checkpoints/budget-0.3/seed-0/*/*.npz"))
+    return {str(path.relative_to(folder)): dict(np.load(path)) for path in found}
 
 
 @pytest.mark.slow
@@ -33,7 +31,7 @@ def test_smoke_runs_and_a_killed_run_resumes_to_the_same_weights(tmp_path, real_
     command = [sys.executable, "-c", COMMAND, *SMOKE, "--budget", "0.3"]
     with subprocess.Popen([*command, "--short-runs", "0", "--out", broken]) as process:
         # The direct arm saves after 20, 40 and 60 steps, so this lands inside a stage.
-        while process.poll() is None and not (broken / "checkpoints/budget-0.3/seed-0/direct-1/20").exists():
+        while process.poll() is None and not any(broken.glob("checkpoints/*/*/direct-1/*.npz")):
             time.sleep(0.002)
         process.kill()
     assert Checkpoints(broken / "checkpoints").last_step("budget-0.3/seed-0/direct-1") in (20, 40)
@@ -103,7 +101,9 @@ def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist
     ):
         experiment("dead", learning_rate=0.2)
     assert all(path.read_bytes() == content for path, content in before.items() if path.name != ".lock")
-    (tmp_path / "dead/checkpoints/settings.json").write_text('{"format_version": 2}')
+    (tmp_path / "dead/checkpoints/settings.json").write_text(
+        '{"format_version": 3, "settings": {}, "probe": []}'
+    )
     with pytest.raises(ValueError, match="Upgrade cl-theory"):
         experiment("dead", learning_rate=0.2)
 
