@@ -45,6 +45,10 @@ def finite(name: str, value: Any) -> Any:
     array = numbers(name, value)
     if is_traced(array) or not jnp.issubdtype(array.dtype, jnp.floating):
         return array
+    if isinstance(array, jax.Array) and len(array.devices()) > 1:  # Reading it would gather it.
+        with jax.core.eval_context():
+            if jnp.isfinite(array).all():
+                return array
     with np.errstate(over="ignore"):
         good = np.isfinite(np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype)))
     if not good.all():
@@ -110,6 +114,17 @@ def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y", flat: bool = Tru
 def size(name: str, value: Any) -> Any:
     """One finite number that is not negative."""
     return non_negative(name, finite(name, scalar(name, value)))
+
+
+def fits(name: str, integers: np.ndarray, dtype: np.dtype) -> None:
+    """JAX would wrap them round without a word."""
+    if np.can_cast(integers.dtype, dtype) or not integers.size:
+        return
+    if integers.min() < np.iinfo(dtype).min or integers.max() > np.iinfo(dtype).max:
+        raise ValueError(
+            f"{name} hold integers beyond 32 bits. Number identifiers from 0, convert quantities with "
+            "astype(float), or enable float64."
+        )
 
 
 def key(value: Any) -> Any:

@@ -4,11 +4,14 @@ There a loop's state must vary over the same mesh axes before and after a step, 
 constants does not. These make all of it vary as any part of it does. Elsewhere they are `lax`'s own.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 T = TypeVar("T")
 
@@ -37,6 +40,24 @@ def fori_loop(first: Any, last: Any, step: Callable[[Any, T], T], state: T) -> T
     return lax.fori_loop(
         first, last, lambda i, state: varying_alike(step(i, state), state), varying_alike(state)
     )
+
+
+def replayed(step: Callable[[Array, T], T], state: T, first: int | Array, count: int, levels: int) -> T:
+    """`fori_loop`, whose reverse derivative keeps about levels · count^(1/levels) states."""
+    if count == 1:
+        return step(jnp.asarray(first, jnp.int32), state)
+    # A number of pieces that divides the count leaves no remainder, which would be compiled apart.
+    ideal = count ** (1 / levels)
+    near = range(max(math.ceil(ideal / 1.5), 2), math.floor(ideal * 1.5) + 1)
+    pieces = min(near, key=lambda each: (count % each > 0, abs(each - ideal)), default=count)
+    length, rest = divmod(count, pieces)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def piece(state: T, start: Array) -> tuple[T, None]:
+        return replayed(step, state, start, length, levels - 1), None
+
+    state = scan(piece, state, first + length * jnp.arange(pieces, dtype=jnp.int32))[0]
+    return replayed(step, state, first + count - rest, rest, max(levels - 1, 1)) if rest else state
 
 
 def repeat(times: int, step: Callable[[Any], Any], state: Any) -> Any:

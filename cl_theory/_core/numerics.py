@@ -1,13 +1,17 @@
 """Small array helpers that the numeric core shares."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+T = TypeVar("T")
+Count = int | Array  # A whole number. It is an array while it is traced.
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -36,6 +40,11 @@ def root(square: Any) -> Any:
     return xp.where(square == 0, 0, xp.sqrt(xp.where(square == 0, 1, square)))[()]
 
 
+def safe_divide(value: Array, by: Array) -> Array:
+    """For a `value` that is zero where `by` is. The derivative is finite there too."""
+    return value / jnp.where(by == 0, 1, by)
+
+
 def flat_at_zero(value: Array) -> Array:
     """The same, with a derivative of zero where it is zero."""
     return jnp.where(value == 0, 0, value)
@@ -51,7 +60,7 @@ def per_row(values: Array, like: Array) -> Array:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
-def select(condition: Array, new: Any, old: Any) -> Any:
+def select(condition: bool | Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
@@ -73,6 +82,17 @@ def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
 
 
+def each(function: Callable[[Any], T], stacked: Any, linear: bool) -> T:
+    """Map over μ or seeds."""
+    several = len(jax.tree.leaves(stacked)[0]) > 1
+    return lax.map(function, stacked) if several and is_looped(linear) else vectorised(function, stacked)
+
+
+def is_looped(linear: bool) -> bool:
+    """On a CPU a loop over networks is faster than a batch of them."""
+    return not linear and jax.default_backend() == "cpu"
+
+
 @jax.custom_jvp
 def change_in(value: Array) -> Array:
     """Zero, with the derivative of `value`. Unless it is differentiated, `value` is never computed."""
@@ -80,6 +100,25 @@ def change_in(value: Array) -> Array:
 
 
 change_in.defjvp(lambda primals, tangents: (change_in(*primals), tangents[0]))
+
+
+def without_derivative(tree: T, message: str) -> T:
+    """The same values. Differentiating them raises `ValueError`, where JAX would give a silent zero."""
+
+    @jax.custom_jvp
+    def guarded(leaf: Array) -> Array:
+        return leaf
+
+    def rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        if not isinstance(tangents[0], SymbolicZero):
+            raise ValueError(message)
+        return primals[0], tangents[0]
+
+    guarded.defjvp(rule, symbolic_zeros=True)
+    return jax.tree.map(
+        lambda leaf: guarded(leaf) if isinstance(leaf, jax.core.Tracer) and leaf.dtype.kind == "f" else leaf,
+        tree,
+    )
 
 
 @custom_vmap

@@ -33,17 +33,17 @@ def trainable(params: Params) -> Any:
     """In a plain pytree, None takes the place of each array that is not floating-point."""
     if isinstance(params, Variables):
         return params.trainable
-    return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, params)
+    return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, params)
 
 
 def with_trainable(params: Params, new: Any) -> Params:
     if isinstance(params, Variables):
         return params._replace(trainable=new)
     news = iter(jax.tree.leaves(new))
-    return jax.tree.map(lambda leaf: next(news) if _is_float(leaf) else leaf, params)
+    return jax.tree.map(lambda leaf: next(news) if is_float(leaf) else leaf, params)
 
 
-def _is_float(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
 
 
@@ -67,7 +67,7 @@ def count(params: Params) -> int:
 def squared_distance(a: Params, b: Params, strengths: Any = None) -> Array:
     """Over the trainable parameters, each leaf's squares times its strength."""
     a, b = trainable(a), trainable(b)
-    squares = jax.tree.map(lambda u, v: (u - v) ** 2, a, b)
+    squares = jax.tree.map(lambda u, v: _difference(u, v) ** 2, a, b)
     squares = squares if strengths is None else jax.tree.map(jnp.multiply, squares, strengths)
     return functools.reduce(
         jnp.add, (jnp.sum(leaf, dtype=float_type(leaf)) for leaf in jax.tree.leaves(squares))
@@ -75,11 +75,16 @@ def squared_distance(a: Params, b: Params, strengths: Any = None) -> Array:
 
 
 def distance(a: Params, b: Params) -> Array:
-    lengths = jax.tree.map(lambda u, v: norm((u - v).astype(float_type(u))), trainable(a), trainable(b))
+    lengths = jax.tree.map(lambda u, v: norm(_difference(u, v)), trainable(a), trainable(b))
     return norm(jnp.stack(jax.tree.leaves(lengths)))
+
+
+def _difference(u: Array, v: Array) -> Array:
+    """In at least float32, since the square of a float16 overflows past 256."""
+    return u.astype(float_type(u)) - v.astype(float_type(u))
 
 
 def is_finite(params: Params) -> Array:
     return jnp.all(
-        jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params) if _is_float(leaf)])
+        jnp.stack([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(params) if is_float(leaf)])
     )

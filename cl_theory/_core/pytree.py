@@ -1,6 +1,8 @@
 """Dataclasses as pytrees, and batches of pytrees that share a structure."""
 
+import copy
 import dataclasses
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, TypeVar, dataclass_transform
 
@@ -10,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 T = TypeVar("T")
+_COPIES: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def static(**options: Any) -> Any:
@@ -59,8 +62,38 @@ def as_array(value: Any) -> jax.Array:
     dtype = jax.dtypes.canonicalize_dtype(float)
     if isinstance(value, jax.Array) and value.dtype == dtype:
         return value
+    return on_device(np.array(value, dtype))
+
+
+def on_device(array: np.ndarray) -> jax.Array:
+    """It stays concrete under jit."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(np.array(value, dtype))
+        return jax.device_put(array)
+
+
+def copied_once(array: jax.Array | np.ndarray) -> jax.Array:
+    """A copy on the device. All who ask share it, while it is in use and the original is unchanged."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    with jax.ensure_compile_time_eval():
+        if (known := _COPIES.get(id(array))) is None or not _is_copy(known, array):
+            known = _COPIES[id(array)] = jnp.array(array)
+    return known
+
+
+def _is_copy(known: jax.Array, array: jax.Array | np.ndarray) -> bool:
+    if signature(known) != signature(array):
+        return False
+    if isinstance(array, jax.Array):
+        return bool(jnp.array_equal(known, array))
+    return np.array_equal(known, array.astype(known.dtype, copy=False))
+
+
+def unchecked(node: T, **fields: object) -> T:
+    """A copy of a frozen dataclass with other fields, which skips its constructor."""
+    node = copy.copy(node)
+    assign(node, **fields)
+    return node
 
 
 def signature(tree: Any) -> Hashable:
@@ -100,5 +133,10 @@ def stack(trees: Sequence[T]) -> Stack[T]:
             else np.stack(column)
         )
 
-    leaves = [column[0] if same else join(column) for column, same in zip(columns, shared, strict=True)]
+    # A task may stand in a tree more than once.
+    distinct = {
+        tuple(map(id, column)): column for column, same in zip(columns, shared, strict=True) if not same
+    }
+    joined = {name: join(column) for name, column in distinct.items()}
+    leaves = [joined.get(tuple(map(id, column)), column[0]) for column in columns]
     return Stack(leaves, shared, jax.tree.structure(trees[0]), len(trees))

@@ -1,9 +1,10 @@
-"""Flax models as pure functions of two dictionaries: the trainable parameters, and all other state."""
+"""Flax models as pure functions of three dictionaries: trainable weights, state, and frozen weights."""
 
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from flax import linen, nnx
 from jax import Array
 from jax.tree_util import Partial
 
-Collections = tuple[dict[Any, Any], dict[Any, Any]]
+Collection = dict[Any, Any]
+Collections = tuple[Collection, Collection]
 # The usual names of a mode switch, and each one's value in training.
 _SWITCHES = {
     "train": True,
@@ -22,6 +24,7 @@ _SWITCHES = {
     "use_running_average": False,
 }
 _NOT_STORED = nnx.Any(nnx.RngState, nnx.Intermediate)
+_FROZEN: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +37,15 @@ class NnxModel:
     streams: tuple[tuple[tuple[Any, ...], tuple[int, ...], Any], ...]  # The path, shape and dtype of each.
     trainable: Any
     make: Callable[..., nnx.Module] | None
-    frozen: tuple[tuple[Any, ...], ...] = ()  # The paths of the state that training leaves alone.
+    fixed: tuple[tuple[Any, ...], ...] = ()  # The paths of the statistics that training leaves alone.
 
     def init(self, key: Array, x: Array) -> Collections:
         assert self.make is not None
-        return _variables(_make(self.make, key), self.trainable)
+        return _variables(_make(self.make, key), self.trainable)[:2]
 
-    def module(self, trainable: Any, state: Any, key: Array | None = None) -> nnx.Module:
+    def module(
+        self, trainable: Collection, state: Collection, frozen: Collection, key: Array | None = None
+    ) -> nnx.Module:
         seed, streams = jax.random.key(0) if key is None else key, {}
         for number, (path, shape, dtype) in enumerate(self.streams):
             if jnp.issubdtype(dtype, jax.dtypes.prng_key):
@@ -48,11 +53,15 @@ class NnxModel:
             else:
                 streams[path] = jnp.zeros(shape, dtype)
         graph = self.evaluating if key is None else self.training
-        return nnx.merge(graph, trainable, state, nnx.traversals.unflatten_mapping(streams), copy=True)
+        return nnx.merge(
+            graph, trainable, state, frozen, nnx.traversals.unflatten_mapping(streams), copy=True
+        )
 
-    def apply(self, trainable: Any, state: Any, x: Array, key: Array | None) -> tuple[Array, Any]:
+    def apply(
+        self, trainable: Collection, state: Collection, frozen: Collection, x: Array, key: Array | None
+    ) -> tuple[Array, Collection]:
         """The output and the new state: in training mode if there is a key, else in evaluation mode."""
-        module: Any = self.module(trainable, state, key)
+        module: Any = self.module(trainable, state, frozen, key)
         names = inspect.signature(module.__call__).parameters
         options: dict[str, Any] = _mode(names, key is not None)
         if "rngs" in names:
@@ -60,9 +69,9 @@ class NnxModel:
         output = module(x, **options)
         if key is None:
             return output, state
-        # A layer may be told to update by its caller, or may write to a frozen weight, as WeightNorm does.
+        # A frozen layer may be told to update by its caller.
         before, after = map(nnx.traversals.flatten_mapping, (state, _variables(module, self.trainable)[1]))
-        return output, nnx.traversals.unflatten_mapping(after | {path: before[path] for path in self.frozen})
+        return output, nnx.traversals.unflatten_mapping(after | {path: before[path] for path in self.fixed})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,10 +86,12 @@ class LinenModel:
         state = {name: each for name, each in made.items() if name == "params" or not _is_sown(each)}
         return state.pop("params", {}), state
 
-    def module(self, trainable: Any, state: Any) -> linen.Module:
+    def module(self, trainable: Collection, state: Collection, frozen: Collection) -> linen.Module:
         return self._in_mode(False)[0].bind({"params": trainable, **state})
 
-    def apply(self, trainable: Any, state: Any, x: Array, key: Array | None) -> tuple[Array, Any]:
+    def apply(
+        self, trainable: Collection, state: Collection, frozen: Collection, x: Array, key: Array | None
+    ) -> tuple[Array, Collection]:
         """The output and the new state: in training mode if there is a key, else in evaluation mode."""
         (module, options), variables = self._in_mode(key is not None), {"params": trainable, **state}
         if key is None:
@@ -98,23 +109,29 @@ class LinenModel:
 
 def adapt(
     model: Any, trainable: Any = None, update_frozen: bool = False
-) -> tuple[NnxModel | LinenModel, Collections | None]:
-    """A model's pure form, and its variables if it is already built."""
+) -> tuple[NnxModel | LinenModel, Collections | None, Collection]:
+    """A model's pure form, its variables if it is already built, and its frozen weights."""
     if isinstance(model, linen.Module):
         if trainable is not None:
             raise ValueError(
                 "trainable= takes an NNX filter. For a linen model, freeze with optax.partition."
             )
-        return LinenModel(model), None
+        return LinenModel(model), None, {}
     trainable = nnx.Param if trainable is None else trainable
     if isinstance(model, nnx.Module):
-        return _describe(nnx.clone(model), trainable, None, update_frozen), _variables(model, trainable)
-    described, cause = [], ""
+        *variables, frozen = _variables(model, trainable)
+        return (
+            _describe(nnx.clone(model), trainable, None, update_frozen),
+            (variables[0], variables[1]),
+            frozen,
+        )
+    described, frozen_paths, cause = [], [], ""
 
     def describe() -> None:
         # Within the trace, since a graph takes the mere shapes of a layer's plain arrays for settings.
         if isinstance(built := _make(model, jax.random.key(0)), nnx.Module):
             described.append(_describe(built, trainable, model, update_frozen))
+            frozen_paths.extend(_paths(built, _frozen(trainable)))
 
     try:
         jax.eval_shape(describe)
@@ -125,23 +142,36 @@ def adapt(
             f"{model!r} is not a Flax model.{cause} Pass a linen module, an NNX module, or a function that "
             "builds one, such as lambda rngs: cl.models.MLP([784, 100, 10], rngs=rngs)."
         )
-    return described[0], None
+    return described[0], None, _frozen_weights(model, frozen_paths)
+
+
+def _frozen_weights(make: Callable[..., nnx.Module], paths: list[tuple[Any, ...]]) -> Collection:
+    """Those of the model that a fixed key makes. All the tasks of one model share them."""
+    found = {path: _FROZEN.get((make, path)) for path in paths}
+    if any(leaf is None for leaf in found.values()):
+        with jax.core.eval_context():
+            built = nnx.traversals.flatten_mapping(
+                nnx.to_pure_dict(nnx.state(_make(make, jax.random.key(0))))
+            )
+            found = {path: _FROZEN.setdefault((make, path), jnp.asarray(built[path])) for path in paths}
+    return nnx.traversals.unflatten_mapping(found)
 
 
 def evaluation_mode(module: nnx.Module | linen.Module) -> Partial:
     """A module's forward pass, with no dropout and no update of its statistics, as a pytree."""
     if isinstance(module, nnx.Module):
-        model, variables = adapt(module)
-        return Partial(_forward(model), variables)
+        return Partial(_forward(adapt(module)[0]), _variables(module, nnx.Param))
     if module.scope is None:
         raise ValueError("This linen module has no weights. Pass module.bind(variables).")
     definition, collections = module.unbind()
     state = dict(collections)
-    return Partial(_forward(LinenModel(definition)), (state.pop("params", {}), state))
+    return Partial(_forward(LinenModel(definition)), (state.pop("params", {}), state, {}))
 
 
 @functools.lru_cache(maxsize=64)
-def _forward(model: NnxModel | LinenModel) -> Callable[[Collections, Array], Array]:
+def _forward(
+    model: NnxModel | LinenModel,
+) -> Callable[[tuple[Collection, Collection, Collection], Array], Array]:
     """One function for equal models, so that they share compiled programs."""
     return lambda variables, x: model.apply(*variables, x, None)[0]
 
@@ -154,8 +184,8 @@ def _make(make: Any, key: Array) -> nnx.Module:
 def _describe(module: nnx.Module, trainable: Any, make: Any, update_frozen: bool) -> NnxModel:
     nnx.pop(module, nnx.Intermediate)
     module.train()
-    fixed = _paths(module, nnx.All(nnx.Param, nnx.Not(trainable)))
-    statistics = [] if update_frozen or not fixed else _frozen_statistics(module, trainable)
+    frozen = _paths(module, _frozen(trainable))
+    statistics = [] if update_frozen or not frozen else _frozen_statistics(module, trainable)
     owners = {path[:-1] for path in statistics}
     for path, layer in nnx.iter_graph(module):
         if path in owners and hasattr(layer, "use_running_average"):
@@ -164,7 +194,11 @@ def _describe(module: nnx.Module, trainable: Any, make: Any, update_frozen: bool
     module.eval()
     flat = nnx.traversals.flatten_mapping(nnx.to_pure_dict(nnx.state(module, nnx.RngState)))
     streams = tuple((path, leaf.shape, leaf.dtype) for path, leaf in flat.items())
-    return NnxModel(training, nnx.graphdef(module), streams, trainable, make, (*fixed, *statistics))
+    return NnxModel(training, nnx.graphdef(module), streams, trainable, make, tuple(statistics))
+
+
+def _frozen(trainable: Any) -> nnx.All:
+    return nnx.All(nnx.Param, nnx.Not(trainable))
 
 
 def _paths(module: nnx.Module, wanted: Any) -> list[tuple[Any, ...]]:
@@ -188,9 +222,9 @@ def _is_sown(collection: Any) -> bool:
     return bool(entries) and all(type(entry) is tuple for entry in entries)
 
 
-def _variables(module: nnx.Module, trainable: Any) -> Collections:
-    _, trained, rest = nnx.state(module, _NOT_STORED, trainable, ...)
-    return nnx.to_pure_dict(trained), nnx.to_pure_dict(rest)
+def _variables(module: nnx.Module, trainable: Any) -> tuple[Collection, Collection, Collection]:
+    _, trained, frozen, rest = nnx.state(module, _NOT_STORED, trainable, nnx.Param, ...)
+    return nnx.to_pure_dict(trained), nnx.to_pure_dict(rest), nnx.to_pure_dict(frozen)
 
 
 def _mode(names: Any, training: bool) -> dict[str, bool]:

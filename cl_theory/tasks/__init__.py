@@ -7,7 +7,9 @@ from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._from_loss import FromLoss
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._linear_regression import LinearRegression
+from cl_theory.tasks._mixture import Mixture
 from cl_theory.tasks._network import Network
+from cl_theory.tasks._scoring import RowScores
 from cl_theory.tasks._self_labelled import SelfLabelled
 from cl_theory.tasks._sphere_regression import SphereRegression
 
@@ -17,7 +19,9 @@ __all__ = [
     "FromLoss",
     "GaussianMixture",
     "LinearRegression",
+    "Mixture",
     "Network",
+    "RowScores",
     "Score",
     "SelfLabelled",
     "SphereRegression",

@@ -10,18 +10,24 @@ from jax.typing import ArrayLike
 from cl_theory._convex.robust_loss import dual_norm, worst_predictions
 from cl_theory._core import checks
 from cl_theory._core.losses import get_loss
+from cl_theory._core.numerics import without_derivative
 from cl_theory._core.parameters import Params, float_type, is_array
 from cl_theory._core.pytree import as_leaf, assign, pytree, static
 from cl_theory.attacks._pgd import last_iterate
 from cl_theory.attacks._region import Bounds, Region, check_bounds, check_norm
 from cl_theory.attacks._victim import log_odds
-from cl_theory.tasks._base import Score, Task, Wrapper, check_task, innermost, params_like
+from cl_theory.tasks._base import Score, Task, Wrapper, check_wrappable, innermost, params_like
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._network import Network
 from cl_theory.tasks._objective import HasTrainingLoss, is_linear, objective_of
 from cl_theory.tasks._robust_mixture import RobustMixture
-from cl_theory.tasks._scoring import held_out, in_batches, score_predictions
+from cl_theory.tasks._scoring import ATTACK_BYTES, RowScores, held_out, in_batches, score_predictions
+
+_NO_DERIVATIVE = (
+    "PGD has no derivative by its budget, bounds or step_size. Sweep that number, or pass it through "
+    "jax.lax.stop_gradient."
+)
 
 
 @pytree
@@ -67,7 +73,7 @@ class Adversarial(Wrapper, HasTrainingLoss):
         steps: int = 10,
         step_size: ArrayLike | None = None,
     ) -> None:
-        check_task(task)
+        check_wrappable(task, "Adversarial")
         if isinstance(task, Adversarial):
             raise ValueError("This task is already Adversarial. Wrap its own .task, with one budget.")
         if objective_of(task).loss is None:
@@ -132,24 +138,30 @@ class Adversarial(Wrapper, HasTrainingLoss):
         if self.exact:
             loss = get_loss(self.loss)
             return loss.value(self._worst(params, x, y, attack_key), loss.encode(y, params)), params
-        return objective_of(self.task).losses(params, (self._attack(params, x, y, attack_key), y), model_key)
+        rows = self._attack(params, x, y, attack_key), y
+        losses, params = objective_of(self.task).losses(params, rows, model_key)
+        return losses.sums, params
 
     def evaluate(self, params: Params) -> Score:
         """The error and the risk under attack."""
-        if self._is_mixture():
-            return self._mixture().evaluate(params)
+        return self._mixture().evaluate(params) if self._has_exact_scores else self.score_rows(params).mean()
+
+    def score_rows(self, params: Params) -> RowScores:
+        """The error and the loss of each held-out example under attack."""
         examples = held_out(self.task)
 
         def worst(batch: Array, x: Array, y: Array) -> Array:
             return self._worst(params, x, y, jax.random.fold_in(jax.random.key(0), batch))
 
-        return score_predictions(get_loss(self.loss), in_batches(worst, examples.x, examples.y), examples)
+        p = in_batches(worst, examples.x, examples.y, max_bytes=ATTACK_BYTES)
+        return score_predictions(get_loss(self.loss), p, examples)
 
-    def _is_mixture(self) -> bool:
+    @property
+    def _has_exact_scores(self) -> bool:
         return self.exact and isinstance(self.task, GaussianMixture)
 
     def _mixture(self) -> RobustMixture:
-        if not self._is_mixture():
+        if not self._has_exact_scores:
             raise AttributeError("Only a Gaussian mixture without bounds knows its best robust risk.")
         return RobustMixture(self.task, self.budget, self.norm)  # type: ignore[arg-type]
 
@@ -161,10 +173,11 @@ class Adversarial(Wrapper, HasTrainingLoss):
         return worst_predictions(loss, p, loss.encode(y, p), self.budget * dual_norm(params, self.norm))
 
     def _attack(self, params: Params, x: Array, y: Array, key: Array) -> Array:
-        task, params, x, length = lax.stop_gradient((self.task, params, x, self.step_size))
-        loss, x = get_loss(self.loss), x.astype(float_type(params))
         numbers = (self.budget, *(self.bounds or (-jnp.inf, jnp.inf)))
-        budget, low, high = (lax.stop_gradient(jnp.asarray(number, x.dtype)) for number in numbers)
+        numbers, length = without_derivative((numbers, self.step_size), _NO_DERIVATIVE)
+        task, params, x = lax.stop_gradient((self.task, params, x))
+        loss, x = get_loss(self.loss), x.astype(float_type(params))
+        budget, low, high = (jnp.asarray(number, x.dtype) for number in numbers)
 
         def surrogate(x: Array) -> Array:
             """Rises with the loss, but has a gradient where the loss is flat."""

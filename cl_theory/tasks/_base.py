@@ -1,6 +1,5 @@
 """What a task must offer."""
 
-import copy
 import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
@@ -14,8 +13,8 @@ from cl_theory._core import checks
 from cl_theory._core.losses import Loss, SmoothLoss, get_loss
 from cl_theory._core.parameters import Params, is_array
 from cl_theory._core.programs import DRAWING, program
-from cl_theory._core.pytree import assign, signature
-from cl_theory.tasks._objective import is_linear, objective_of
+from cl_theory._core.pytree import signature, unchecked
+from cl_theory.tasks._objective import Rows, is_linear
 
 MAX_DIM = 10_000_000
 
@@ -46,7 +45,8 @@ class Task(Protocol):
     The model is linear unless the task also has `predict(params, x)`; its parameters may then be any
     pytree. If training needs more than the loss of that prediction, `training_loss(params, x, y, key)`
     returns one loss a row and the parameters with their new state. For `cl.bounds` it may have the
-    attributes `lipschitz`, `smoothness` and `optimal_loss`.
+    attributes `lipschitz`, `smoothness` and `optimal_loss`. If it is scored on a fixed set of rows, give it
+    `score_rows(params)`, which returns a `RowScores`, so that intervals allow for those rows.
 
     Example:
         >>> @jax.tree_util.register_static
@@ -90,15 +90,20 @@ def input_size(task: Task) -> int:
     """The number of entries in one input."""
     if is_linear(task) and is_array(like := params_like(task)):
         return like.shape[0]
-    return math.prod(_shapes(signature(task), jax.dtypes.canonicalize_dtype(float), _one_input).shape)
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(example_like(task)[0]))
+
+
+def example_like(task: Task) -> tuple[Rows, Rows]:
+    """The shapes and dtypes of a sample of one."""
+    return _shapes(signature(task), jax.dtypes.canonicalize_dtype(float), _one_example)
 
 
 def _init(task: Task) -> Params:
     return task.init(jax.random.key(0))
 
 
-def _one_input(task: Task) -> Array:
-    return objective_of(task).draw(jax.random.key(0), 1)[0]
+def _one_example(task: Task) -> tuple[Rows, Rows]:
+    return task.sample(jax.random.key(0), 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,9 +125,13 @@ class Wrapper:
 
 def rewrapped(wrapper: Wrapper, task: Task) -> Any:
     """The same wrapper around another task of the same shapes."""
-    wrapper = copy.copy(wrapper)
-    assign(wrapper, task=task)
-    return wrapper
+    return unchecked(wrapper, task=task)
+
+
+def check_wrappable(task: Task, wrapper: str) -> None:
+    check_task(task)
+    if isinstance(getattr(task, "tasks", None), tuple):
+        raise ValueError(f"{wrapper} takes one task. Wrap each of the mixture's tasks, and then mix those.")
 
 
 def innermost(task: Task) -> Task:
@@ -173,10 +182,17 @@ class FromNormals:
         return self._examples(normal_rows(key, n, self._normals))
 
 
+def frozen_in(tree: object) -> list[Array]:
+    """The frozen weights of all the tasks in a pytree."""
+    named = jax.tree_util.GetAttrKey("frozen")
+    return [leaf for path, leaf in jax.tree.leaves_with_path(tree) if named in path]
+
+
 def is_built_in(part: Any) -> bool:
     """Whether a task or a solver is wholly this package's code, and so is known to respect padding."""
     own = type(part).__module__.startswith("cl_theory.")
-    return own and (not isinstance(part, Wrapper) or is_built_in(part.task))
+    inner = (part.task,) if isinstance(part, Wrapper) else getattr(part, "tasks", ())
+    return own and all(map(is_built_in, inner))
 
 
 @functools.partial(program, on_cpu=DRAWING, static_argnums=(1, 2))

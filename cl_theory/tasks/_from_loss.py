@@ -6,17 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cl_theory._core import parameters
 from cl_theory._core.constants import with_constants_hidden, with_constants_shown
 from cl_theory._core.parameters import Params
-from cl_theory._core.pytree import assign, pytree, static
+from cl_theory._core.pytree import assign, copied_once, pytree, static
 from cl_theory.tasks._base import Score
-from cl_theory.tasks._objective import HasObjective, Objective, Rows
-from cl_theory.tasks._rows import HostRows, count_rows, on_device, stays_on_host, take
-from cl_theory.tasks._scoring import in_batches
+from cl_theory.tasks._objective import HasObjective, Losses, Objective, Rows
+from cl_theory.tasks._rows import HostRows, all_on_device, by_position, count_rows, placed, take
+from cl_theory.tasks._scoring import RowScores, in_batches
 from cl_theory.tasks._shuffle import shuffled_prefix
+
+PerRow = Array | tuple[Array, Array]
 
 
 @pytree
@@ -27,13 +30,17 @@ class FromLoss(HasObjective):
 
     Args:
         loss: `loss(params, rows, key)` gives one loss for each of a batch of rows. `key` is None when
-            scoring.
+            scoring. For a mean over tokens and not over rows, return a pair: each row's summed loss, and its
+            number of tokens.
         init: `init(key)` gives the parameters: any pytree, such as an Equinox model. Its floating-point
             arrays are trained and anchored, and all else stays as it is.
         train: A pytree of arrays that share a leading axis. They keep their dtypes. Memory-mapped arrays,
             and any that are too large for the device, stay on the host and are read a batch at a time.
         test: The same, for scoring. These go to the device.
-        error: `error(params, rows)` gives one number a row, whose mean is the task's error. None is the loss.
+        error: `error(params, rows)` gives one number a row, whose mean is the task's error, or such a pair.
+            None is the loss.
+        frozen: A pytree of arrays that are not trained, such as a pretrained base. `loss` and `error` then
+            get it as their last argument. It is held once, and is in no result and no checkpoint.
 
     Example:
         >>> rows = {"x": jnp.arange(8.0), "y": 2 * jnp.arange(8.0)}
@@ -46,17 +53,20 @@ class FromLoss(HasObjective):
     train: Rows
     test: Rows
     rows: Any
+    frozen: Params
     loss: Any = static()
     error: Any = static()
     _init: Any = static()
 
     def __init__(
         self,
-        loss: Callable[[Params, Rows, Array | None], Array],
+        loss: Callable[..., PerRow],
         init: Callable[[Array], Params],
         train: Rows,
         test: Rows,
-        error: Callable[[Params, Rows], Array] | None = None,
+        error: Callable[..., PerRow] | None = None,
+        *,
+        frozen: Params = None,
     ) -> None:
         for name, function in {"loss": loss, "init": init, "error": loss if error is None else error}.items():
             if not callable(function):
@@ -64,10 +74,13 @@ class FromLoss(HasObjective):
                     f"{name} is a {type(function).__name__}. Pass functions: loss(params, rows, key), "
                     "init(key) and error(params, rows). For given weights, use init=lambda key: weights."
                 )
+        train, test = by_position((train, test))
         rows, _ = count_rows("train", train), count_rows("test", test)
-        assign(
-            self, train=HostRows(train) if stays_on_host(train) else on_device(train), test=on_device(test)
+        frozen = jax.tree.map(
+            lambda leaf: copied_once(leaf) if isinstance(leaf, np.ndarray) else leaf,
+            with_constants_hidden(frozen),
         )
+        assign(self, train=placed(train), test=all_on_device(test), frozen=frozen)
         assign(self, rows=rows, loss=loss, error=error, _init=init)
         self._check_shapes()
 
@@ -80,56 +93,58 @@ class FromLoss(HasObjective):
         leaves = jax.tree.leaves(with_constants_hidden(self._init(key)))
         return jax.tree.unflatten(_structure(self._init), list(map(jnp.asarray, leaves)))
 
-    def sample(self, key: Array, n: int) -> tuple[Rows, None]:
+    def sample(self, key: Array, n: int) -> tuple[Rows, Rows]:
         """The first n training rows of a random order, and None in place of labels."""
-        return take(self.train, self._draw(key, n)[0]), None
+        return take(self.train, shuffled_prefix(key, n, self.rows)), None
 
     def evaluate(self, params: Params) -> Score:
         """The mean error and the mean loss on the test rows."""
+        return self.score_rows(params).mean()
 
-        def scores(_: Array, positions: Array) -> Array:
-            model, rows = self.module(params), take(self.test, positions)
-            losses = self.loss(model, rows, None)
-            errors = losses if self.error is None else self.error(model, rows)
-            return jnp.stack([errors, losses], axis=1, dtype=parameters.float_type(params))
+    def score_rows(self, params: Params) -> RowScores:
+        """The error and the loss of each test row."""
 
-        error, risk = jnp.mean(in_batches(scores, jnp.arange(count_rows("test", self.test))), axis=0)
-        return Score(error, risk, jnp.full_like(risk, jnp.nan))
+        def scores(_: Array, positions: Array) -> RowScores:
+            rows, dtype = take(self.test, positions), parameters.float_type(params)
+            losses = self._call(self.loss, params, rows, None)
+            pair = losses if self.error is None else self._call(self.error, params, rows), losses
+            values = [each.per_row.astype(dtype) for each in pair]
+            ones = jnp.ones_like(values[0])
+            weights = [ones if each.counts is None else each.counts.astype(dtype) for each in pair]
+            return RowScores(values[0], values[1], weights[0], weights[1])
 
-    def module(self, params: Params) -> Any:
+        return in_batches(scores, jnp.arange(count_rows("test", self.test)))
+
+    def module(self, params: Params) -> Params:
         """A result's parameters just as `init` would give them. A result wraps leaves that are no arrays."""
         return with_constants_shown(params)
 
-    def _draw(self, key: Array, n: int) -> tuple[Array, None]:
-        """Only the rows' numbers, so that a stage copies none."""
-        return shuffled_prefix(key, n, self.rows), None
-
     def _objective(self) -> Objective:
-        return Objective(
-            lambda params, rows, key: (self.loss(self.module(params), rows, key), params),
-            self._draw,
-            lambda numbers, _, positions: take(
-                self.train, numbers if positions is None else numbers[positions]
-            ),
-        )
+        return Objective(lambda params, rows, key: (self._call(self.loss, params, rows, key), params))
+
+    def _call(self, function: Callable[..., PerRow], params: Params, *more: Rows) -> Losses:
+        frozen = () if self.frozen is None else (with_constants_shown(self.frozen),)
+        found = function(self.module(params), *more, *frozen)
+        return Losses(*found) if isinstance(found, tuple) and len(found) == 2 else Losses(found)
 
     def _check_shapes(self) -> None:
-        def trace(task: FromLoss) -> dict[str, Any]:
+        def trace(task: FromLoss) -> dict[str, Losses]:
             key, some = jax.random.key(0), jnp.zeros(3, int)
             params, rows, test = task.init(key), take(task.train, some), take(task.test, some)
             if not jax.tree.leaves(parameters.trainable(params)):
                 raise ValueError("init gives nothing to train. Return a pytree with floating-point arrays.")
-            model = task.module(params)
-            found = {"loss": task.loss(model, rows, key), "loss, when scoring,": task.loss(model, test, None)}
-            return found | ({} if task.error is None else {"error": task.error(model, test)})
+            found = {"loss": task._call(task.loss, params, rows, key)}
+            found["loss, when scoring,"] = task._call(task.loss, params, test, None)
+            return found | ({} if task.error is None else {"error": task._call(task.error, params, test)})
 
-        for name, found in jax.eval_shape(trace, self).items():
-            if (shape := getattr(found, "shape", None)) != (3,):
-                what = "no array" if shape is None else f"shape {shape}" if shape else "a scalar"
-                raise ValueError(
-                    f"For a batch of 3 rows, {name} returns {what}. Return one number a row: average over "
-                    "tokens or outputs, but not over the rows."
-                )
+        for name, (sums, counts) in jax.eval_shape(trace, self).items():
+            for found in (sums,) if counts is None else (sums, counts):
+                if (shape := getattr(found, "shape", None)) != (3,):
+                    what = "no array" if shape is None else f"shape {shape}" if shape else "a scalar"
+                    raise ValueError(
+                        f"For a batch of 3 rows, {name} returns {what}. Return one number a row, or a pair "
+                        "of each row's sum and count. Do not average over the rows."
+                    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from cl_theory._core.losses import get_loss
-from cl_theory._core.parameters import Variables, count, float_type, is_array
-from cl_theory._core.pytree import assign, pytree, static
-from cl_theory.tasks._base import Score, Task, Wrapper, check_task, params_like
+from cl_theory._core.parameters import Params, Variables, count, float_type, is_array
+from cl_theory._core.pytree import assign, copied_once, pytree, static
+from cl_theory.tasks._base import Score, Task, Wrapper, check_wrappable, params_like
 from cl_theory.tasks._objective import HasTrainingLoss, has_plain_loss, is_linear
-from cl_theory.tasks._scoring import HasTestRows, HeldOut, held_out, in_batches, score_predictions
+from cl_theory.tasks._scoring import HasTestRows, HeldOut, RowScores, held_out, in_batches, score_predictions
 
 
 @pytree
@@ -26,7 +26,8 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
         task: Gives the examples, the labels and the loss.
         model: A linen module, or a function from `rngs` to an NNX module: each seed then has its own start.
             Or a built NNX module, whose present weights are the start for every seed. It is not changed.
-        trainable: An NNX filter for what is trained and anchored. None is `nnx.Param`.
+        trainable: An NNX filter for what is trained and anchored. None is `nnx.Param`. The other
+            weights are frozen: they are held once, are the same for every seed, and are in no result.
         update_frozen: Whether a layer whose weights are all frozen still updates its batch statistics. By
             default it keeps them, and normalises by them in training too.
 
@@ -39,15 +40,14 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
 
     task: Task
     start: Variables | None
+    frozen: Params
     model: Any = static()
-    update_frozen: bool | None = static()
+    update_frozen: bool = static()
 
-    def __init__(
-        self, task: Task, model: Any, *, trainable: Any = None, update_frozen: bool | None = None
-    ) -> None:
+    def __init__(self, task: Task, model: Any, *, trainable: Any = None, update_frozen: bool = False) -> None:
         from cl_theory.models._flax import adapt  # It loads Flax.
 
-        check_task(task)
+        check_wrappable(task, "Network")
         if isinstance(task, Wrapper) or not is_linear(task):
             raise ValueError(
                 f"A {type(task).__name__} already has a model. Give Network the plain task, and put any "
@@ -59,10 +59,10 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
                 "network cannot use it. Give the task a predict(params, x) that runs the network, or "
                 "express the loss with cl.losses."
             )
-        adapted, variables = adapt(model, trainable, bool(update_frozen))
+        adapted, variables, frozen = adapt(model, trainable, bool(update_frozen))
         # A copy, because the user's own training loop may donate the module's buffers.
-        start = None if variables is None else jax.tree.map(jnp.array, Variables(*variables))
-        assign(self, task=task, start=start, model=adapted, update_frozen=True if update_frozen else None)
+        start = None if variables is None else jax.tree.map(copied_once, Variables(*variables))
+        assign(self, task=task, start=start, frozen=frozen, model=adapted, update_frozen=bool(update_frozen))
         self._check_fit()
 
     def __repr__(self) -> str:
@@ -86,7 +86,7 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
 
         A mode that is an argument of the call, such as `train`, is still yours to pass.
         """
-        return self.model.module(*params)
+        return self.model.module(*params, self.frozen)
 
     def training_loss(
         self, params: Variables, x: Array, y: Array, key: Array | None
@@ -98,6 +98,10 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
 
     def evaluate(self, params: Variables) -> Score:
         """The error and the mean loss on the held-out examples, in evaluation mode."""
+        return self.score_rows(params).mean()
+
+    def score_rows(self, params: Variables) -> RowScores:
+        """The error and the loss of each held-out example."""
         examples = self._held_out()
         p = in_batches(lambda _, x: self.predict(params, x), examples.x)
         return score_predictions(get_loss(self.loss), p, examples)
@@ -111,7 +115,7 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
 
     def _apply(self, params: Variables, x: Array, key: Array | None) -> tuple[Array, Any]:
         x = jnp.asarray(x, float_type(params)) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        p, state = self.model.apply(*params, x, key)
+        p, state = self.model.apply(*params, self.frozen, x, key)
         wanted, found = (len(x), *params_like(self.task).shape[1:]), getattr(p, "shape", None)
         if found != wanted and not (len(wanted) == 1 and found == (*wanted, 1)):
             outputs = (

@@ -1,39 +1,55 @@
-"""What training needs to know of a task. Solvers see every task through this, and probe none themselves."""
+"""What training needs to know of a task. Trainers see every task through this, and probe none themselves."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from cl_theory._core.losses import Loss, get_loss
-from cl_theory._core.numerics import matmul
+from cl_theory._core.numerics import matmul, safe_divide
 from cl_theory._core.parameters import Params
 
-Rows = Any  # A pytree whose leaves share a leading axis.
+if TYPE_CHECKING:
+    from cl_theory.tasks._base import Task
+
+Rows = Any  # A pytree whose leaves share a leading axis: (x, y), or whatever a `FromLoss` was given.
 
 
-def _indexed(x: Array, y: Array, positions: Array | None) -> Rows:
-    return (x, y) if positions is None else (x[positions], y[positions])
+class Losses(NamedTuple):
+    """One loss a row. With `counts` it is a sum over so many tokens, and means are over all the tokens."""
+
+    sums: Array
+    counts: Array | None = None
+
+    @property
+    def per_row(self) -> Array:
+        return self.sums if self.counts is None else safe_divide(self.sums, self.counts)
+
+    def mean(self, weights: Array | None = None) -> Array:
+        """The mean of weight times loss. The weights are not normalised, so doubling them doubles it."""
+        total = jnp.mean(self.sums if weights is None else weights * self.sums)
+        if self.counts is None:
+            return total
+        if weights is None:
+            return safe_divide(total, jnp.mean(self.counts))
+        return safe_divide(total * jnp.mean(weights), jnp.mean(weights * self.counts))
 
 
 class Objective(NamedTuple):
-    """One loss a row, over any pytree of rows.
+    """A task's loss.
 
     Attributes:
         losses: Takes parameters, rows and a key, which is None when scoring. Gives the losses, and the
             parameters with their state as the pass leaves it.
-        draw: Takes a key and n, and gives the x and y of a `Batch`.
-        rows: Takes those and some positions, or None for all, and gives the rows.
         loss: The loss of a prediction and a label, if the rows are inputs and labels.
         predict: Those predictions.
         linear: Whether they are x @ params.
         plain: Whether `losses` is no more than the loss of those, which is a problem for `cl.solve`.
     """
 
-    losses: Callable[[Params, Rows, Array | None], tuple[Array, Params]]
-    draw: Callable[[Array, int], tuple[Any, Any]]
-    rows: Callable[[Any, Any, Array | None], Rows] = _indexed
+    losses: Callable[[Params, Rows, Array | None], tuple[Losses, Params]]
     loss: Loss | None = None
     predict: Any = None
     linear: bool = False
@@ -53,36 +69,37 @@ class HasTrainingLoss(HasObjective):
     training_loss: Callable[..., tuple[Array, Params]]
 
     def _objective(self) -> Objective:
-        return labelled(self)._replace(
-            losses=lambda params, rows, key: self.training_loss(params, rows[0], rows[1], key)
-        )
+        def losses(params: Params, rows: Rows, key: Array | None) -> tuple[Losses, Params]:
+            values, params = self.training_loss(params, rows[0], rows[1], key)
+            return Losses(values), params
+
+        return labelled(self)._replace(losses=losses)
 
 
-def objective_of(task: Any) -> Objective:
+def objective_of(task: "Task") -> Objective:
     return task._objective() if isinstance(task, HasObjective) else labelled(task)
 
 
 def labelled(task: Any) -> Objective:
     """That of a task whose rows are inputs and labels, from the optional members of `Task`."""
-    loss, own_predict, own_loss = (
-        get_loss(task.loss),
-        *(getattr(task, n, None) for n in ("predict", "training_loss")),
-    )
+    loss = get_loss(task.loss)
+    own_predict, own_loss = getattr(task, "predict", None), getattr(task, "training_loss", None)
     predict = own_predict or (lambda params, x: matmul(x, params))
 
-    def losses(params: Params, rows: Rows, key: Array | None) -> tuple[Array, Params]:
+    def losses(params: Params, rows: Rows, key: Array | None) -> tuple[Losses, Params]:
         if own_loss is not None:
-            return own_loss(params, *rows, jax.random.key(0) if key is None else key)
+            values, params = own_loss(params, *rows, jax.random.key(0) if key is None else key)
+            return Losses(values), params
         p = predict(params, rows[0])
-        return loss.value(p, loss.encode(rows[1], p)), params
+        return Losses(loss.value(p, loss.encode(rows[1], p))), params
 
     linear = own_predict is None
-    return Objective(losses, task.sample, _indexed, loss, predict, linear, linear and own_loss is None)
+    return Objective(losses, loss, predict, linear, linear and own_loss is None)
 
 
-def is_linear(task: Any) -> bool:
+def is_linear(task: "Task") -> bool:
     return objective_of(task).linear
 
 
-def has_plain_loss(task: Any) -> bool:
+def has_plain_loss(task: "Task") -> bool:
     return objective_of(task).plain

@@ -1,18 +1,21 @@
 """Pytrees of rows, on the device or left on the host."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cl_theory._core import checks
 from cl_theory._core.numerics import at_index
+from cl_theory._core.pytree import on_device
 from cl_theory._runtime import sharding
 from cl_theory.tasks._objective import Rows
 
 _SHARE_OF_MEMORY = 1 / 4
+_MIN_BLOCK, _BLOCKS = 256, 4096  # A pass over all the rows reads them in this many blocks.
 
 
 @jax.tree_util.register_static
@@ -22,37 +25,50 @@ class HostRows:
     def __init__(self, arrays: Rows, numbers: np.ndarray | None = None) -> None:
         self.arrays, self.numbers = arrays, numbers
 
+    def __len__(self) -> int:
+        return jax.tree.leaves(self.arrays)[0].shape[0] if self.numbers is None else len(self.numbers)
+
     @property
     def shapes(self) -> Rows:
-        return self._like((count_rows("train", self.arrays),))
+        return self._like((len(self),))
 
     def take(self, numbers: Array) -> Rows:
         return jax.pure_callback(self._read, self._like(numbers.shape), numbers, vmap_method="expand_dims")
 
-    def _read(self, numbers: Any) -> Rows:
+    def blocks(self) -> Iterator[Rows]:
+        """All the rows in order, a few at a time."""
+        size = max(_MIN_BLOCK, len(self) // _BLOCKS)
+        for start in range(0, len(self), size):
+            numbers = np.arange(start, min(start + size, len(self)))
+            yield self._at(numbers) if self.numbers is None else self._read(numbers)
+
+    def _read(self, numbers: np.ndarray) -> Rows:
         numbers = np.asarray(numbers) if self.numbers is None else self.numbers[np.asarray(numbers)]
         distinct, places = np.unique(numbers, return_inverse=True)  # HDF5 reads only rising numbers.
-        return jax.tree.map(
-            lambda array: np.asarray(array[distinct], _dtype(array))[places.reshape(numbers.shape)],
-            self.arrays,
-        )
+        return at_index(self._at(distinct), places.reshape(numbers.shape))
+
+    def _at(self, numbers: np.ndarray) -> Rows:
+        return jax.tree.map(lambda array: _narrowed(array[numbers]), self.arrays)
 
     def _like(self, leading: tuple[int, ...]) -> Rows:
-        return jax.tree.map(lambda a: jax.ShapeDtypeStruct((*leading, *a.shape[1:]), _dtype(a)), self.arrays)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((*leading, *a.shape[1:]), _dtype(a.dtype)), self.arrays
+        )
 
 
 def take(rows: Rows, numbers: Array) -> Rows:
     return rows.take(numbers) if isinstance(rows, HostRows) else at_index(rows, numbers)
 
 
-def subset(rows: Rows, numbers: np.ndarray) -> Rows:
-    if not isinstance(rows, HostRows):
-        return at_index(rows, numbers)
-    return HostRows(rows.arrays, numbers if rows.numbers is None else rows.numbers[numbers])
+def by_position(rows: Rows) -> Rows:
+    """pandas and xarray index by label, which after a shuffle would give each x another row's y."""
+    return jax.tree.map(lambda leaf: leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf, rows)
 
 
 def count_rows(name: str, rows: Rows) -> int:
-    lengths, rows = {}, rows.arrays if isinstance(rows, HostRows) else rows
+    if isinstance(rows, HostRows):
+        return len(rows)
+    lengths = {}
     for path, leaf in jax.tree.leaves_with_path(rows):
         where, dtype = name + jax.tree_util.keystr(path), getattr(leaf, "dtype", None)
         if not getattr(leaf, "shape", ()) or dtype is None or getattr(dtype, "kind", "O") in "OUSMm":
@@ -71,25 +87,31 @@ def count_rows(name: str, rows: Rows) -> int:
     return count
 
 
-def stays_on_host(rows: Rows) -> bool:
+def placed(rows: Rows) -> Rows:
+    """On the device, unless they are read lazily or would fill much of it."""
     leaves = [leaf for leaf in jax.tree.leaves(rows) if not isinstance(leaf, jax.Array)]
-    size = sum(math.prod(leaf.shape) * _dtype(leaf).itemsize for leaf in leaves)
+    size = sum(math.prod(leaf.shape) * _dtype(leaf.dtype).itemsize for leaf in leaves)
     lazy = any(type(leaf) is not np.ndarray for leaf in leaves)
-    return lazy or size > _SHARE_OF_MEMORY * sharding.memory(sharding.local_devices())
+    if not lazy and size <= _SHARE_OF_MEMORY * sharding.memory(sharding.local_devices()):
+        return all_on_device(rows)
+    if wide := [leaf for leaf in leaves if leaf.dtype.kind in "iu" and leaf.dtype != _dtype(leaf.dtype)]:
+        for _ in HostRows(wide).blocks():  # Reading refuses what does not fit, and it is better done now.
+            pass
+    return HostRows(rows)
 
 
-def on_device(rows: Rows) -> Rows:
-    def put(leaf: Any) -> Array:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        array = np.array(leaf[:], _dtype(leaf))
-        if jnp.issubdtype(array.dtype, jnp.integer) and not np.array_equal(array, leaf[:]):
-            raise ValueError("Some rows hold integers beyond 32 bits. Number them from 0, or enable float64.")
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(array)
-
-    return jax.tree.map(put, rows)
+def all_on_device(rows: Rows) -> Rows:
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.Array) else on_device(np.array(_narrowed(leaf[:]))), rows
+    )
 
 
-def _dtype(array: Any) -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(array.dtype).newbyteorder("=")))
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    narrow = np.asarray(array, _dtype(array.dtype))
+    if jnp.issubdtype(narrow.dtype, jnp.integer):
+        checks.fits("Some rows", np.asarray(array), narrow.dtype)
+    return narrow
+
+
+def _dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(dtype).newbyteorder("=")))

@@ -1,20 +1,22 @@
 """A task whose training labels are taken away."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cl_theory._core.numerics import without_derivative
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory.samplers._base import kept, ranked, share
 from cl_theory.tasks._adversarial import Adversarial
-from cl_theory.tasks._base import Score, Task, Wrapper, check_task, innermost
+from cl_theory.tasks._base import Score, Task, Wrapper, check_wrappable, innermost
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._gaussian_mixture import GaussianMixture
 from cl_theory.tasks._objective import HasObjective, Objective, objective_of
-from cl_theory.tasks._scoring import in_batches
+from cl_theory.tasks._scoring import RowScores, in_batches
 
 
 @pytree
@@ -46,7 +48,7 @@ class SelfLabelled(Wrapper, HasObjective):
     balanced: bool = static(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_task(self.task)
+        check_wrappable(self.task, "SelfLabelled")
         loss, data = objective_of(self.task).loss, innermost(self.task)
         if loss is None or isinstance(self.task, Adversarial | SelfLabelled):
             raise ValueError(
@@ -72,11 +74,24 @@ class SelfLabelled(Wrapper, HasObjective):
         """The wrapped task's scores, on the true labels."""
         return self.task.evaluate(params)
 
+    @property
+    def score_rows(self) -> Callable[[Params], RowScores]:
+        """The wrapped task's `score_rows`, if it has one."""
+        return self.task.score_rows  # type: ignore[attr-defined]
+
     def _objective(self) -> Objective:
         return objective_of(self.task)
 
     def _kept(self, examples: Any) -> Array:
-        return kept(self.keep, examples)
+        keep = without_derivative(self.keep, "keep counts rows, so it has no derivative. Sweep it.")
+        return kept(keep, examples)
+
+    def _has_collapsed(self, params: Params, x: Array, examples: Any) -> Array:
+        """Whether it gives the first so many rows all one class."""
+        task, params, x = lax.stop_gradient((self.task, params, x))
+        p = in_batches(lambda _, x: objective_of(task).predict(params, x), x)
+        predicted = p > 0 if p.ndim == 1 else jnp.argmax(p, axis=1)
+        return jnp.all((predicted == predicted[0]) | (jnp.arange(len(x)) >= examples)) & (examples > 1)
 
     def _labels(self, teacher: Params, x: Array, like: Array, examples: Any) -> tuple[Array, Array]:
         """The rows' positions, those that are kept first, and their labels, shaped `like` the true ones."""

@@ -6,31 +6,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from cl_theory._core import loops
+from cl_theory._core.numerics import Count
 from cl_theory._core.programs import DRAWING, program
+from cl_theory._core.pytree import pytree
 
 _ROUNDS = 64
 
 
-@functools.partial(program, on_cpu=DRAWING, static_argnums=1)
-def shuffled_prefix(key: Array, n: int, size: ArrayLike) -> Array:
-    """Distinct indices below `size`, which may be traced. Past `size` entries they repeat.
+@pytree
+class Shuffled:
+    """A random permutation of the numbers below `size`, which may be traced. Past its end it repeats.
 
     This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012): each round pairs i with
     pivot − i, and a coin that belongs to the pair decides whether the two swap.
     """
-    size = jnp.asarray(size, jnp.uint32)
-    pivots, salts = jax.random.bits(key, (2, _ROUNDS), jnp.uint32)
-    return _swap_or_not(jnp.arange(n, dtype=jnp.uint32) % size, size, pivots % size, salts)
+
+    key: Array
+    size: Count
+
+    def __getitem__(self, places: Array) -> Array:
+        size = jnp.asarray(self.size, jnp.uint32)
+        pivots, salts = jax.random.bits(self.key, (2, _ROUNDS), jnp.uint32)
+        return _swap_or_not(places.astype(jnp.uint32) % size, size, pivots % size, salts)
 
 
-def in_epochs(key: Array, places: Array, size: ArrayLike) -> Array:
-    """The entries at these places of an endless series of permutations."""
+@functools.partial(program, on_cpu=DRAWING, static_argnums=1)
+def shuffled_prefix(key: Array, n: int, size: Count) -> Array:
+    return Shuffled(key, size)[jnp.arange(n, dtype=jnp.uint32)]
+
+
+def in_epochs(key: Array, places: Array, size: Count, series: Count = 0) -> Array:
+    """The entries at these places of an endless series of permutations. Each may have its own series."""
     size = jnp.asarray(size, jnp.uint32)
     words = jax.random.bits(key, (2, _ROUNDS // 2, 1), jnp.uint32)
-    pivots, salts = _mix(words + _mix(places // size))
+    pivots, salts = mix(words + mix(places // size + mix(jnp.asarray(series, jnp.uint32))))
     return _swap_or_not(places % size, size, pivots % size, salts).astype(jnp.int32)
 
 
@@ -38,12 +49,12 @@ def _swap_or_not(index: Array, size: Array, pivots: Array, salts: Array) -> Arra
     def swap(index: Array, pivot_and_salt: tuple[Array, Array]) -> tuple[Array, None]:
         pivot, salt = pivot_and_salt
         partner = jnp.where(index <= pivot, pivot - index, pivot + size - index)
-        return jnp.where(_mix(jnp.maximum(index, partner) ^ salt) >> 31 == 1, partner, index), None
+        return jnp.where(mix(jnp.maximum(index, partner) ^ salt) >> 31 == 1, partner, index), None
 
     return loops.scan(swap, index, (pivots, salts))[0]
 
 
-def _mix(word: Array) -> Array:
+def mix(word: Array) -> Array:
     """MurmurHash3's finaliser."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
