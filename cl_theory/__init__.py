@@ -37,11 +37,15 @@ if TYPE_CHECKING:
     from cl_theory._runtime.compile_cache import enable_compile_cache
     from cl_theory._runtime.hosts import connect
     from cl_theory._schedule.schedule import Schedule
-    from cl_theory._solvers.base import Batch, Solver
+    from cl_theory._solvers.base import Trainer
     from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
     from cl_theory._solvers.descent import Descent
     from cl_theory._solvers.exact import Exact
+    from cl_theory._solvers.one_piece import Solver
+    from cl_theory._solvers.problem import Problem, Update
     from cl_theory._solvers.sgd import SGD
+    from cl_theory._solvers.sources import Sample, Source
+    from cl_theory._solvers.table import Batch
     from cl_theory._store.lazy import open_sweep
     from cl_theory._sweep.api import ConvergenceWarning, sweep
     from cl_theory._train.api import History, Progress, train
@@ -59,14 +63,19 @@ __all__ = [
     "History",
     "LeaveOneOut",
     "Model",
+    "Problem",
     "Progress",
     "Rescaled",
     "Result",
+    "Sample",
     "Schedule",
     "Solver",
+    "Source",
     "Stage",
     "Study",
+    "Trainer",
     "Training",
+    "Update",
     "attacks",
     "bounds",
     "compare",
@@ -116,7 +125,11 @@ _HOMES = {
     "_runtime.compile_cache": ["enable_compile_cache"],
     "_runtime.hosts": ["connect"],
     "_schedule.schedule": ["Schedule"],
-    "_solvers.base": ["Batch", "Solver"],
+    "_solvers.base": ["Trainer"],
+    "_solvers.one_piece": ["Solver"],
+    "_solvers.problem": ["Problem", "Update"],
+    "_solvers.sources": ["Sample", "Source"],
+    "_solvers.table": ["Batch"],
     "_solvers.descent": ["Descent"],
     "_solvers.exact": ["Exact"],
     "_solvers.choices": ["CrossValidated", "LeaveOneOut"],

@@ -41,7 +41,7 @@ _CONTROLS = (
     "shuffled",
     "unanchored",
 )
-_BY_CONTROLS = ("replay", "mixed", "updates_of", "position", "strengths", "sampler")
+_BY_CONTROLS = ("position", "lends", "strengths", "sampler", "source")
 _ARRAYS = ("x", "y", "x_test", "y_test")
 
 
@@ -63,7 +63,7 @@ class ExperimentFile:
         self.chunk_size = self._typed("chunk_size", int, None)
         self.every, self._equal_steps = (
             self._typed("every", int, None),
-            self._typed("equal_steps", bool, False),
+            self._typed("equal_steps", bool, True),
         )
         store = self._typed("store", str, None)
         self.store = Path("results", path.stem) if store is None else path.parent / Path(store).expanduser()
@@ -92,7 +92,11 @@ class ExperimentFile:
             curriculum
             if control == "curriculum"
             else getattr(curriculum, control)(
-                **({"equal_steps": self._equal_steps} if control in ("target_only", "pooled") else {})
+                **(
+                    {"equal_steps": self._equal_steps}
+                    if control in ("target_only", "sources_only", "pooled")
+                    else {}
+                )
             )
         )
 

@@ -1,15 +1,19 @@
 """Stages in order, and the controls to set them against."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.pytree import assign, pytree
+from cl_theory._curriculum import controls
 from cl_theory._curriculum.anchors import Curvature, check_curvature
+from cl_theory._curriculum.leaks import without_test_rows
 from cl_theory._curriculum.stage import Stage
+from cl_theory._solvers.choices import Mu
+from cl_theory.tasks._mixture import members
 from cl_theory.tasks._shapes import common_params
 
 
@@ -20,8 +24,11 @@ class Curriculum:
     A stage's examples depend on the run's key and on its position alone. The controls below keep every
     stage's draws, so they see the curriculum's own examples and can be compared with it seed by seed.
 
-    With `cl.Descent`, a control that merges stages needs `equal_steps=True` to be a fair one. It then makes
-    all the curriculum's updates in one stage, so give the solver `carry_state` and one schedule for them all.
+    With a solver that takes steps, a control makes all the curriculum's updates. Each stage that it skips
+    still makes its own, by its own schedule, but on the control's rows. `equal_steps=False` turns that off.
+
+    No stage trains on the target's test rows. Copies of them are taken out of every table, unless the target
+    was given its own training rows to be scored on.
 
     Attributes:
         stages: One or more, whose tasks have parameters of one shape.
@@ -41,8 +48,9 @@ class Curriculum:
         if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
             raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
         common_params([stage.task for stage in self.stages])
+        assign(self, stages=without_test_rows(self.stages))
         if any(isinstance(stage.anchor, Curvature) for stage in self.stages):
-            check_curvature([stage.task for stage in self.stages])
+            check_curvature([task for stage in self.stages for task in members(stage.task)])
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.stages)
@@ -50,71 +58,43 @@ class Curriculum:
     def __len__(self) -> int:
         return len(self.stages)
 
-    def target_only(self, *, equal_steps: bool = False, mu: Any = None) -> "Curriculum":
-        """Skip every stage but the last. `mu` replaces its μ, which now holds it to the first weights."""
-        return self._merged(equal_steps, mu, replay=(), decay=None, mixed=None)
+    def target_only(self, *, equal_steps: bool = True, mu: Mu | None = None) -> "Curriculum":
+        """Train on the target alone. A given `mu` holds it to the first weights throughout.
 
-    def sources_only(self) -> "Curriculum":
-        """Skip the last stage, so that its anchor is scored on the target."""
-        return Curriculum([*self.stages[:-1], _skipped(self.stages[-1])])
+        Otherwise a linear model has the last stage's μ, and any other is anchored just as the curriculum is.
+        """
+        return Curriculum(controls.merged(self.stages, controls.target(self.stages[-1]), equal_steps, mu))
 
-    def pooled(self, *, decay: Any = None, equal_steps: bool = False, mu: Any = None) -> "Curriculum":
-        """Train once on the examples of all the stages together, each weighted by decay^(its stage's age)."""
-        return self._merged(equal_steps, mu, replay=self._sources(), decay=decay, mixed=None)
+    def sources_only(self, *, equal_steps: bool = True) -> "Curriculum":
+        """Leave out the last stage's rows, so that what the others teach is scored on the target."""
+        return Curriculum(controls.without_last(self.stages, equal_steps))
 
-    def mixed(self, *, mu: Any = None) -> "Curriculum":
-        """The curriculum without its order: all its updates in one stage, each task with its share."""
-        return self._merged(True, mu, replay=self._sources(), decay=None, mixed=True)
+    def pooled(
+        self, *, decay: ArrayLike | None = None, equal_steps: bool = True, mu: Mu | None = None
+    ) -> "Curriculum":
+        """Train on the examples of all the stages together, each weighted by decay^(its stage's age)."""
+        return Curriculum(controls.merged(self.stages, controls.pool(self.stages, decay), equal_steps, mu))
+
+    def mixed(self, *, mu: Mu | None = None) -> "Curriculum":
+        """The curriculum without its order: one mixture, in which each stage has its share of updates."""
+        return Curriculum(controls.merged(self.stages, controls.pool(self.stages, by_updates=True), True, mu))
 
     def reversed(self) -> "Curriculum":
         """The sources in the opposite order, and then the target. Each position keeps its μ and anchor."""
-        return self._reordered(source_order(len(self) - 1))
+        return Curriculum(controls.reordered(self.stages))
 
     def shuffled(self, seed: int = 0) -> "Curriculum":
-        """The sources in a random order, which all runs share. Make `seed` an axis, to try several."""
-        rng = np.random.default_rng(checks.whole("seed", seed, 0))
-        return self._reordered(source_order(len(self) - 1, rng))
+        """The sources in another order than their own, if there is one. Sweep `seed` to try several."""
+        return Curriculum(
+            controls.reordered(self.stages, np.random.default_rng(checks.whole("seed", seed, 0)))
+        )
 
     def unanchored(self) -> "Curriculum":
         """The same stages with μ = 0, so that each only starts from the one before. For `cl.Descent`."""
         return Curriculum(dataclasses.replace(stage, mu=0.0, anchor=None, strengths=None) for stage in self)
 
-    def _sources(self) -> tuple[Stage, ...]:
-        return self.stages[-1].replay or self.stages[:-1]
 
-    def _merged(self, equal_steps: bool, mu: Any, **changes: Any) -> "Curriculum":
-        *sources, target = self.stages
-        if equal_steps:
-            earlier = [
-                each for stage in sources if stage.examples for each in (stage.solver, *stage.updates_of)
-            ]
-            changes["updates_of"] = (*earlier, *target.updates_of)
-        changes |= {} if mu is None else {"mu": mu}
-        return Curriculum([*map(_skipped, sources), dataclasses.replace(target, **changes)])
-
-    def _reordered(self, order: Sequence[int]) -> "Curriculum":
-        def moved(place: Stage, index: int) -> Stage:
-            stage, kept = (
-                self.stages[index],
-                {name: getattr(place, name) for name in ("mu", "anchor", "strengths")},
-            )
-            return dataclasses.replace(
-                stage, position=index if stage.position is None else stage.position, **kept
-            )
-
-        return Curriculum(map(moved, self.stages, order))
-
-
-def source_order(sources: int, rng: np.random.Generator | None = None) -> list[int]:
-    """Every stage's index: the sources reversed, or shuffled if there is a generator, and the target last."""
-    return [*(range(sources)[::-1] if rng is None else rng.permutation(sources).tolist()), sources]
-
-
-def _skipped(stage: Stage) -> Stage:
-    return dataclasses.replace(stage, n=0, replay=(), updates_of=(), decay=None, mixed=None)
-
-
-def check_curriculum(value: Any) -> Curriculum:
+def check_curriculum(value: object) -> Curriculum:
     if not isinstance(value, Curriculum):
         raise ValueError(f"Expected a Curriculum, not a {type(value).__name__}. Use cl.Curriculum(stages).")
     return value

@@ -29,6 +29,10 @@ class Result(NamedTuple):
         anchor_scale: The c of a `Rescaled` anchor, the decay of a `Curvature`, and otherwise 1.
         stage_params: The parameters after each stage.
         init: The first stage's anchor.
+        diverged: Whether the stage's numbers blew up or its input was invalid, so that its scores mean
+            nothing.
+        drawn: For each stage, the share of its rows that came from each task of its `Mixture`, or from each
+            group of its `Mixer`. Any other stage has a 1, a skipped one a 0, and zeros fill up the row.
 
     Example:
         >>> curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(dim=5), n=40)] * 2)
@@ -48,6 +52,8 @@ class Result(NamedTuple):
     anchor_scale: Array
     stage_params: Params
     init: Params
+    diverged: Array
+    drawn: Array
 
     def __repr__(self) -> str:
         scores = {name: getattr(self, name) for name in _COLUMNS}

@@ -12,13 +12,16 @@ from cl_theory._core import checks, loops
 from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import DRAWING, is_eager, program
-from cl_theory._core.pytree import Stack, signature, stack
+from cl_theory._core.pytree import Stack, identity, signature, stack
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.draws import first_anchor, threefry
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, check_first, prepare
 from cl_theory._curriculum.result import Result
-from cl_theory._curriculum.step import Inputs, Memory, Outcome, Step, blank_memory, outcome, score
-from cl_theory._solvers.base import Solver
+from cl_theory._curriculum.scores import score
+from cl_theory._curriculum.step import Inputs, Memory, Outcome, Step, blank_memory
+from cl_theory._runtime.sharding import is_spread
+from cl_theory._solvers.one_piece import AnySolver
+from cl_theory.tasks._base import frozen_in, params_like
 from cl_theory.tasks._objective import is_linear
 from cl_theory.tasks._shapes import check_params
 
@@ -27,12 +30,12 @@ _Carry = tuple[Params, Memory]
 
 
 def run(
-    curriculum: Curriculum, key: Array, solver: Solver | None = None, *, init: Params | None = None
+    curriculum: Curriculum, key: Array, solver: AnySolver | None = None, *, init: Params | None = None
 ) -> Result:
     """Train the stages in turn, each anchored to the solution before it.
 
-    This is a pure function, so it works under `jit` and `vmap`. Stages that differ only in numbers share
-    one compiled program. Failures are reported in `converged`, never raised.
+    This is a pure function, so it works under `jit`, `vmap` and `grad`. Stages that differ only in numbers
+    share one compiled program. Failures are reported in `converged`, never raised.
 
     Stage t finds wₜ = argmin (1/n) Σ ℓ(zᵢ; w) + μ/2 · ‖w − wₜ₋₁‖², as in
     [Arora, Wang and Zhang (2025)](https://openreview.net/forum?id=VIP5mV8x0b).
@@ -53,43 +56,50 @@ def run(
         (5,) True
     """
     key, init = check_run(curriculum, key, init)
-    kinds: dict[Hashable, tuple[int, list[Step]]] = {}
-    places, eager = [], is_eager()
+    eager = is_eager()
     steps = prepare([curriculum.stages], solver, FOR_SHORT_RUNS if eager else _TRACED)[0]
-    for step in steps:
-        kind, members = kinds.setdefault(signature(step), (len(kinds), []))
-        places.append((kind, len(members)))
-        members.append(step)
-    arguments = [stack(members) for _, members in kinds.values()], np.array(places), init, key
+    width = max(step.width for step in steps)
     if eager and any(tried := [step.has_fallback for step in steps]):
-        result = _scan(*arguments, first_order=True)
+        result = _scan(*_stacked([step.quick() for step in steps]), init, key, width=width)
         if (np.asarray(result.converged) | np.isnan(np.asarray(result.gap)))[tried].all():
             return result
-    return _scan(*arguments, first_order=False, tuned=is_linear(steps[0].task))
+    # Sharded weights must stay so, and `program` would replicate its results.
+    weights = init, params_like(steps[0].task), frozen_in(steps)
+    if is_spread(jax.tree.map(lambda leaf: jax.typeof(leaf) if checks.is_traced(leaf) else leaf, weights)):
+        return _scan.jitted(*_stacked(steps), init, key, width=width)
+    return _scan(*_stacked(steps), init, key, width=width, tuned=is_linear(steps[0].task))
 
 
-@functools.partial(program, on_cpu=DRAWING, static_argnames="first_order")
-def _scan(
-    kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array, first_order: bool
-) -> Result:
+def _stacked(steps: list[Step]) -> tuple[list[Stack[Step]], np.ndarray]:
+    """The steps of each kind, and for each stage its kind and its place among those."""
+    kinds: dict[Hashable, tuple[int, list[Step]]] = {}
+    places = []
+    for step in steps:
+        # Stacking would copy frozen weights, unless they are the very same arrays.
+        kind, members = kinds.setdefault((signature(step), identity(frozen_in(step))), (len(kinds), []))
+        places.append((kind, len(members)))
+        members.append(step)
+    return [stack(members) for _, members in kinds.values()], np.array(places)
+
+
+@functools.partial(program, on_cpu=DRAWING, static_argnames="width")
+def _scan(kinds: list[Stack[Step]], places: Array, init: Params | None, key: Array, width: int) -> Result:
     """A loop over the stages with one branch for each kind, so its size does not grow with their number."""
 
-    def train(kind: Stack[Step], slot: Array, position: Array, carry: _Carry) -> tuple[Outcome, Memory]:
+    def train(kind: Stack[Step], slot: Array, carry: _Carry) -> tuple[Outcome, Memory]:
         step = kind.at(slot)
-        stacked = step.train(Inputs(step.draw(key, position), *carry, key, position), first_order)
-        trained, memory = at_index(stacked, 0)
-        return outcome(trained, score(step.task, trained.params, carry[0])), memory
+        trained, memory = at_index(step.train(Inputs(step.draw(key), *carry, key)), 0)
+        return step.outcome(trained, score(step.scored_task, trained.params, carry[0]), width), memory
 
-    def next_stage(carry: _Carry, where: tuple[Array, Array]) -> tuple[_Carry, Outcome]:
-        (kind, slot), position = where
+    def next_stage(carry: _Carry, place: Array) -> tuple[_Carry, Outcome]:
         branches = [functools.partial(train, each) for each in kinds]
-        done, memory = loops.switch(kind, branches, slot, position, carry)
+        done, memory = loops.switch(place[0], branches, place[1], carry)
         return (done.params, memory), done
 
     steps = [kind.at(0) for kind in kinds]
-    anchor = first_anchor(steps[0].task, init, key)
+    anchor = first_anchor(steps[0].scored_task, init, key)
     memory = jax.tree.map(jnp.zeros_like, blank_memory(steps, anchor))
-    (params, _), outcomes = loops.scan(next_stage, (anchor, memory), (places, jnp.arange(len(places))))
+    (params, _), outcomes = loops.scan(next_stage, (anchor, memory), places)
     return Result(**outcomes._asdict() | {"params": params}, stage_params=outcomes.params, init=anchor)
 
 

@@ -1,35 +1,39 @@
 """A stage in the form that is compiled, and the one way to run it. Similar stages share one program."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.sharding import Sharding
 
-from cl_theory._convex import Fit, hessian
+from cl_theory._convex import hessian
 from cl_theory._core import parameters
 from cl_theory._core.losses import get_loss
-from cl_theory._core.numerics import at_index, matmul, vectorised
+from cl_theory._core.numerics import Count, each, matmul, select
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._curriculum.choose import Choice, choose
-from cl_theory._curriculum.draws import Draws, part_key, solver_key
-from cl_theory._solvers import optimizers, tuning
-from cl_theory._solvers.base import Batch, PathSolver
-from cl_theory._solvers.batches import Source, only_first
-from cl_theory._solvers.choices import CrossValidated
-from cl_theory._solvers.descent import is_stepwise
-from cl_theory._solvers.descent_steps import Descending, State, hold_out
-from cl_theory._solvers.exact import Exact
+from cl_theory._curriculum.draws import Draws, Group, solver_key
+from cl_theory._curriculum.feed import Feed, Settled, Tables
+from cl_theory._curriculum.scores import Scores
+from cl_theory._solvers import base
+from cl_theory._solvers.base import Running, Trainer
+from cl_theory._solvers.choices import CrossValidated, Mu
+from cl_theory._solvers.exact import curvatures_at
+from cl_theory._solvers.judging import Ending
+from cl_theory._solvers.one_piece import Path
+from cl_theory._solvers.problem import Problem, batch_key
+from cl_theory._solvers.table import Table
 from cl_theory.tasks import SelfLabelled, Task
-from cl_theory.tasks._base import params_like
-from cl_theory.tasks._objective import has_plain_loss, is_linear
-from cl_theory.tasks._shuffle import shuffled_prefix
-from cl_theory.tasks._tables import table_of
+from cl_theory.tasks._base import is_built_in
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -44,307 +48,292 @@ class Outcome(NamedTuple):
     stage_mu: Array
     anchor_distance: Array
     anchor_scale: Array
+    diverged: Array
+    drawn: Array
 
 
 class Trained(NamedTuple):
-    """The part of an `Outcome` that needs no scoring."""
+    """The part of an `Outcome` that needs no scoring. `drawn` has counts, if the source kept any."""
 
     params: Params
     gap: Array
     converged: Array
     stage_mu: Array
     anchor_scale: Array
+    diverged: Array
+    drawn: Array | None = None
 
 
 class Memory(NamedTuple):
     """What a stage passes on besides its solution, if a later one needs it."""
 
-    curvature: Any = None
-    optimizer_state: Any = None
+    curvature: Array | None = None
+    carry: Any = None
+    anchor: Params = None
 
 
 class Inputs(NamedTuple):
     """What one run brings to a stage."""
 
-    sample: Any
+    sample: tuple[Group, ...]
     previous: Params
     memory: Memory
     key: Array
-    position: ArrayLike
 
 
 class StageState(NamedTuple):
-    """A descent's state and its anchor's scale, stacked over μ."""
+    """Where a stage has got to, with its μ and its anchor's scale. All but `settled` is stacked over μ."""
 
-    state: State
+    running: Running
+    mu: Array
     scale: Array
-
-
-@pytree
-class Turn:
-    """A replayed stage whose rows cannot join the others, so that it has updates of its own."""
-
-    task: Task
-    examples: Any
-    batch_size: int | None = static()
-
-
-@pytree
-class Sampling:
-    """A sampler for so many `rows`. The leaves marked in `by_row` follow a table, and so its draw."""
-
-    sampler: Any
-    position: Any
-    rows: int = static()
-    by_row: tuple[bool, ...] = static()
-
-    def in_order(self, task: Task, key: Array, position: ArrayLike) -> Any:
-        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, self.sampler))
-        if any(self.by_row) and (table := table_of(task)) is not None:
-            own = part_key(key, position if self.position is None else self.position)
-            order = shuffled_prefix(own, self.rows, table.rows)
-            leaves = [
-                leaf[order] if follows else leaf for leaf, follows in zip(leaves, self.by_row, strict=True)
-            ]
-        return jax.tree.unflatten(structure, leaves)
+    settled: Settled
 
 
 @pytree
 class Step:
-    """A stage with its solver settled and its numbers of examples as leaves. A skipped one has no solver.
+    """A stage with its trainer settled and its numbers of examples as leaves. A skipped one has no trainer.
 
     Attributes:
-        draws: Its examples, unless a sweep draws them apart.
-        examples: It trains on the first so many. The last `own` of those, at most `max_own`, are not
-            replayed.
+        task: Gives the loss of the stage's last table.
+        scored: The task that scores the result, if that is another.
+        draws: Its examples.
+        position: Decides the trainer's draws.
+        length: The number of updates, if it is a leaf and not the trainer's own.
         mu: In a sweep it may hold several values. Results are stacked over them.
-        ends, shares: Where each part's rows end, and the weight of each of them. With `turns`, no ends, and
-            each part's share of the updates.
         remembers: Whether it passes on the curvature of its objective.
-        fresh: None, unless it passes on its optimiser's state. Then whether it starts with a new one.
+        fresh: None, unless it passes on its trainer's state. Then whether it starts with a new one.
+        keeps_anchor: None, unless it passes on its anchor. Then whether it takes the one passed to it.
         sharding: Splits each batch over devices.
+        nominal: The share of its rows from each task, unless its source counts them.
+        slots: For each of its tasks or groups, the place among those shares. −1 is for one without rows.
     """
 
     task: Task
+    scored: Task | None = None
     draws: Draws | None = None
-    examples: Any = None
-    mu: Any = None
-    solver: Any = None
+    feed: Feed | None = None
+    trainer: Trainer | None = None
+    position: Count = 0
+    length: Count | None = None
+    mu: Mu | None = None
     anchor: Rescaled | Curvature | None = None
-    strengths: Any = None
-    sampling: Sampling | None = None
-    own: Any = None
-    max_own: int = static(default=0)
-    turns: tuple[Turn, ...] = ()
-    ends: tuple[Any, ...] = ()
-    shares: tuple[Any, ...] = ()
+    strengths: Params = None
     remembers: bool = static(default=False)
-    fresh: Any = None
-    sharding: Any = static(default=None)
+    fresh: bool | Array | None = None
+    keeps_anchor: bool | Array | None = None
+    sharding: Sharding | None = static(default=None)
+    nominal: Array | np.ndarray | None = None
+    slots: tuple[int, ...] = static(default=())
+
+    @property
+    def scored_task(self) -> Task:
+        return self.task if self.scored is None else self.scored
 
     @property
     def updates(self) -> Any:
-        """A stage that is trained in one piece counts as one update."""
-        return self.solver.steps if is_stepwise(self.solver) else int(self.solver is not None)
+        return 0 if self.trainer is None else self.trainer.steps if self.length is None else self.length
+
+    @property
+    def width(self) -> int:
+        return max(len(self.slots), 1)
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [self.scored_task, *(part.task for part in (self.draws.parts if self.draws else ()))]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it runs no code of the user's, but for a model or a loss."""
+        parts = *self.tasks, getattr(self.trainer, "solver", self.trainer), self.feed and self.feed.source
+        return all(is_built_in(part) for part in parts if part is not None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the trainer has quicker ways to validate than to train for each fold."""
+        return hasattr(self.trainer, "_is_plain") and self.trainer._is_plain(self.task)  # type: ignore[union-attr]
 
     @property
     def has_fallback(self) -> bool:
-        """Whether `first_order` leaves something out, which a fit that fails must then be given."""
-        plain = type(self.solver) is Exact and self.solver.radius is None and has_plain_loss(self.task)
+        """Whether `quick` leaves something out, which a fit that fails must then be given."""
         # A choice by folds compiles the whole solver anyway.
         folded = isinstance(self.anchor, Rescaled) and self.task.loss != "squared"
-        return plain and not folded and not isinstance(self.mu, CrossValidated)
+        return self.is_plain and not folded and not isinstance(self.mu, CrossValidated)
 
-    def draw(self, key: Array, position: ArrayLike) -> Any:
-        return None if self.draws is None else self.draws.sample(key, position)
+    def quick(self) -> "Step":
+        return dataclasses.replace(self, trainer=self.trainer._quick()) if self.has_fallback else self  # type: ignore[union-attr]
 
-    def train(self, inputs: Inputs, first_order: bool = False) -> tuple[Trained, Memory]:
-        """As one pure function."""
+    def for_training(self) -> "Step":
+        """Without what only drawing and reporting need, so that more steps share a program."""
+        return dataclasses.replace(self, scored=None, draws=None, nominal=None, slots=())
 
-        def call(method: Any, *more: Any) -> Any:
-            return method(self, inputs, first_order) if method is Step.solve else method(self, inputs, *more)
+    def draw(self, key: Array) -> tuple[Group, ...]:
+        return () if self.draws is None else self.draws.sample(key)
 
-        return run_stage(self, call, lambda begin: self.advance(inputs, begin(), 0, self.updates))
+    def train(self, inputs: Inputs) -> tuple[Trained, Memory]:
+        """The whole stage, as one pure function."""
+        if self.trainer is None:
+            return self._skipped(inputs)
+        if hasattr(self.trainer, "_along"):
+            return self._along(inputs)
+        return self.finish(inputs, self.advance(inputs, self.begin(inputs), 0, self.updates))
 
     def begin(self, inputs: Inputs, choice: Choice | None = None) -> StageState:
-        mus, scales, _ = jax.tree.map(lambda each: each[:, 0], choice or self.choose(inputs))
-        descending = self.descending(inputs, rows := self._settled(inputs))
-        return StageState(
-            each(
-                self.task,
-                lambda pair: self._begin(descending, inputs, *pair)._replace(rows=rows),
-                (mus, scales),
-            ),
-            scales,
+        settled = self._feed.settle(self.task, inputs.sample, inputs.previous)
+        mus, scales, _ = (column[:, 0] for column in choice or self._choose(inputs, settled))
+        state = StageState(None, mus, scales, settled)  # type: ignore[arg-type]
+        return state._replace(
+            running=self._each(lambda trainer, problem, _: base.begin(trainer, problem), inputs, state)
         )
 
-    def advance(
-        self, inputs: Inputs, stage_state: StageState, first: ArrayLike, last: ArrayLike
-    ) -> StageState:
-        def advance(state: State) -> State:
-            return self.descending(inputs, state.rows).advance(state, first, last)
+    def advance(self, inputs: Inputs, state: StageState, first: Count, last: Count) -> StageState:
+        return state._replace(
+            running=self._each(functools.partial(base.advance, first=first, last=last), inputs, state)
+        )
 
-        return stage_state._replace(state=each(self.task, advance, stage_state.state))
+    def current(self, inputs: Inputs, state: StageState) -> tuple[Params, Array]:
+        """What the stage would give if it ended now, and the loss of its latest batch."""
+        return self._each(base.solution, inputs, state), state.running.loss
 
-    def finish(
-        self, inputs: Inputs, stage_state: StageState, may_collapse: bool = False
+    def finish(self, inputs: Inputs, state: StageState) -> tuple[Trained, Memory]:
+        def finish(
+            trainer: Trainer, problem: Problem, running: Running
+        ) -> tuple[Ending, Params, Array | None]:
+            drawn = getattr(problem._source, "drawn", None) if self._feed.source is None else None
+            return base.finish(trainer, problem, running), problem.anchor, drawn and drawn(running.source)
+
+        endings, anchors, drawn = self._each(finish, inputs, state)
+        problem = self.problem(inputs, state.settled, state.mu[0], state.scale[0])
+        trained, memory = self._ended(inputs, problem, endings, state.mu, state.scale)
+        memory = memory if self.keeps_anchor is None else memory._replace(anchor=anchors)
+        return trained._replace(drawn=drawn), memory if self.fresh is None else memory._replace(
+            carry=endings.carry
+        )
+
+    def outcome(self, trained: Trained, scores: Scores, width: int) -> Outcome:
+        """In NumPy or JAX, with any leading axes."""
+        xp, shape = np if isinstance(trained.gap, np.ndarray | np.generic) else jnp, np.shape(trained.gap)
+        counts = (
+            trained.drawn if trained.drawn is not None else [1.0] if self.nominal is None else self.nominal
+        )
+        counts = xp.asarray(counts, trained.gap.dtype)
+        shares = counts / xp.maximum(counts.sum(axis=-1, keepdims=True), 1e-30)
+        slots = np.array([*(self.slots or [-1 if self.trainer is None else 0]), *[-1] * (width - self.width)])
+        drawn = xp.broadcast_to(shares[..., slots] * (slots >= 0), (*shape, width)).astype(counts.dtype)
+        return Outcome(**trained._asdict() | {"drawn": drawn}, **scores._asdict())
+
+    def problem(
+        self, inputs: Inputs, settled: Settled, mu: Array, scale: Array | None, fold: Table | None = None
+    ) -> Problem:
+        """`fold` takes the place of its last table."""
+        feed, key, (tables, _, validation) = (
+            self._feed,
+            solver_key(inputs.key, self.position),
+            self._open(inputs, settled),
+        )
+        tables[-1] = tables[-1] if fold is None else fold
+        start = anchor = (
+            inputs.previous
+            if self.anchor is None or scale is None
+            else parameters.scaled(inputs.previous, scale)
+        )
+        if self.keeps_anchor is not None and inputs.memory.anchor is not None:
+            start, anchor = select(
+                self.keeps_anchor, (inputs.previous, inputs.memory.anchor), (start, anchor)
+            )
+        return Problem(
+            start,
+            anchor,
+            mu,
+            self.updates,
+            key,
+            _table=tables[-1],
+            _source=feed.source_of(tables, batch_key(key), settled),
+            _batch_size=feed.batch_sizes[-1],
+            _first=feed.first,
+            _validation=validation,
+            _strengths=self.strengths,
+            _carried=None if self.fresh is None else inputs.memory.carry,
+            _fresh=True if self.fresh is None else self.fresh,
+            _traced_shares=feed.traced_shares,
+            _sharding=self.sharding,
+        )
+
+    @property
+    def _feed(self) -> Feed:
+        assert self.feed is not None
+        return self.feed
+
+    def _open(self, inputs: Inputs, settled: Settled) -> Tables:
+        return self._feed.open(self.task, inputs.sample, inputs.previous, settled)
+
+    def _each(
+        self, function: Callable[[Trainer, Problem, Running], T], inputs: Inputs, state: StageState
+    ) -> T:
+        def one(own: tuple[Running, Array, Array]) -> T:
+            assert self.trainer is not None
+            return function(self.trainer, self.problem(inputs, state.settled, *own[1:]), own[0])
+
+        return each(one, state[:3], parameters.is_array(inputs.previous))
+
+    def _choose(self, inputs: Inputs, settled: Settled) -> Choice:
+        def fit(fold: Table, mu: Array, scale: Array) -> Params:
+            assert self.trainer is not None
+            trainer, problem = lax.stop_gradient(
+                (self.trainer, self.problem(inputs, settled, mu, scale, fold))
+            )
+            return base.solution(
+                trainer, problem, base.train(trainer, dataclasses.replace(problem, steps=self.updates))
+            )
+
+        tables, own, _ = self._open(inputs, settled)
+        assert self.mu is not None
+        curvature = inputs.memory.curvature
+        return choose(
+            self.mu, self.anchor, tables[-1], own, inputs.previous, curvature, None if self.is_plain else fit
+        )
+
+    def _along(self, inputs: Inputs) -> tuple[Trained, Memory]:
+        """For a trainer that takes all the values of μ at once."""
+        settled = self._feed.settle(self.task, inputs.sample, inputs.previous)
+        mus, scales, shares = self._choose(inputs, settled)
+        curved, problem = isinstance(self.anchor, Curvature), self.problem(inputs, settled, mus[0, 0], None)
+        path = Path(
+            mus, None if self.anchor is None else scales, shares, inputs.memory.curvature if curved else None
+        )
+        endings = self.trainer._along(problem, path)  # type: ignore[union-attr]
+        if not curved:
+            return self._ended(inputs, problem, endings, mus[:, 0], scales[:, 0])
+        likeliest = jnp.take_along_axis(mus, jnp.argmax(shares, axis=1, keepdims=True), axis=1)[:, 0]
+        return self._ended(inputs, problem, endings, likeliest, matmul(shares, scales[0]))
+
+    def _ended(
+        self, inputs: Inputs, problem: Problem, endings: Ending, mus: Array, scales: Array
     ) -> tuple[Trained, Memory]:
-        state = stage_state.state
-        fits = each(
-            self.task, lambda state: self.descending(inputs, state.rows).finish(state, may_collapse), state
+        params = jax.tree.map(
+            lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
+            endings.params,
+            inputs.previous,
         )
-        memory = _for_each(state.mu, inputs.memory)
-        memory = memory if self.fresh is None else memory._replace(optimizer_state=state.optimizer_state)
-        if self.remembers:
-            memory = memory._replace(curvature=self._hessians(self.batch(inputs), fits.params))
-        return _trained(fits, state.mu, stage_state.scale, inputs.previous), memory
-
-    def solve(self, inputs: Inputs, first_order: bool = False) -> tuple[Trained, Memory]:
-        """For a solver that trains a stage in one piece, or for none."""
-        previous, dtype = inputs.previous, parameters.float_type(inputs.previous)
-        if self.solver is None:
-            mus = jnp.full(jnp.size(0 if self.mu is None else self.mu), jnp.inf, dtype)
-            unchanged = Fit(previous, jnp.zeros(()), parameters.is_finite(previous), jnp.int32(0))
-            return _trained(_for_each(mus, unchanged), mus, jnp.ones_like(mus), previous), _for_each(
-                mus, inputs.memory
+        converged, memory = endings.converged, _for_each(mus, inputs.memory)
+        if isinstance(task := self.task, SelfLabelled):
+            rows = inputs.sample[-1].pieces[0].examples[0], self._feed.tables[-1].count
+            converged &= ~each(
+                lambda own: task._has_collapsed(own, *rows), params, parameters.is_array(params)
             )
-
-        batch, choice, first_order = (
-            self.batch(inputs),
-            self.choose(inputs),
-            first_order and self.has_fallback,
-        )
-        memory, (mus, scales, _) = (
-            _for_each(choice.mus[:, 0], inputs.memory),
-            (column[:, 0] for column in choice),
-        )
         if isinstance(self.anchor, Curvature):
-            fits, curvature, mus, scales = self._curved(batch, inputs, choice, first_order)
-            return _trained(fits, mus, scales, previous), memory._replace(curvature=curvature)
-        fits = self._fit(batch, previous, mus, scales, solver_key(inputs.key, inputs.position), first_order)
-        memory = memory._replace(curvature=self._hessians(batch, fits.params)) if self.remembers else memory
-        return _trained(fits, mus, scales, previous), memory
+            memory = memory._replace(curvature=endings.carry)
+        elif self.remembers:
+            memory = memory._replace(curvature=curvatures_at(self.task, problem.batch, params))
+        return Trained(
+            params, endings.gap.astype(mus.dtype), converged, mus, scales, endings.diverged
+        ), memory
 
-    def choose(self, inputs: Inputs) -> Choice:
-        def fit(batch: Batch, mu: Array, scale: Array) -> Params:
-            if not is_stepwise(self.solver):
-                key = solver_key(inputs.key, inputs.position)
-                return self.solver.fit(self.task, batch, self._scaled(inputs.previous, scale), mu, key).params
-            descending = self.descending(inputs, None, batch)
-            return descending.advance(self._begin(descending, inputs, mu, scale), 0, self.updates).solution
-
-        return choose(self, self.batch(inputs), inputs.previous, inputs.memory.curvature, fit)
-
-    def batch(self, inputs: Inputs, labels: Any = None) -> Batch:
-        """With `turns`, the stage's own rows alone."""
-        batch = _batch(
-            self.task, inputs.sample[-1] if self.turns else inputs.sample, self.examples, inputs.previous
-        )
-        if isinstance(self.task, SelfLabelled):
-            order, y = labels or self.task._labels(inputs.previous, batch.x, batch.y, self.examples)
-            return only_first(Batch(batch.x[order], y, batch.weights), self.task._kept(self.examples))
-        if not self.ends:
-            return batch
-        parts = jnp.sum(jnp.arange(len(batch.x))[:, None] >= jnp.stack(self.ends)[:-1], axis=1)
-        # A weight of zero would pass for padding.
-        weights = jnp.maximum(jnp.stack(self.shares).astype(batch.weights.dtype), 1e-20)
-        return batch._replace(weights=batch.weights * weights[parts])
-
-    def descending(self, inputs: Inputs, rows: Any, fold: Batch | None = None) -> Descending:
-        """`rows` is what the stage settled at its start. `fold` takes the place of its own batch."""
-        sampler, labels = (None, rows) if self.sampling is None else (rows, None)
-        batch, held = fold or self.batch(inputs, labels), None
-        examples = self.examples if fold is None and labels is None else jnp.sum(batch.weights > 0)
-        totals = jnp.cumsum(batch.weights) if self.ends else None
-        own = Source(self.task, batch, examples, self.solver.batch_size, totals)
-        if self.solver.validation:
-            own, held = hold_out(
-                own, self.solver.validation, self.own - (self.examples - examples), self.max_own
-            )
-        others = (
-            Source(
-                turn.task,
-                _batch(turn.task, sample, turn.examples, inputs.previous),
-                turn.examples,
-                turn.batch_size,
-            )
-            for turn, sample in zip(self.turns, inputs.sample, strict=False)
-        )
-        key, shares = solver_key(inputs.key, inputs.position), jnp.stack(self.shares) if self.turns else None
-        return Descending(
-            self.solver, (*others, own), key, shares, held, self.strengths, sampler, self.sharding
-        )
-
-    def _begin(self, descending: Descending, inputs: Inputs, mu: Array, scale: Array) -> State:
-        anchor = self._scaled(inputs.previous, scale)
-        carried = None if self.fresh is None else inputs.memory.optimizer_state
-        state = descending.begin(anchor, anchor, mu, carried, self.fresh)
-        if self.sampling is None:
-            return state
-        first = jax.tree.map(jnp.asarray, descending.sampler.init(self.sampling.rows, self.updates))
-        return state._replace(sampler_state=first, idle=jnp.int32(0))
-
-    def _settled(self, inputs: Inputs) -> Any:
-        if isinstance(self.task, SelfLabelled):
-            x, y, _ = _batch(self.task, inputs.sample, self.examples, inputs.previous)
-            return self.task._labels(inputs.previous, x, y, self.examples)
-        return self.sampling and self.sampling.in_order(self.task, inputs.key, inputs.position)
-
-    def _scaled(self, previous: Params, scale: Array) -> Params:
-        return previous if self.anchor is None else parameters.scaled(previous, scale)
-
-    def _fit(
-        self, batch: Batch, previous: Params, mus: Array, scales: Array, key: Array, first_order: bool
-    ) -> Fit:
-        def path(anchor: Params, mus: Array) -> Fit:
-            if first_order:
-                return self.solver._fit_path(self.task, batch, anchor, mus, None, first_order)
-            return self.solver.fit_path(self.task, batch, anchor, mus, key)
-
-        def fit(pair: tuple[Array, Array]) -> Fit:
-            if first_order:
-                return at_index(path(self._scaled(previous, pair[1]), pair[0][None]), 0)
-            return self.solver.fit(self.task, batch, self._scaled(previous, pair[1]), pair[0], key)
-
-        along_a_path = self.anchor is None and isinstance(self.solver, PathSolver)
-        return path(previous, mus) if along_a_path else each(self.task, fit, (mus, scales))
-
-    def _curved(self, batch: Batch, inputs: Inputs, choice: Choice, first_order: bool) -> tuple[Any, ...]:
-        """The fits, their curvatures, their μ and their decay. Several decays are averaged."""
-        previous, before = inputs.previous, inputs.memory.curvature
-
-        def of_decay(pair: tuple[Array, Array]) -> tuple[Fit, Array]:
-            mus, decay = pair
-            quadratic = tuning.curvature_penalty(previous, before, decay, jnp.sum(batch.weights))
-            fits = self.solver._fit_path(self.task, batch, decay * previous, mus, quadratic, first_order)
-            return fits, self._hessians(batch, fits.params) + decay * before
-
-        fits, curvatures = vectorised(of_decay, (choice.mus.T, choice.scales[0]))
-        mean = functools.partial(jnp.einsum, "md,dm...->m...", choice.shares, precision="highest")
-        fits = Fit(
-            mean(fits.params), fits.gap.max(axis=0), fits.converged.all(axis=0), fits.steps.sum(axis=0)
-        )
-        mus = jnp.take_along_axis(choice.mus, jnp.argmax(choice.shares, axis=1, keepdims=True), axis=1)[:, 0]
-        return fits, mean(curvatures), mus, matmul(choice.shares, choice.scales[0])
-
-    def _hessians(self, batch: Batch, params: Array) -> Array:
-        loss = get_loss(self.task.loss)
-        return jax.vmap(lambda w: hessian.dense(loss, batch.x, loss.encode(batch.y, w), batch.weights, w))(
-            params
-        )
-
-
-def run_stage(
-    step: Step, call: Callable[..., Any], descend: Callable[[Callable[..., StageState]], StageState]
-) -> Any:
-    """Every driver runs a stage so, and gets its `Trained` and `Memory`.
-
-    `call(method, *more)` applies one of `Step`'s methods to the stage and its inputs: directly, compiled, or
-    over seeds. `descend(begin)` takes the updates, with whatever pauses its driver needs.
-    """
-    if not is_stepwise(step.solver):
-        return call(Step.solve)
-    return call(Step.finish, descend(functools.partial(call, Step.begin)))
+    def _skipped(self, inputs: Inputs) -> tuple[Trained, Memory]:
+        dtype, finite = parameters.float_type(inputs.previous), parameters.is_finite(inputs.previous)
+        zero, one = jnp.zeros((), dtype), jnp.ones((), dtype)
+        trained = Trained(inputs.previous, zero, finite, jnp.inf * one, one, ~finite)
+        return _for_each(jnp.zeros(jnp.size(0 if self.mu is None else self.mu)), (trained, inputs.memory))  # type: ignore[arg-type]
 
 
 def blank_memory(steps: Sequence[Step], params: Params) -> Memory:
@@ -353,49 +342,13 @@ def blank_memory(steps: Sequence[Step], params: Params) -> Memory:
     for step in steps:
         if step.remembers:
             side = hessian.size(get_loss(step.task.loss), params.shape)
-            memory = memory._replace(curvature=jax.ShapeDtypeStruct((side, side), params.dtype))
-        if step.fresh is not None and memory.optimizer_state is None:
-            memory = memory._replace(optimizer_state=optimizers.state_like(step.solver, params))
+            memory = memory._replace(curvature=jax.ShapeDtypeStruct((side, side), params.dtype))  # type: ignore[arg-type]
+        if step.fresh is not None and memory.carry is None:
+            memory = memory._replace(carry=step.trainer._carry_like(params))  # type: ignore[union-attr]
+        if step.keeps_anchor is not None:
+            memory = memory._replace(anchor=params)
     return memory
 
 
-def _batch(task: Task, sample: Any, examples: Any, anchor: Params) -> Batch:
-    (x, y), dtype = sample, parameters.float_type(anchor)
-    # Whole numbers may be a network's tokens.
-    x = x.astype(dtype) if is_linear(task) or jnp.issubdtype(x.dtype, jnp.floating) else x
-    return Batch(x, y, (jnp.arange(len(x)) < examples).astype(dtype))
-
-
-def _for_each(mus: Array, tree: Any) -> Any:
+def _for_each(mus: Array, tree: T) -> T:
     return jax.tree.map(lambda leaf: lax.broadcast(leaf, mus.shape), tree)
-
-
-def _trained(fits: Fit, mus: Array, scales: Array, like: Params) -> Trained:
-    params = jax.tree.map(
-        lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype), fits.params, like
-    )
-    return Trained(params, fits.gap.astype(mus.dtype), fits.converged, mus, scales)
-
-
-def score(task: Task, params: Params, previous: Params) -> tuple[Array, ...]:
-    """The error, the risk, the excess risk, and the distance moved."""
-    dtype = parameters.float_type(previous)
-    return *(value.astype(dtype) for value in task.evaluate(params)), parameters.distance(params, previous)
-
-
-def outcome(trained: Trained, scores: Sequence[Any]) -> Outcome:
-    error, risk, excess_risk, distance = scores
-    return Outcome(
-        **trained._asdict(), error=error, risk=risk, excess_risk=excess_risk, anchor_distance=distance
-    )
-
-
-def is_looped(task: Task) -> bool:
-    """On a CPU a loop over networks is faster than a batch of them."""
-    return not parameters.is_array(params_like(task)) and jax.default_backend() == "cpu"
-
-
-def each(task: Task, function: Callable[[Any], Any], stacked: Any) -> Any:
-    """Map over μ or seeds."""
-    several = len(jax.tree.leaves(stacked)[0]) > 1
-    return lax.map(function, stacked) if several and is_looped(task) else vectorised(function, stacked)

@@ -1,22 +1,44 @@
 """The step of `cl.run` and `cl.train`, for a driver of the user's own."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from cl_theory._core import checks
-from cl_theory._core.numerics import at_index
+from cl_theory._core.numerics import at_index, select
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
-from cl_theory._curriculum.draws import first_anchor, threefry
+from cl_theory._curriculum.draws import Group, first_anchor, threefry
+from cl_theory._curriculum.feed import Settled
 from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.step import Inputs, Memory, Step
-from cl_theory._solvers.base import Solver
-from cl_theory._solvers.descent import is_stepwise
-from cl_theory._solvers.descent_steps import State
+from cl_theory._solvers import base, descent
+from cl_theory._solvers.one_piece import AnySolver
+from cl_theory._solvers.problem import Problem
+from cl_theory._solvers.sources import SourceState
+
+
+class State(NamedTuple):
+    """Where a stage's descent has got to. `loss` is that of the latest batch, without the penalty."""
+
+    params: Params
+    optimizer_state: optax.OptState
+    best: descent.Best | None
+    source_state: SourceState
+    settled: Settled
+    anchor: Params
+    mu: Array
+    step: Array
+    loss: Array
+
+    @property
+    def solution(self) -> Params:
+        """What the stage would give if it ended now."""
+        return select(self.mu == jnp.inf, self.anchor, descent.State(*self[:3]).solution)
 
 
 @pytree
@@ -49,35 +71,40 @@ class Training:
     """
 
     _stage: Step
-    _sample: Any
+    _sample: tuple[Group, ...]
     _key: Array
-    _position: Any
     steps: int = static()
 
     def __init__(
-        self, curriculum: Curriculum, position: int, key: Array, solver: Solver | None = None
+        self, curriculum: Curriculum, position: int, key: Array, solver: AnySolver | None = None
     ) -> None:
         curriculum, key = check_curriculum(curriculum), threefry(checks.key(key))
         position = checks.whole("position", position, 0, len(curriculum) - 1)
         stage = prepare([curriculum.stages], solver, Sharing(1.0, None))[0][position]
-        if not is_stepwise(stage.solver):
-            cause = "is skipped" if stage.solver is None else "is trained in one piece"
+        if not isinstance(stage.trainer, descent.Descent) or stage.trainer.restarts:
+            cause = "is skipped" if stage.trainer is None else "is not trained by one descent"
             raise ValueError(f"Stage {position} {cause}, so it has no steps. Use cl.Descent, and n > 0.")
-        sample = jax.jit(Step.draw)(stage, key, position)
-        assign(self, _stage=stage, _sample=sample, _key=key, _position=position, steps=stage.updates)
+        assign(self, _stage=stage, _sample=jax.jit(Step.draw)(stage, key), _key=key, steps=stage.updates)
 
     def init(self, previous: State | Params | None = None) -> State:
         """The first state, after the stage before's last state, or given parameters, or the task's own."""
-        memory = Memory(optimizer_state=previous.optimizer_state) if isinstance(previous, State) else Memory()
-        anchor = previous.solution if isinstance(previous, State) else previous
-        anchor = jax.tree.map(jnp.asarray, first_anchor(self._stage.task, anchor, self._key))
-        return at_index(self._stage.begin(self._inputs(anchor, memory)).state, 0)
+        memory = Memory()
+        if isinstance(previous, State):
+            memory, previous = Memory(None, previous.optimizer_state, previous.anchor), previous.solution
+        start = jax.tree.map(jnp.asarray, first_anchor(self._stage.task, previous, self._key))
+        inputs = Inputs(self._sample, start, memory, self._key)
+        *stacked, settled = self._stage.begin(inputs)
+        running, mu, scale = at_index(stacked, 0)
+        anchor = self._stage.problem(inputs, settled, mu, scale).anchor
+        return State(*running.trainer, running.source, settled, anchor, mu, jnp.int32(0), running.loss)  # type: ignore[call-arg]
 
     def step(self, state: State) -> State:
         """The state after one more update."""
-        return self._stage.descending(self._inputs(state.anchor, Memory()), state.rows).step(
-            state, state.step
-        )
+        assert self._stage.trainer is not None
+        running = base.Running(descent.State(*state[:3]), state.source_state, state.loss)
+        trainer, source, loss = base.step(self._stage.trainer, self._problem(state), running, state.step)
+        return state._replace(**trainer._asdict(), source_state=source, step=state.step + 1, loss=loss)
 
-    def _inputs(self, anchor: Params, memory: Memory) -> Inputs:
-        return Inputs(self._sample, anchor, memory, self._key, self._position)
+    def _problem(self, state: State) -> Problem:
+        inputs = Inputs(self._sample, state.anchor, Memory(), self._key)
+        return self._stage.problem(inputs, state.settled, state.mu, None)

@@ -7,17 +7,37 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from cl_theory._runtime.versions import versions
 
 _AMPLIFIED = 10
+_LARGE_CONSTANTS = 1 << 20  # Bytes.
 
 
 def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
     """Of the program that JAX would compile, constants included. None if it calls back into Python."""
     # A new function, since JAX would give a known one's old trace though a global has changed.
-    text = jax.jit(lambda *given: function(*given)).lower(*arguments).as_text()
-    return None if "_callback" in text else hashlib.sha256(text.encode()).hexdigest()[:32]
+    traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
+    digest = hashlib.sha256()
+    if has_large_constants(traced.jaxpr):  # As text they would take several times their own memory.
+        for constant in traced.jaxpr.consts:
+            digest.update(bytes_of(constant))
+        open_program = functools.partial(jax.core.eval_jaxpr, traced.jaxpr.jaxpr)
+        traced = jax.jit(open_program).trace(traced.jaxpr.consts, *traced.jaxpr.in_avals)
+    digest.update((text := traced.lower().as_text()).encode())
+    return None if "_callback" in text else digest.hexdigest()[:32]
+
+
+def has_large_constants(program: ClosedJaxpr) -> bool:
+    """Such as pretrained weights that a function closes over. XLA would copy them into its program."""
+    return sum(getattr(constant, "nbytes", 0) for constant in program.consts) > _LARGE_CONSTANTS
+
+
+def bytes_of(array: jax.Array | np.ndarray) -> memoryview:
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 @functools.lru_cache(maxsize=256)

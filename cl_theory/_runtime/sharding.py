@@ -1,6 +1,8 @@
 """Spreading independent runs over this process's devices."""
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ from cl_theory._core.programs import DRAWING, PER_CORE, program
 Devices = tuple[Any, ...]
 _RUNS = "runs"
 _ASSUMED_MEMORY = 8 << 30
+_WORTH_RETURNING = 16 << 20
 
 
 def local_devices() -> Devices:
@@ -30,6 +33,15 @@ def on_cpu(devices: Devices) -> bool:
 def memory(devices: Devices) -> int:
     """The bytes that JAX may use on the smallest accelerator."""
     return min(int((device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)) for device in devices)
+
+
+def return_freed_memory(weights: object) -> None:
+    """glibc keeps what one thread has freed from the others, which on a CPU doubled a large model's peak."""
+    if (
+        sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) > _WORTH_RETURNING
+        and platform.libc_ver()[0] == "glibc"
+    ):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -52,6 +64,14 @@ def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = Fals
     compiled, split = program(each, options), NamedSharding(mesh, specs[1])
     # Among several processes, jit would not cut a NumPy array across devices itself.
     return lambda common, runs, **more: compiled(common, jax.device_put(runs, split), **more)
+
+
+def is_spread(tree: object) -> bool:
+    """Whether any array is cut across devices."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(tree))
+    return any(
+        isinstance(each, NamedSharding) and each.mesh.size > 1 and any(each.spec) for each in shardings
+    )
 
 
 def by_rows(devices: Devices) -> NamedSharding | None:

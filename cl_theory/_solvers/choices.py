@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jax.typing import ArrayLike
+
 from cl_theory._convex.api import check_mu
 from cl_theory._convex.folds import FOLDS
 from cl_theory._core import checks
@@ -35,8 +37,8 @@ class LeaveOneOut:
 class CrossValidated:
     """A stage's `mu`, chosen in each run by the held-out loss over folds. For any loss, model and solver.
 
-    The stage is trained once for each fold and candidate, and then on all its rows. Replayed rows are never
-    held out.
+    The stage is trained once for each fold and candidate, and then on all its rows. Of a mixture, only the
+    last task's rows are held out.
 
     Attributes:
         candidates: The values of μ to choose from. Infinity means not training at all.
@@ -57,6 +59,9 @@ class CrossValidated:
     def __post_init__(self) -> None:
         assign(self, candidates=_flat(checks.non_negative("mu", self.candidates)))
         assign(self, folds=checks.whole("folds", self.folds, 2, 1000))
+
+
+Mu = ArrayLike | LeaveOneOut | CrossValidated
 
 
 def _flat(candidates: Any) -> Any:

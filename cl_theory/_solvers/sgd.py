@@ -1,24 +1,29 @@
 """The theory's stochastic gradient descent."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from cl_theory._convex import Fit
 from cl_theory._core import checks, loops
 from cl_theory._core.losses import KinkedLoss, get_loss
 from cl_theory._core.parameters import is_array
 from cl_theory._core.pytree import as_leaf, assign, pytree
-from cl_theory._solvers.base import Batch
-from cl_theory._solvers.objective import StageObjective
+from cl_theory._solvers.one_piece import OnePiece
+from cl_theory._solvers.table import Batch
 from cl_theory.tasks import Adversarial, Task
 from cl_theory.tasks._base import params_like
+from cl_theory.tasks._objective import objective_of
+
+if TYPE_CHECKING:
+    from cl_theory._curriculum.stage import Stage
 
 
 @pytree
-class SGD:
+class SGD(OnePiece):
     """One pass from the anchor, a fresh example a step, returning the mean of the iterates before each step.
 
     There is no penalty: short steps keep the iterates near the anchor. It minimises no objective of the
@@ -39,13 +44,13 @@ class SGD:
         [ True] [nan]
     """
 
-    step_size: Any = None
+    step_size: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         if self.step_size is not None:
             assign(self, step_size=as_leaf(checks.size("step_size", self.step_size)))
 
-    def check(self, stage: Any) -> None:
+    def check(self, stage: "Stage") -> None:
         """Raise `ValueError` for a network, or for an infinite step."""
         if not is_array(params_like(stage.task)):
             raise ValueError(
@@ -56,13 +61,15 @@ class SGD:
 
     def fit(self, task: Task, batch: Batch, anchor: Array, mu: Array, key: Array) -> Fit:
         """The mean of the iterates of one pass over the batch."""
-        objective, n = StageObjective(task, batch, anchor, mu), jnp.sum(batch.weights)
-        loss = get_loss(task.loss)
+        objective, loss, n = objective_of(task), get_loss(task.loss), jnp.sum(batch.weights)
+        pinned = mu == jnp.inf
         factor = 2 if isinstance(loss, KinkedLoss) or isinstance(task, Adversarial) else 1
-        step_size = factor / (objective.mu * n) if self.step_size is None else self.step_size
+        step_size = factor / (jnp.where(pinned, 1, mu) * n) if self.step_size is None else self.step_size
 
         def mean_loss(w: Array, rows: Array | None = None, key: Array = key) -> Array:
-            return objective.mean_loss(w, rows, key)[0]
+            if rows is None:
+                return jnp.average(objective.losses(w, batch[:2], key)[0].sums, weights=batch.weights)
+            return objective.losses(w, (batch.x[rows], batch.y[rows]), key)[0].mean()
 
         # Sums of offsets from the anchor keep their digits when the anchor is large.
         def step(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
@@ -76,5 +83,10 @@ class SGD:
         zero = jnp.zeros_like(anchor)
         w = anchor + loops.scan(step, (zero, zero), jnp.arange(len(batch.x)))[0][1] / n
         # A Lipschitz loss has bounded steps, so it cannot diverge.
-        limit = jnp.inf if loss.lipschitz < jnp.inf else 10 * mean_loss(anchor) + 1e-5
-        return objective.finish(w, jnp.full_like(mu, jnp.nan), mean_loss(w) < limit, n.astype(jnp.int32))
+        before = mean_loss(anchor)
+        limit = jnp.inf if loss.lipschitz < jnp.inf else 10 * before + 1e-5
+        outputs = jax.eval_shape(objective.predict, anchor, batch.x[:1]).shape[-1]
+        valid = (mu >= 0) & jnp.isfinite(before) & loss.accepts(batch.y, batch.weights > 0, outputs)
+        gap = jnp.where(valid & pinned, 0, jnp.full_like(mu, jnp.nan))
+        converged = valid & (pinned | (mean_loss(w) < limit))
+        return Fit(jnp.where(pinned, anchor, w), gap, converged, n.astype(jnp.int32))

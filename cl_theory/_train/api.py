@@ -4,31 +4,36 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params, float_type
 from cl_theory._core.programs import is_eager
-from cl_theory._core.pytree import identity
+from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
-from cl_theory._curriculum.draws import first_anchor
+from cl_theory._curriculum.host import drive
+from cl_theory._curriculum.lending import in_effect
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 from cl_theory._curriculum.result import Result
 from cl_theory._curriculum.run import check_run
-from cl_theory._curriculum.step import Inputs, Outcome, StageState, Step, blank_memory, outcome, score
+from cl_theory._curriculum.step import Memory, Step, Trained
 from cl_theory._runtime import sharding
-from cl_theory._solvers.base import Solver
-from cl_theory._solvers.descent import is_stepwise
+from cl_theory._runtime.sharding import Devices
+from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._store.fingerprint import fingerprint
 from cl_theory._train import identity as run_identity
-from cl_theory._train.driver import Saving, compiled, drive, first
+from cl_theory._train.saving import Saving, StageParams
+from cl_theory._train.stage_run import StageRun, started
+from cl_theory.tasks._base import frozen_in
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -95,27 +100,28 @@ class History:
 def train(
     curriculum: Curriculum,
     key: Array,
-    solver: Solver | None = None,
+    solver: AnySolver | None = None,
     *,
     every: int | None = 100,
     init: Params | None = None,
-    callback: Callable[[Progress], Any] | None = None,
+    callback: Callable[[Progress], object] | None = None,
     store: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     progress: bool | None = None,
 ) -> History:
     """Take `cl.run`'s steps from the host, with learning curves, a progress bar and checkpoints.
 
     Args:
-        curriculum: The stages. One whose solver is no `cl.Descent` counts as a single update.
+        curriculum: The stages. One that is solved in one piece counts as a single update.
         key: As in `cl.run`.
         solver: As in `cl.run`.
         every: Score every stage's task after each so many updates, and after the last. None draws no curves.
         init: As in `cl.run`.
         callback: Called with a `cl.Progress` at each of those points. If it returns True, training stops.
         store: A folder for checkpoints. The same call again goes on from the last one, to the very same
-            result, and another run's folder is refused.
-        devices: Each batch is split over these. None is all the local ones.
+            result, and another run's folder is refused. Large `stage_params` then stay on the disk.
+        devices: Each batch is split over these. None is all the local ones. If the weights are sharded, they
+            stay so, and XLA places the batch.
         progress: Whether to draw a progress bar. None does so for long work in a terminal or notebook.
 
     Returns:
@@ -135,26 +141,28 @@ def train(
     key, init = check_run(curriculum, key, init)
     if callback is not None and (not callable(callback) or every is None):
         raise ValueError("callback must be a function of one cl.Progress, and needs every= to say how often.")
-    split = sharding.by_rows(sharding.local_devices() if devices is None else tuple(devices))
-    steps = [
-        dataclasses.replace(s, sharding=split)
-        for s in prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0]
-    ]
+    if devices is not None:
+        sharding.by_rows(devices := tuple(devices))
+    steps = prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0]
     ends = curves.ends_of(steps)
     marks = curves.marks_for(ends[-1:], every)
 
     with contextlib.ExitStack() as stack:
         run = _Run(steps, marks, key, init, callback, store is not None)
         if store is not None:
-            parts: dict[str, Any] = {
-                "the stages": curriculum,
+            parts: dict[str, object] = {
+                "the stages": unchecked(
+                    curriculum, stages=tuple(in_effect(curriculum.stages, solver or Exact()))
+                ),
                 "the solver": solver,
                 "the key": key,
                 "init": jax.tree.leaves(init),
             }
             parts |= {"every": every, "the precision": jax.dtypes.canonicalize_dtype(float)}
             run.store = stack.enter_context(run.opened(checks.folder("store", store), fingerprint(parts)))
-        result = run.all(stack.enter_context(progress_bar("Training", int(ends[-1]) - run.saved(), progress)))
+        result = run.all(
+            stack.enter_context(progress_bar("Training", int(ends[-1]) - run.saved(), progress)), devices
+        )
     return History(result, _curves(run.log[: run.scored], marks[: run.scored], ends), run.stopped)
 
 
@@ -165,7 +173,7 @@ class _Run:
         marks: np.ndarray,
         key: Array,
         init: Params | None,
-        callback: Any,
+        callback: Callable[[Progress], object] | None,
         stored: bool,
     ) -> None:
         self.steps, self.marks, self.key, self.init, self.callback = steps, marks, key, init, callback
@@ -173,87 +181,74 @@ class _Run:
         self.code: Hashable = object() if self.programs is None else self.programs
         self.store: Checkpoints | None = None
         self.log, self.scored, self.stopped = np.zeros(0), 0, False
+        # Stages may share a task, which is then scored once.
+        tasks = {identity(step.scored_task): step.scored_task for step in steps}
+        self.tasks, self.columns = (
+            list(tasks.values()),
+            [list(tasks).index(identity(s.scored_task)) for s in steps],
+        )
 
-    def opened(self, folder: Path, digests: dict[str, str]) -> Any:
+    def opened(self, folder: Path, digests: dict[str, str]) -> AbstractContextManager["Checkpoints"]:
         from cl_theory._runtime.checkpoints import open_checkpoints  # It loads Orbax.
 
-        def probe() -> dict[str, list[Any]]:
-            return run_identity.probe(self.steps, self._first_inputs(), self.code)
+        def probe() -> dict[str, list[ArrayLike]]:
+            return run_identity.probe(self.steps, self._start(), self.key, self.code)
 
         return open_checkpoints(folder, {"digests": digests}, self.programs, probe)
 
     def saved(self) -> int:
         return sum(self.store.last_step(f"stage-{i}") for i in range(len(self.steps))) if self.store else 0
 
-    def all(self, advance: Callable[[float], None]) -> Result:
-        inputs, start, outcomes = self._first_inputs(), 0, []
-        anchor = inputs.previous
-        self.log = np.full((len(self.marks), 2, len(self.steps)), np.nan, float_type(anchor))
+    def all(self, advance: Callable[[float], None], devices: Devices | None) -> Result:
+        params, memory, start, outcomes = self._start(), Memory(), 0, []
+        sharding.return_freed_memory(params)
+        self.log = np.full((len(self.marks), 2, len(self.steps)), np.nan, float_type(params))
+        # Weights that are sharded decide for themselves where a batch goes.
+        spread = sharding.is_spread((params, frozen_in(self.steps)))
+        split = None if spread else sharding.by_rows(sharding.local_devices() if devices is None else devices)
+        width = max(step.width for step in self.steps)
+        kept = StageParams(params, len(self.steps), self.store.folder if self.store else None)
         for position, step in enumerate(self.steps):
-            step = Step(step.task) if self.stopped else step
-            inputs = inputs._replace(
-                sample=compiled(Step.draw, self.code)(step, self.key, position), position=position
-            )
-            done, memory = self._stage(step, inputs, start, advance)
-            outcomes.append(done)
-            inputs, start = inputs._replace(previous=done.params, memory=memory), start + step.updates
-        stacked = jax.tree.map(_stacked, *outcomes)
-        fields = stacked._asdict() | {
-            "params": inputs.previous,
-            "stage_params": stacked.params,
-            "init": anchor,
-        }
-        return jax.device_put(Result(**fields))
-
-    def _stage(self, step: Step, inputs: Inputs, start: int, advance: Any) -> tuple[Outcome, Any]:
-        position, span = int(inputs.position), curves.within(self.marks, start, step.updates)  # type: ignore[arg-type]
-
-        def visit(done: int, stage_state: StageState) -> bool:
-            params, loss = compiled(_so_far)(stage_state)
-            return self._record(start + done, position, float(loss), params)
-
-        log = self.log[span.start : span.stop]
-        saving = None if self.store is None else Saving(self.store, f"stage-{position}", log=log)
-        trained, memory = drive(step, inputs, advance, saving, self.marks[span] - start, visit, self.code)
-        if not is_stepwise(step.solver):
-            advance(step.updates)
-            if span:
-                self._record(start + 1, position, np.nan, trained.params)
-        self.scored = self.scored if self.stopped else span.stop
-        return outcome(
-            trained, jax.device_get(self._score(step.task, trained.params, inputs.previous))
-        ), memory
-
-    def _record(self, step: int, position: int, loss: float, params: Params) -> bool:
-        tasks, index = {identity(s.task): s.task for s in self.steps}, int(np.searchsorted(self.marks, step))
-        scores = jax.device_get(
-            {name: self._score(task, params, params)[:2] for name, task in enumerate(tasks.values())}
+            step = Step(step.scored_task) if self.stopped else dataclasses.replace(step, sharding=split)
+            run = StageRun(step, params, memory, self.key, self.code)
+            del memory  # The stage lets go of a carried state once it has begun.
+            trained, memory = self._stage(run, position, start, advance)
+            scores = jax.device_get(run.score(step.scored_task, trained.params))
+            outcomes.append(step.outcome(jax.device_get(trained._replace(params=None)), scores, width))
+            params, start = trained.params, start + step.updates
+            del run, trained
+            kept.add(params)
+            sharding.return_freed_memory(params)
+        del memory
+        stacked = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *outcomes))
+        # The first anchor is made again, which spares holding it through all the stages.
+        return Result(
+            **stacked._asdict() | {"params": params}, stage_params=kept.stacked(), init=self._start()
         )
-        places = {name: number for number, name in enumerate(tasks)}
-        self.log[index] = np.transpose([scores[places[identity(s.task)]] for s in self.steps])
-        self.scored = index + 1
-        if self.callback is not None:
-            error, risk = self.log[index].copy()
-            answer = self.callback(Progress(step, position, loss, error, risk, params))
-            self.stopped = isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and bool(answer)
-        return self.stopped
 
-    def _score(self, task: Any, params: Params, previous: Params) -> Any:
-        return compiled(score, self.code)(task, params, previous)
+    def _stage(
+        self, run: StageRun, position: int, start: int, advance: Callable[[float], None]
+    ) -> tuple[Trained, Memory]:
+        span = curves.within(self.marks, start, run.step.updates)
 
-    def _first_inputs(self) -> Inputs:
-        anchor = compiled(first_anchor, self.code)(self.steps[0].task, self.init, self.key)
-        memory = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), blank_memory(self.steps, anchor))
-        return Inputs(None, anchor, memory, self.key, 0)
+        def visit(done: int, params: Params, loss: Array | float) -> bool:
+            index = int(np.searchsorted(self.marks, start + done))
+            scores = jax.device_get([run.evaluate(task, params)[:2] for task in self.tasks])
+            self.log[index], self.scored = np.transpose(scores)[:, self.columns], index + 1
+            if self.callback is not None:
+                error, risk = self.log[index].copy()
+                answer = self.callback(Progress(start + done, position, float(loss), error, risk, params))
+                self.stopped = isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and bool(answer)
+            return self.stopped
 
+        own = slice(span.start, span.stop)
+        saving = Saving(self.store, f"stage-{position}", run.step, log=self.log[own]) if self.store else None
+        found = drive(run.step, run, self.marks[own] - start, visit, advance, saving)
+        self.scored = self.scored if self.stopped else span.stop
+        return found
 
-def _so_far(stage_state: StageState) -> tuple[Params, Array]:
-    state = first(stage_state.state)
-    return state.solution, state.loss
-
-
-def _stacked(*leaves: Any) -> Any:
-    return np.stack(leaves) if isinstance(leaves[0].dtype, np.dtype) else jnp.stack(leaves)
+    def _start(self) -> Params:
+        return started(self.steps[0].scored_task, self.key, self.code) if self.init is None else self.init
 
 
 def _curves(log: np.ndarray, marks: np.ndarray, ends: np.ndarray) -> "xr.Dataset":

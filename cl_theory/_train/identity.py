@@ -1,63 +1,63 @@
 """What ties a folder of checkpoints to one run: its settings and data exactly, and its code by behaviour."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import GetAttrKey, KeyPath
+from jax.typing import ArrayLike
 
-from cl_theory._core.parameters import Params
+from cl_theory._core.parameters import Params, is_float
 from cl_theory._curriculum.digest import Digests
-from cl_theory._curriculum.step import Inputs, Step, score
+from cl_theory._curriculum.step import Memory, Step
 from cl_theory._runtime import behaviour
-from cl_theory._solvers.descent import is_stepwise
-from cl_theory._train.driver import compiled, first, untuned
+from cl_theory._train.stage_run import StageRun, untuned
 
 _PROBES = 16
 
 
 def programs(steps: Sequence[Step]) -> str | None:
     digests = Digests()
-    return behaviour.joined([digests.of_start(steps[0].task), *(digests.of_stage(s.draws, s) for s in steps)])
+    return behaviour.joined([digests.of_start(steps[0].scored_task), *map(digests.of_stage, steps)])
 
 
-def probe(steps: Sequence[Step], blank: Inputs, code: Hashable) -> dict[str, list[Any]]:
-    """Each stage's scores, and those after single updates from all over its schedule. None is chaotic."""
-    found: list[Any] = []
+def probe(steps: Sequence[Step], first: Params, key: Array, code: Hashable) -> dict[str, list[ArrayLike]]:
+    """Each stage's scores, and those after single updates from all over its schedule.
+
+    One update cannot amplify rounding, as a whole run does.
+    """
+    found: list[ArrayLike] = []
     for position, step in enumerate(steps):
-        inputs = blank._replace(
-            sample=compiled(Step.draw, code)(step, blank.key, position), position=position
-        )
-
-        def scores(params: Params, step: Step = step) -> Any:
-            return compiled(score, code)(step.task, params, blank.previous)
-
-        found.append(scores(blank.previous)[:2])
-        if not is_stepwise(step.solver):
-            continue
-        start = compiled(Step.begin, code)(step, inputs, untuned(step, blank.previous))
-        before = sum(each.updates for each in steps[:position]) * (step.fresh is False)
-        for number in np.unique(np.linspace(0, step.updates - 1, _PROBES).astype(int)).tolist():
-            counted = jax.tree.map(
-                lambda leaf, at=before + number: np.full(1, at, leaf.dtype) if _is_count(leaf) else leaf,
-                start.state.optimizer_state,
-            )
-            then = start._replace(state=start.state._replace(optimizer_state=counted))
-            after = first(
-                jax.device_get(compiled(Step.advance, code)(step, inputs, then, number, number + 1))
-            ).state
-            moves = jax.tree.map(_moved, after.params, jax.device_get(blank.previous))
-            found += [after.loss, sum(jax.tree.leaves(moves))]
-        found.append(scores(after.params)[:2])
+        run = StageRun(step, first, Memory(), key, code)
+        found.append(np.array(run.evaluate(step.scored_task, first)[:2]))
+        if not hasattr(step.trainer, "_along") and step.trainer is not None:
+            before = sum(each.updates for each in steps[:position]) * (step.fresh is False)
+            for number in np.unique(np.linspace(0, step.updates - 1, _PROBES).astype(int)).tolist():
+                loss, moved, scores = _one_update(run, number, before + number, number == step.updates - 1)
+                found += [loss, moved, *scores]
     return {"probe": found}
 
 
-def _is_count(leaf: Any) -> bool:
-    return bool(leaf.shape == (1,) and jnp.issubdtype(leaf.dtype, jnp.signedinteger))
+def _one_update(
+    run: StageRun, number: int, count: int, scored: bool
+) -> tuple[float, float, list[np.ndarray]]:
+    def counted(path: KeyPath, leaf: Array) -> Array:
+        is_count = leaf.shape == () and jnp.issubdtype(leaf.dtype, jnp.signedinteger)
+        return leaf + count if is_count and GetAttrKey("optimizer_state") in path else leaf
+
+    state = run(Step.begin, None, untuned(run.step, run.previous))
+    state = state._replace(running=jax.tree.map_with_path(counted, state.running))
+    state = run(Step.advance, state, number, number + 1)
+    params = getattr(state.running.trainer, "params", None)
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, run.previous):
+        params = run(Step.current, state)[0]
+    scores = [np.array(run.evaluate(run.step.scored_task, params)[:2])] if scored else []
+    return float(state.running.loss), float(_moved(params, run.previous)), scores
 
 
-def _moved(new: Any, old: Any) -> float:
-    return (
-        float(np.sum(np.square(new - old, dtype=float))) if jnp.issubdtype(new.dtype, jnp.floating) else 0.0
-    )
+@jax.jit
+def _moved(new: Params, old: Params) -> Array:
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    return sum(jnp.sum(jnp.square((a - b).astype(float))) for a, b in pairs if is_float(a))  # type: ignore[return-value]

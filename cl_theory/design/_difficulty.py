@@ -1,7 +1,6 @@
 """Scores of how hard each training row is, for `paced` and for samplers. None of them reads a test row."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,17 @@ from cl_theory._core.parameters import Params, float_type
 from cl_theory._curriculum.draws import first_anchor, solver_key, threefry
 from cl_theory._curriculum.prepare import check_stage
 from cl_theory._curriculum.stage import Stage
-from cl_theory._solvers.base import Batch, Solver
-from cl_theory._solvers.batches import Source, only_first
-from cl_theory._solvers.descent import is_stepwise
-from cl_theory._solvers.descent_steps import Descending
+from cl_theory._solvers import base
+from cl_theory._solvers.base import Running, Trainer
+from cl_theory._solvers.one_piece import AnySolver, as_trainer, takes_steps
+from cl_theory._solvers.table import Drawn, Table
+from cl_theory._solvers.validation import problem_for
 from cl_theory.tasks import SelfLabelled, Task
 from cl_theory.tasks._base import check_task
-from cl_theory.tasks._objective import objective_of
+from cl_theory.tasks._objective import is_linear, objective_of
 from cl_theory.tasks._scoring import in_batches
 from cl_theory.tasks._shapes import check_params
-from cl_theory.tasks._tables import examples_at, table_length
+from cl_theory.tasks._tables import rows_at, table_length
 
 
 def teacher_losses(task: Task, params: Params) -> Array:
@@ -44,7 +44,9 @@ def teacher_losses(task: Task, params: Params) -> Array:
     return _losses(task, check_params("params", params, [task]), np.arange(_rows(task)))
 
 
-def held_out_losses(task: Task, key: Array, solver: Solver, *, mu: float = 1e-4, folds: int = FOLDS) -> Array:
+def held_out_losses(
+    task: Task, key: Array, solver: AnySolver, *, mu: float = 1e-4, folds: int = FOLDS
+) -> Array:
     """Each training row's loss under a model that was trained on the other folds. Wrong labels stand out.
 
     Args:
@@ -64,11 +66,11 @@ def held_out_losses(task: Task, key: Array, solver: Solver, *, mu: float = 1e-4,
         1
     """
     rows, key = _checked(task, solver, mu), threefry(checks.key(key))
-    return _held_out(task, key, solver, mu, rows, checks.whole("folds", folds, 2, rows))
+    return _held_out(task, key, as_trainer(solver), mu, rows, checks.whole("folds", folds, 2, rows))
 
 
 def learning_times(
-    task: Task, key: Array, solver: Solver, *, threshold: float = 0.693, checkpoints: int = 20
+    task: Task, key: Array, solver: AnySolver, *, threshold: float = 0.693, checkpoints: int = 20
 ) -> Array:
     """When each training row is learnt: the update from which its loss stays below a threshold.
 
@@ -92,10 +94,10 @@ def learning_times(
         [ 10  30 110]
     """
     rows, key = _checked(task, solver, 0.0), threefry(checks.key(key))
-    if not is_stepwise(solver):
-        raise ValueError("Only a descent learns rows one after another. Pass a cl.Descent without restarts.")
-    count = min(checks.whole("checkpoints", checkpoints, 1), solver.steps)  # type: ignore[attr-defined]
-    return _times(task, key, solver, checks.finite("threshold", threshold), rows, count)
+    if not takes_steps(trainer := as_trainer(solver)):
+        raise ValueError("Only a descent learns rows one after another. Pass a cl.Descent.")
+    count = min(checks.whole("checkpoints", checkpoints, 1), trainer.steps)
+    return _times(task, key, trainer, checks.finite("threshold", threshold), rows, count)
 
 
 def _rows(task: Task) -> int:
@@ -107,58 +109,54 @@ def _rows(task: Task) -> int:
     return rows
 
 
-def _checked(task: Task, solver: Solver, mu: float) -> int:
-    checks.member("solver", solver, Solver, "cl.Exact()")
+def _checked(task: Task, solver: AnySolver, mu: float) -> int:
     rows = _rows(task)
-    check_stage(Stage(task, 2, mu), solver)
+    check_stage(Stage(task, 2, mu), as_trainer(solver))
     return rows
 
 
-def _batch(task: Task, numbers: Array, like: Params) -> Batch:
-    return Batch(*examples_at(task, numbers), jnp.ones(len(numbers), float_type(like)))
+def _table(task: Task, numbers: Array, trainer: Trainer, like: Params) -> Table:
+    if getattr(trainer, "batch_size", None):
+        return Table(task, (Drawn(None, numbers),), len(numbers), len(numbers))
+    rows = rows_at(task, numbers)
+    rows = (rows[0].astype(float_type(like)), rows[1]) if is_linear(task) else rows
+    return Table(task, (Drawn(rows),), len(numbers), len(numbers))
 
 
 @jax.jit
 def _losses(task: Task, params: Params, numbers: Array) -> Array:
     objective = objective_of(task)
-    return in_batches(
-        lambda _, some: objective.losses(params, objective.rows(*examples_at(task, some), None), None)[0],
-        numbers,
-    )
+    return in_batches(lambda _, some: objective.losses(params, rows_at(task, some), None)[0].per_row, numbers)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _held_out(task: Task, key: Array, solver: Solver, mu: Any, rows: int, folds: int) -> Array:
+def _held_out(task: Task, key: Array, trainer: Trainer, mu: float, rows: int, folds: int) -> Array:
     order, anchor = jax.random.permutation(key, rows), first_anchor(task, None, key)
     fold = deal(order, None, folds)
 
     def add(number: Array, losses: Array) -> Array:
         held = fold == number
-        numbers = order[jnp.argsort(held[order], stable=True)]
-        batch = only_first(_batch(task, numbers, anchor), rows - jnp.sum(held))
-        params = solver.fit(
-            task, batch, anchor, jnp.asarray(mu, losses.dtype), solver_key(key, number)
-        ).params
+        table = _table(task, order[jnp.argsort(held[order], stable=True)], trainer, anchor)
+        table = table.without_last(jnp.sum(held)).reordered()
+        problem = problem_for(trainer, table, anchor, jnp.asarray(mu, losses.dtype), solver_key(key, number))
+        params = base.solution(trainer, problem, base.train(trainer, problem))
         return jnp.where(held, _losses(task, params, jnp.arange(rows)), losses)
 
     return lax.fori_loop(0, folds, add, jnp.zeros(rows, float_type(anchor)))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
-def _times(task: Task, key: Array, solver: Any, threshold: Array, rows: int, count: int) -> Array:
-    anchor, marks = first_anchor(task, None, key), np.arange(count + 2) * solver.steps // count
-    source = Source(task, _batch(task, jnp.arange(rows), anchor), rows, solver.batch_size)
-    descending = Descending(solver, (source,), solver_key(key, 0))
+def _times(task: Task, key: Array, trainer: Trainer, threshold: Array, rows: int, count: int) -> Array:
+    anchor, marks = first_anchor(task, None, key), np.arange(count + 2) * trainer.steps // count
+    table, mu = _table(task, jnp.arange(rows), trainer, anchor), jnp.zeros((), float_type(anchor))
+    problem = problem_for(trainer, table, anchor, mu, solver_key(key, 0), validates=False)
 
-    def go_on(carry: tuple[Any, Array], span: tuple[Array, ...]) -> tuple[tuple[Any, Array], None]:
-        state = descending.advance(carry[0], *span[:2])
-        return (
-            state,
-            jnp.where(_losses(task, state.solution, jnp.arange(rows)) < threshold, carry[1], span[2]),
-        ), None
+    def go_on(
+        carry: tuple[Running, Array], span: tuple[np.ndarray, ...]
+    ) -> tuple[tuple[Running, Array], None]:
+        running = base.advance(trainer, problem, carry[0], *map(jnp.asarray, span[:2]))
+        losses = _losses(task, base.solution(trainer, problem, running), jnp.arange(rows))
+        return (running, jnp.where(losses < threshold, carry[1], span[2])), None
 
-    first = (
-        descending.begin(anchor, anchor, jnp.zeros((), float_type(anchor))),
-        jnp.full(rows, int(marks[1]), int),
-    )
+    first = base.begin(trainer, problem), jnp.full(rows, int(marks[1]), int)
     return lax.scan(go_on, first, (marks[:-2], marks[1:-1], marks[2:]))[0][1]

@@ -14,7 +14,7 @@ from cl_theory._core import checks
 from cl_theory._core.numerics import select
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.run import run
-from cl_theory._solvers.base import Solver
+from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._sweep.api import ConvergenceWarning
 from cl_theory.design._pilot import for_validation, with_mus
 
@@ -48,12 +48,13 @@ def tune(
     steps: int = 200,
     batch_size: int = 16,
     optimizer: optax.GradientTransformation | None = None,
-    solver: Solver | None = None,
+    solver: AnySolver | None = None,
 ) -> Tuned:
     """Minimise the last stage's validation risk over a curriculum's numbers, on fresh draws at each step.
 
-    A `Dataset` target is scored on 30% of its training rows, never on its test rows. Keep the target fixed
-    in `build`, or the descent will simply make it easier.
+    A target that has a table is scored on 30% of its training rows, never on its test rows. The score is
+    always that of the target as `start` builds it, and without any weights of its stage, so the descent
+    cannot gain by making the target easier.
 
     Args:
         build: Makes a Curriculum from a pytree of settings. Keep a positive number positive by making its
@@ -83,12 +84,12 @@ def tune(
         make = build
     steps, batch_size = checks.whole("steps", steps, 1), checks.whole("batch_size", batch_size, 1)
     start = jax.tree.map(lambda leaf: jnp.asarray(checks.finite("start", leaf), float), start)
-    check_curriculum(make(start))
+    target = for_validation(check_curriculum(make(start))).stages[-1].task
     descent = optimizer or optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
     def risk(settings: Any, keys: Array) -> Array:
         curriculum = for_validation(make(settings))
-        return jnp.mean(jax.vmap(lambda key: run(curriculum, key, solver).risk[-1])(keys))
+        return jnp.mean(jax.vmap(lambda key: target.evaluate(run(curriculum, key, solver).params).risk)(keys))
 
     def step(carry: tuple[Any, Any], keys: Array) -> tuple[tuple[Any, Any], tuple[Array, Array]]:
         settings, state = carry

@@ -1,6 +1,5 @@
 """A curriculum that admits a table's rows from the easiest to the hardest."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.pytree import as_array, assign
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.stage import Stage
 from cl_theory.design._ramp import MAX_STAGES, strengths
 from cl_theory.samplers._paced import PACINGS, check_pacing
 from cl_theory.tasks import Dataset, Task
 from cl_theory.tasks._base import innermost, with_innermost
+from cl_theory.tasks._tables import subset, training_rows, with_rows
 
 _ORDERS = ("easy_first", "reversed", "shuffled")
 
@@ -24,7 +23,7 @@ def paced(
     task: Task,
     difficulty: ArrayLike,
     stages: int,
-    mu: Any = 1.0,
+    mu: Any = None,
     *,
     pacing: str | Callable[[float], float] = "linear",
     start: float = 0.2,
@@ -42,7 +41,7 @@ def paced(
         task: A `Dataset`, which may be inside a `Network` or an `Adversarial`.
         difficulty: A score for each training row, in the order of the Dataset's own `x`. Lower is easier.
         stages: The number of stages.
-        mu: Each stage's μ.
+        mu: Each stage's μ. None is `cl.Stage`'s default.
         pacing: "linear", "root", "quadratic", "exponential" or "step", from `start` to 1. Or your own
             function from the progress, which runs from 0 at the first stage to 1 at the last, to the share.
         start: The first stage's share of the rows.
@@ -75,13 +74,11 @@ def paced(
     rows = np.random.default_rng(seed).permutation(table.rows)
     if order != "shuffled":
         rows = rows[np.argsort(scores[rows] if order == "easy_first" else -scores[rows], kind="stable")]
-    x, y = (as_array(np.asarray(array)[rows]) for array in (table.x, table.y))
+    x, y = subset(training_rows(table), rows)
 
     def first(count: int) -> Task:
         # All stages hold the same arrays, and differ only in how many rows they may draw from.
-        part = copy.copy(table)
-        assign(part, x=x, y=y, rows=count)
-        return with_innermost(task, part)
+        return with_innermost(task, with_rows(table, (x, y), count))
 
     counts = [max(round(share * table.rows), 1) for share in _shares(pacing, start, stages)]
     if max(counts) < table.rows:

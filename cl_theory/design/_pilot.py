@@ -1,26 +1,31 @@
 """Choosing μ by pilot runs, which use neither the seeds nor the rows that a result is reported on."""
 
-import copy
 import dataclasses
-from collections.abc import Sequence
+import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.pytree import assign
+from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
+from cl_theory._curriculum.leaks import CopiedRowsWarning, without_rows
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS
 from cl_theory._curriculum.stage import Stage
-from cl_theory._solvers.base import Solver
+from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._sweep.api import labelled
 from cl_theory._sweep.experiment import compute, make_experiment
-from cl_theory.tasks import Dataset, FromLoss
-from cl_theory.tasks._base import innermost, with_innermost
+from cl_theory.tasks import FromLoss, Mixture, Task
+from cl_theory.tasks._base import with_innermost
 from cl_theory.tasks._dataset import split_rows
-from cl_theory.tasks._rows import count_rows, subset, take
+from cl_theory.tasks._mixture import members
+from cl_theory.tasks._objective import Rows
+from cl_theory.tasks._rows import HostRows, take
+from cl_theory.tasks._tables import available_rows, subset, table_of, training_rows, with_rows
 
 _FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
@@ -28,7 +33,7 @@ _VALIDATION = 0.3
 
 
 def pilot_sweep(
-    build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: Solver | None = None
+    build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: AnySolver | None = None
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = _FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
@@ -37,56 +42,50 @@ def pilot_sweep(
 
 
 def for_validation(curriculum: Curriculum) -> Curriculum:
-    """Score a target that holds a Dataset on a part of its training rows, and leave its test rows unseen.
+    """Score a target that has a table on a part of its training rows, and leave its test rows unseen.
 
-    Every stage that draws from the same table, as those of a ramp do, loses that part.
+    Every stage that draws from the same table, as those of a ramp do, loses that part. So does any copy of
+    it.
     """
-    target = innermost(curriculum.stages[-1].task)
-    if not isinstance(target, Dataset | FromLoss):
+    *_, scored = members(curriculum.stages[-1].task)
+    if (target := table_of(scored)) is None:
         return curriculum
-    rows = target.x if isinstance(target, Dataset) else target.train
-    kept, held = split_rows(
-        count_rows("train", rows) if checks.is_traced(target.rows) else target.rows, _VALIDATION, 0
-    )
-    kept = np.sort(kept)  # Paced stages rely on the order.
-    if isinstance(target, Dataset):
-        arrays: dict[str, Any] = {
-            "x": target.x[kept],
-            "y": target.y[kept],
-            "x_test": target.x[held],
-            "y_test": target.y[held],
-        }
-        arrays["test_rows"] = len(held)
-    else:
-        arrays = {"train": subset(rows, kept), "test": take(rows, jax.numpy.asarray(held))}
+    rows, made = training_rows(target), dict[Hashable, Rows]()
+    held = split_rows(available_rows(target) or 0, _VALIDATION, 0)[1]
+    test = subset(rows, held)
+    test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
+
+    def is_shared(task: Task) -> bool:
+        return (table := table_of(task)) is not None and identity(training_rows(table)) == identity(rows)
+
+    def rescored(task: Task) -> Task:
+        table = table_of(task)
+        assert table is not None
+        return with_innermost(task, with_rows(table, training_rows(table), table.rows, test))
 
     def without_held(stage: Stage) -> Stage:
-        table: Any = innermost(stage.task)
-        replay = tuple(map(without_held, stage.replay))
-        if table is not target and not (isinstance(table, Dataset) and table.x is rows):
-            return dataclasses.replace(stage, replay=replay)
-        count = len(kept) if checks.is_traced(table.rows) else max(int(np.sum(kept < table.rows)), 1)
-        table = copy.copy(table)
-        assign(table, **arrays, rows=count)
-        sampler = jax.tree.map(
-            lambda leaf: leaf[kept] if np.shape(leaf)[:1] == (count_rows("train", rows),) else leaf,
-            stage.sampler,
+        shared = list(map(is_shared, members(stage.task)))
+        stage = without_rows(stage, [held if each else None for each in shared], made)
+        tasks = tuple(
+            rescored(task) if each else task for task, each in zip(members(stage.task), shared, strict=True)
         )
-        task = with_innermost(stage.task, table)
-        return dataclasses.replace(stage, task=task, n=min(stage.n, count), replay=replay, sampler=sampler)
+        return unchecked(
+            stage, task=unchecked(stage.task, tasks=tasks) if isinstance(stage.task, Mixture) else tasks[0]
+        )
 
-    return Curriculum(map(without_held, curriculum))
+    with warnings.catch_warnings(action="ignore", category=CopiedRowsWarning):
+        return Curriculum(map(without_held, curriculum))
 
 
 def with_mus(curriculum: Curriculum, mus: Any) -> Curriculum:
     return Curriculum(dataclasses.replace(stage, mu=mu) for stage, mu in zip(curriculum, mus, strict=True))
 
 
-def input_square(task: Any) -> float:
+def input_square(task: Task) -> float:
     """The mean square of one feature, which sets the scale of a sensible μ."""
-    if isinstance(task, FromLoss):
+    if isinstance(task := members(task)[-1], FromLoss):
         return 1.0
-    return float(np.mean(np.square(task.sample(jax.random.key(_FIRST_SEED), 256)[0]))) or 1.0
+    return float(np.mean(np.square(task.sample(jax.random.key(_FIRST_SEED), 256)[0], dtype=float))) or 1.0
 
 
 def choose_mu(
@@ -94,7 +93,7 @@ def choose_mu(
     candidates: ArrayLike | None = None,
     *,
     seeds: int = 64,
-    solver: Solver | None = None,
+    solver: AnySolver | None = None,
 ) -> Curriculum:
     """The same curriculum with the values of μ that give the minimum final risk in pilot runs.
 
@@ -120,7 +119,7 @@ def choose_mu(
 
 
 def tune_each(
-    curricula: Sequence[Curriculum], candidates: Any, seeds: int, solver: Solver | None = None
+    curricula: Sequence[Curriculum], candidates: Any, seeds: int, solver: AnySolver | None = None
 ) -> tuple[list[Curriculum], np.ndarray]:
     """`choose_mu` for several curricula with one target, and the pilot risk of each."""
     if candidates is None:

@@ -21,7 +21,7 @@ def ramp(
     parameter: str,
     stages: int,
     n: int,
-    mu: Any = 1.0,
+    mu: Any = None,
     *,
     start: ArrayLike = 0.0,
     first_mu: Any = None,
@@ -37,7 +37,7 @@ def ramp(
             is declared as `int` is rounded at each stage.
         stages: T.
         n: Each stage's examples.
-        mu: Each stage's μ.
+        mu: Each stage's μ. None is `cl.Stage`'s default.
         start: The value one step before the first stage.
         first_mu: The first stage's μ, if it differs. Zero frees a network from its random weights.
 

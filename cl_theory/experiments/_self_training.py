@@ -147,13 +147,13 @@ def _experiment(
         """A store for each arm lets a later call add arms."""
         store = None if out is None else Path(out, "pilots" if pilot else "stores", arm)
         errors = cl.sweep(build, {"arm": [arm]}, seeds, store=store, progress=progress)["error"].load()
-        return (100 - 100 * errors).reset_coords(drop=True).rename("accuracy (%)")
+        return (100 - 100 * errors).drop_vars("updates", errors="ignore").rename("accuracy (%)")
 
     accuracy = {arm: run(arm) for arm in arms}
     final = xr.concat([each.isel(stage=-1, drop=True) for each in accuracy.values()], "arm")
     tables = {
         "accuracy": cl.summarize(final).assign_attrs(title="Accuracy (%) on digits turned by 55° to 60°"),
-        "runs": final.to_dataset(),
+        "runs": final.reset_coords(drop=True).to_dataset(),
     }
     findings = []
     if "gradual" in arms:

@@ -10,7 +10,7 @@ from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.data.splits import Data, Sizes, Split
 from cl_theory._convex.folds import FOLDS, deal
 from cl_theory._core.padding import padded_sizes, round_up
-from cl_theory._curriculum.curriculum import source_order
+from cl_theory._curriculum.controls import source_order
 from cl_theory._solvers.tuning import Rows
 
 MIN_WIDTH = 16

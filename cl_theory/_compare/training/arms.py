@@ -10,7 +10,7 @@ from cl_theory._compare.data.features import Scaling, float_type
 from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.data.metrics import METRICS
 from cl_theory._curriculum.anchors import recency
-from cl_theory._curriculum.curriculum import source_order
+from cl_theory._curriculum.controls import source_order
 from cl_theory._solvers.tuning import Rows
 
 ARMS = {

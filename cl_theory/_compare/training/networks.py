@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 from scipy import special
 
 from cl_theory._compare.data.draws import Draw
@@ -17,15 +18,16 @@ from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.training.arms import Fitted, Request, Trained, Trainer, aged, best_candidate, in_fold
 from cl_theory._compare.training.batching import run_all
 from cl_theory._core import checks
-from cl_theory._core.numerics import vectorised
+from cl_theory._core.numerics import at_index, vectorised
 from cl_theory._core.padding import padded, round_up
 from cl_theory._core.parameters import Variables
 from cl_theory._core.pytree import assign, pytree
 from cl_theory._runtime import sharding
-from cl_theory._solvers.base import Batch
-from cl_theory._solvers.batches import Source
-from cl_theory._solvers.descent import Descent, any_length, with_steps
-from cl_theory._solvers.descent_steps import Descending, HeldOut
+from cl_theory._solvers import base
+from cl_theory._solvers.descent import Descent
+from cl_theory._solvers.problem import Problem, Validation
+from cl_theory._solvers.sources import Sample
+from cl_theory._solvers.table import Drawn, Table
 from cl_theory._solvers.tuning import Rows
 from cl_theory.tasks import Dataset, Network
 from cl_theory.tasks._base import input_size
@@ -119,18 +121,40 @@ class _Job(NamedTuple):
     seed: Any
 
 
-def _descend(common: tuple[Network, Descent], jobs: _Job) -> tuple[Variables, Array]:
-    network, solver = common
+@pytree
+class _ByWeight:
+    """Draws each row with a chance in proportion to its weight. `totals` is their running sum."""
+
+    rows: tuple[Array, Array]
+    totals: Array
+
+    def init(self, steps: ArrayLike) -> None:
+        return None
+
+    def sample(self, state: None, key: Array, step: Array, batch_size: int | None) -> Sample:
+        points = self.totals[-1] * (1 - jax.random.uniform(key, (BATCH,), self.totals.dtype))
+        return Sample(at_index(self.rows, jnp.searchsorted(self.totals, points)))
+
+    def update(self, state: None, sample: Sample, losses: Array) -> tuple[None, None]:
+        return None, None
+
+
+def _descend(common: tuple[Network, Descent, int, int], jobs: _Job) -> tuple[Variables, Array]:
+    """An arm that stands for several stages makes all their updates, and validates as often as each would."""
+    network, solver, steps, stages = common
 
     def descend(job: _Job) -> tuple[Variables, Array]:
         task = object.__new__(_Offset)
         assign(task, **vars(network), offset=job.anchor.offset)
-        batch, start = Batch(*job.rows[:3]), job.anchor.variables
-        source = Source(task, batch, len(batch.x), BATCH, jnp.cumsum(batch.weights))
-        held = HeldOut(batch, job.held, job.held_weights)
-        descending = Descending(solver, (source,), jax.random.key(job.seed), held_out=held)
-        end = descending.advance(descending.begin(start, start, job.mu), 0, solver.steps)
-        return end.solution, end.best.loss  # type: ignore[union-attr]
+        (x, y, weights, _), start = job.rows, job.anchor.variables
+        held = Table(
+            task, (Drawn((x[job.held], y[job.held]), None, job.held_weights),), len(job.held), len(job.held)
+        )
+        validation = Validation(held, jnp.arange(len(job.held)), job.held_weights > 0)
+        source, key = _ByWeight((x, y), jnp.cumsum(weights)), jax.random.key(job.seed)
+        problem = Problem(start, start, job.mu, steps, key, held, source, BATCH, _validation=validation)
+        end = base.advance(solver, problem, base.begin(solver, problem), 0, steps * stages)
+        return base.solution(solver, problem, end), end.trainer.best.loss
 
     return vectorised(descend, jobs)
 
@@ -191,12 +215,10 @@ class NetworkTrainer(Trainer):
         if not rivals:
             return []
         # All jobs have one length, and any number of steps runs through one program: it compiles once.
-        solver = any_length(with_steps(self.solver, self.solver.steps * rivals[0][0][0].stages))
+        common = self.task, self.solver._any_length(), self.solver.steps, rivals[0][0][0].stages
         jobs = [self._job(*candidate) for candidates in rivals for candidate in candidates]
         done = run_all(
-            lambda devices, stacked: jax.device_get(
-                sharding.sharded(_descend, devices)((self.task, solver), stacked)
-            ),
+            lambda devices, stacked: jax.device_get(sharding.sharded(_descend, devices)(common, stacked)),
             jobs,
             self.alone,
             lambda rows: self.advance(rows / len(MUS)),

@@ -16,13 +16,15 @@ import cl_theory as cl
 from cl_theory._core.parameters import distance
 from cl_theory._core.programs import DRAWING, program
 from cl_theory._curriculum.draws import first_anchor
+from cl_theory._curriculum.host import drive
 from cl_theory._curriculum.prepare import Sharing, prepare
-from cl_theory._curriculum.step import Inputs, Memory, Step
+from cl_theory._curriculum.step import Memory
 from cl_theory._runtime.checkpoints import Checkpoints
-from cl_theory._train.driver import Saving, compiled, drive
+from cl_theory._train.saving import Saving
+from cl_theory._train.stage_run import StageRun
 from cl_theory.experiments._adversarial.presets import ANCHORED, DIRECT, RAMP, STAGES, Preset
 from cl_theory.tasks import Adversarial, Network, Variables
-from cl_theory.tasks._scoring import in_batches
+from cl_theory.tasks._scoring import ATTACK_BYTES, in_batches
 
 Images = tuple[np.ndarray, np.ndarray]
 Record = dict[str, Any]
@@ -118,15 +120,20 @@ class Runs:
                 peak=preset.learning_rate,
                 length=float(length),
             )
-            saving = None if name is None else Saving(self.store, f"{name}/{label}", preset.checkpoint_every)
-            described = cl.Stage(task, self.network.task.rows, mu, solver)  # type: ignore[attr-defined]
-            (step,), position = prepare([[described]], None, Sharing(1.0, 0.0))[0], len(before.distances)
-            inputs = Inputs(compiled(Step.draw)(step, key, position), before.weights, Memory(), key, position)
-            # The arms share a first stage, so this is `cl.train` a stage at a time. `_natural` finds
-            # collapses.
-            fit, _ = drive(step, inputs, self.advance, saving, may_collapse=True)
+            position = len(before.distances)
+            described = cl.Stage(task, None, mu, solver, position=position)
+            step = dataclasses.replace(
+                prepare([[described]], None, Sharing(1.0, 0.0))[0][0], position=position
+            )
+            saving = (
+                None if name is None else Saving(self.store, f"{name}/{label}", step, preset.checkpoint_every)
+            )
+            # The arms share a first stage, so this is `cl.train` a stage at a time.
+            fit, _ = drive(
+                step, StageRun(step, before.weights, Memory(), key), advance=self.advance, saver=saving
+            )
             distances = (*before.distances, float(_distance(fit.params, before.weights)))
-            return Trained(fit.params, mu, before.diverged or not fit.converged, distances)
+            return Trained(fit.params, mu, before.diverged or bool(fit.diverged), distances)
 
         start = Trained(_start(self.network, None, key), 0.0, False, ())
         arms = [stage(start, "direct-1", 1.0, 0.0, STAGES * steps)]
@@ -192,10 +199,12 @@ _start, _distance = program(first_anchor, DRAWING), program(distance)
 @jax.jit
 def _classify(logits: Partial, x: Array) -> Array:
     """Scores that are not finite give no class."""
-    scores = in_batches(lambda _, x: logits(x), x)
+    scores = in_batches(lambda _, x: logits(x), x, max_bytes=ATTACK_BYTES)
     return jnp.where(jnp.all(jnp.isfinite(scores), axis=1), jnp.argmax(scores, axis=1), -1)
 
 
 @jax.jit
 def _attack(logits: Partial, x: Array, y: Array, budget: float) -> Array:
-    return in_batches(lambda i, x, y: cl.attacks.pgd(logits, x, y, jax.random.key(i), budget), x, y)
+    return in_batches(
+        lambda i, x, y: cl.attacks.pgd(logits, x, y, jax.random.key(i), budget), x, y, max_bytes=ATTACK_BYTES
+    )

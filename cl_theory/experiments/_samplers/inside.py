@@ -27,8 +27,8 @@ def _weights(state: Any, losses: Array) -> Array:
     """How much each row of the draw counts, over many batches from this state."""
 
     def batch(key: Array) -> tuple[Array, Array]:
-        chosen = state.rows.sample(state.sampler_state, key, BATCH)
-        weights = state.rows.update(state.sampler_state, chosen, losses[chosen])[0]
+        chosen = state.settled.sample(state.source_state.sampler_state, key, BATCH)
+        weights = state.settled.update(state.source_state.sampler_state, chosen, losses[chosen])[0]
         return chosen, weights / weights.sum()
 
     chosen, weights = jax.vmap(batch)(jax.random.split(jax.random.key(0), _BATCHES))
@@ -78,7 +78,7 @@ def one_useful_group(images: "cl.data.Images", seeds: int, steps: int) -> xr.Dat
         for seed in range(seeds):
             training = cl.Training(curriculum, 0, jax.random.key(seed))
             state = _after(training, jax.jit(cl.Training.init)(training), steps)
-            share = 1 / GROUPS if sampler is None else sampler.shares(state.sampler_state)[0]
+            share = 1 / GROUPS if sampler is None else sampler.shares(state.source_state.sampler_state)[0]
             found[:, arm, seed] = jax.jit(cl.tasks.Network.evaluate)(task, state.params).error, share
     variables = {
         name: (("arm", "seed"), 100 * each) for name, each in zip(("error", "useful"), found, strict=True)

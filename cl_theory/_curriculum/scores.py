@@ -1,0 +1,45 @@
+"""Scoring a stage's result."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from cl_theory._core import parameters
+from cl_theory._core.intervals import HALVES
+from cl_theory._core.parameters import Params
+from cl_theory.tasks import Score, Task
+from cl_theory.tasks._base import is_built_in
+from cl_theory.tasks._scoring import is_scored_by_row
+from cl_theory.tasks._shuffle import mix
+
+
+class Scores(NamedTuple):
+    error: Array
+    risk: Array
+    excess_risk: Array
+    anchor_distance: Array
+
+
+def evaluate(task: Task, params: Params) -> Score:
+    return Score(*(value.astype(parameters.float_type(params)) for value in task.evaluate(params)))
+
+
+def score(task: Task, params: Params, previous: Params) -> Scores:
+    return Scores(*evaluate(task, params), parameters.distance(params, previous))
+
+
+def score_with_half(task: Task, params: Params, previous: Params, seed: Array) -> Array:
+    """The fields of `Scores`, and then the error and the risk on this seed's half of the test rows."""
+    if not is_scored_by_row(task):
+        scores = score(task, params, previous)
+        return jnp.stack([*scores, *scores[:2]])
+    rows = task.score_rows(params)  # type: ignore[attr-defined]
+    salt = mix(seed.astype(jnp.uint32) % HALVES + 1)
+    half, whole = rows.mean(mix(jnp.arange(len(rows.loss), dtype=jnp.uint32) + salt) >> 31 == 1), rows.mean()
+    own = whole if is_built_in(task) else task.evaluate(params)
+    # A half of very few rows may have none.
+    halves = [own[i] + jnp.nan_to_num(half[i] - whole[i]) for i in range(2)]
+    return jnp.stack(
+        [*own, parameters.distance(params, previous), *halves], dtype=parameters.float_type(previous)
+    )
