@@ -17,6 +17,7 @@ from cl_theory._curriculum.stage import Stage
 from cl_theory._store.layout import FORMAT_VERSION
 from cl_theory._sweep.api import sweep
 from cl_theory.bounds._assumptions import constant
+from cl_theory.tasks import Mixture
 from cl_theory.transfer._landscapes import Landscape, check_convex, landscape
 from cl_theory.transfer._pointwise import excess_risks, map_runs, root_mean_square
 
@@ -110,9 +111,17 @@ def diagnose(
 
 def _check(curriculum: Curriculum) -> None:
     check_curriculum(curriculum)
+    if any(
+        stage.solver is not None or stage.anchor is not None or _has_weights(stage) for stage in curriculum
+    ):
+        raise ValueError(
+            "The diagnosis covers plain anchored stages. Remove solver=, anchor=, weights= and any mixture."
+        )
     check_convex(*(stage.task for stage in curriculum))
-    if any(stage.solver is not None or stage.anchor is not None or stage.replay for stage in curriculum):
-        raise ValueError("The diagnosis covers plain anchored stages. Remove solver=, anchor= and pooling.")
+
+
+def _has_weights(stage: Stage) -> bool:
+    return stage.weights is not None or isinstance(stage.task, Mixture)
 
 
 def _alone(curriculum: Curriculum, seeds: int) -> np.ndarray:

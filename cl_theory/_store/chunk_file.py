@@ -11,7 +11,7 @@ from scipy.io import netcdf_file
 
 from cl_theory._store.layout import Arrays, inner_dims
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PATTERN = "*-*.nc"
 
 
@@ -59,8 +59,8 @@ def encode(contents: Contents, arrays: Arrays) -> tuple[str, bytes]:
 
 
 def version_for(variables: Container[str]) -> int:
-    """Version 2 adds curves. A store without them is still one that every release reads."""
-    return 2 if "curve" in variables else 1
+    """Version 2 adds curves, and 3 what intervals need. An earlier store that is extended keeps its own."""
+    return 3 if "diverged" in variables else 2 if "curve" in variables else 1
 
 
 def checksum(data: bytes) -> str:
@@ -79,6 +79,10 @@ def read_contents(path: Path, verify: bool) -> Contents:
 
 def read_variable(path: Path, name: str) -> np.ndarray:
     with netcdf_file(_verified(path), mmap=False) as file:
+        if name == "diverged" and name not in file.variables:
+            # Before format 3, all that shows is a stage that failed and has no useful certificate.
+            converged, gap = (file.variables[each].data for each in ("converged", "gap"))
+            return np.any((converged == 0) & ~(gap < 1), axis=-1)
         return np.asarray(file.variables[name].data)
 
 

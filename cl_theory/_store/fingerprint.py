@@ -20,9 +20,14 @@ import jax
 import numpy as np
 
 from cl_theory._core.losses import Loss
+from cl_theory._runtime.behaviour import bytes_of
 from cl_theory._solvers.descent import Descent
-from cl_theory.tasks import Dataset, Network
+from cl_theory.tasks import Dataset, Mixture, Network
+from cl_theory.tasks._rows import HostRows
 
+# Arguments that stored digests are without while they have their defaults. Any new one whose default is not
+# None belongs here.
+_OPTIONAL = ("carry_state", "replace", "update_frozen")
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *site.getsitepackages(),
@@ -37,11 +42,14 @@ def fingerprint(parts: Mapping[str, Any]) -> dict[str, str]:
     return {name: _digest(outline.text(part)) for name, part in parts.items()} | {"data": whole.text(parts)}
 
 
-def holds_code(part: Any) -> bool:
-    """Whether its digest leaves out some code or a model."""
+def is_judged_by_behaviour(part: object, version: int) -> bool:
+    """Whether a store of this format gave the same part another digest, so that only results can tell.
+
+    Version 0 is a store of format 1 that has no digest of its programs, and took in the syntax of any code.
+    """
     walk = _Walk(contents=False)
     walk.text(part)
-    return walk.met_code
+    return (version == 0 and walk.met_code) or (version < 3 and walk.met_later)
 
 
 def plain_repr(value: Any) -> str:
@@ -56,7 +64,7 @@ class _Walk:
     """Writes an object as text. An optimiser keeps its settings in closures, so a library's are followed."""
 
     def __init__(self, contents: bool) -> None:
-        self._contents, self.met_code = contents, False
+        self._contents, self.met_code, self.met_later = contents, False, False
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def text(self, value: Any) -> str:
@@ -79,7 +87,7 @@ class _Walk:
             value = jax.random.key_data(value)
         if value.dtype == object or value.ndim == 0:
             return self.text(np.asarray(value).tolist())
-        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data if self._contents else b""
+        data = bytes_of(value) if self._contents else b""
         return f"{value.dtype}{value.shape}{hashlib.sha256(data).hexdigest()}"
 
     def _parts(self, value: Any) -> str:
@@ -89,6 +97,12 @@ class _Walk:
             return repr(sorted(map(self.text, value)))
         if isinstance(value, types.ModuleType):
             return value.__name__.partition("._")[0]
+        if isinstance(value, HostRows):
+            self.met_later, digest = True, hashlib.sha256()
+            for block in value.blocks() if self._contents else ():
+                for leaf in jax.tree.leaves(block):
+                    digest.update(bytes_of(leaf))
+            return f"{value.shapes}{digest.hexdigest()}"
         if _is_users(value):
             # Its leaves are a program's arguments. All else that it holds is part of the program.
             self.met_code = True
@@ -109,6 +123,10 @@ class _Walk:
             return self.text(value.definition)
         if dataclasses.is_dataclass(value):
             self.met_code |= isinstance(value, Network)
+            self.met_later |= isinstance(value, Mixture) or (
+                isinstance(value, Network) and bool(value.frozen)
+            )
+            self.met_later |= isinstance(value, Dataset) and value.x.dtype.kind == "i"
             return self.text([type(value), _arguments(value)])
         children, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         if (node := structure.node_data()) is not None:  # type: ignore[attr-defined]
@@ -135,11 +153,14 @@ def _arguments(value: Any) -> dict[str, Any]:
     if not _is_ours(type(value)):
         return {name: each for name, each in found.items() if not _same(each, named[name].default)}
     if isinstance(value, Descent):
-        found["settings"] = value.settings | dict(value._options)
+        found |= {"settings": value.settings | dict(value._options), "checkpoint_levels": None}
     if isinstance(value, Dataset):
         found["shape"] = value.shape
     if isinstance(value, Network):
-        found |= {"model": None, "start": tuple(jax.tree.leaves(value.start))}
+        found |= {"model": None, "start": tuple(jax.tree.leaves((value.start, value.frozen)))}
+    found = {
+        name: each for name, each in found.items() if name not in _OPTIONAL or each != named[name].default
+    }
     return {name: each for name, each in found.items() if each is not None and not _is_empty(each)}
 
 

@@ -112,10 +112,11 @@ class Store:
         return np.concatenate(parts) if parts else np.zeros(0, np.uint32)
 
 
-def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[str], bool]) -> Store:
+def claim(path: str | os.PathLike[str], wanted: Manifest, by_behaviour: Callable[[str, int], bool]) -> Store:
     """The store with these settings, made if the folder has no results. Any other is refused untouched.
 
-    `holds_code` says whether the part of that name holds a user's code or a model.
+    `by_behaviour` says whether the part of that name had another digest in that format, though it is the
+    same.
     """
     folder = Path(path).expanduser()
     # One listing, because another job may be making the store at this moment.
@@ -138,7 +139,10 @@ def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[
             manifest.write(folder, repaired, replace=True)
         store = Store(folder)
 
-    if code_of(store.manifest) != code_of(wanted) and not any((folder / CHUNKS).glob("[!.]*")):
+    if (code_of(store.manifest), store.manifest["format_version"]) != (
+        code_of(wanted),
+        wanted["format_version"],
+    ) and not any((folder / CHUNKS).glob("[!.]*")):
         # A job that ended before its first result has left nothing to protect.
         with writing(folder):
             manifest.write(folder, wanted, replace=True)
@@ -148,10 +152,12 @@ def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[
     if store.manifest["experiment"] != wanted["experiment"]:
         old, new = store.manifest["digests"], wanted["digests"]
         changed = [name for name in _DIFFERENCES if old.get(name) != new.get(name)]
-        if "programs" not in store.manifest and _same_layout(store.manifest, wanted):
-            # Its digests took in the code's syntax, so where there is code only behaviour can tell.
-            coded = [name for name in changed if name in ("grid", "curricula", "solver") and holds_code(name)]
-            if coded and not (changed := [name for name in changed if name not in (*coded, "data")]):
+        version = store.manifest["format_version"] if "programs" in store.manifest else 0
+        if _has_layout_of(store.manifest, wanted):
+            unknown = [name for name in ("grid", "curricula", "solver") if by_behaviour(name, version)]
+            if set(unknown) & set(changed) and not (
+                changed := [n for n in changed if n not in (*unknown, "data")]
+            ):
                 return store
         # Other settings bring other arrays with them, so the data is named only as the one difference.
         changed = [_DIFFERENCES[name] for name in changed if name != "data" or changed == ["data"]]
@@ -163,9 +169,9 @@ def claim(path: str | os.PathLike[str], wanted: Manifest, holds_code: Callable[[
     return store
 
 
-def _same_layout(one: Manifest, other: Manifest) -> bool:
+def _has_layout_of(one: Manifest, other: Manifest) -> bool:
     first, second = map(manifest.layout_of, (one, other))
-    return (first.grid, first.variables) == (second.grid, second.variables)
+    return first.grid == second.grid and first.variables.items() <= second.variables.items()
 
 
 def _holds_only(folder: Path, wanted: Manifest) -> bool:

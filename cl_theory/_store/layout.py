@@ -24,12 +24,22 @@ VARIABLES = (
     "anchor_distance",
     "anchor_scale",
 )
+# A `…_half` is its variable on half of the test rows. These become coordinates, and so follow any selection.
+CURVES, BY_SEED = ("curve", "curve_half"), ("diverged",)
+HALVED = ("error", "risk", "curve")
+COORDINATES = (
+    *BY_SEED,
+    "fixed_test_rows",
+    *(f"{name}_{part}" for name in HALVED for part in ("all", "half")),
+)
 Arrays = dict[str, np.ndarray]
 
 
 def inner_dims(name: str) -> tuple[str, ...]:
     """A variable's axes after those of the grid, as far as it has them."""
-    return ("seed", "step", "task") if name == "curve" else ("seed", "stage", "feature", "output")
+    if name == "drawn":
+        return "seed", "stage", "component"
+    return ("seed", "step", "task") if name in CURVES else ("seed", "stage", "feature", "output")
 
 
 class Layout(NamedTuple):
@@ -60,8 +70,8 @@ class Layout(NamedTuple):
         points = math.prod(self.grid)
         return {
             name: np.full((points, seeds, *shape), np.nan, dtype)
-            if name == "curve"
-            else np.empty((points, seeds, *shape), dtype)
+            if name in CURVES
+            else np.zeros((points, seeds, *shape), dtype)
             for name, (dtype, shape) in self.variables.items()
         }
 
@@ -73,13 +83,22 @@ class Layout(NamedTuple):
         labels = {name: (name, values) for name, values in self.axes.items()}
         # NetCDF 3 has no integer that holds a seed from 2³¹ on.
         wide = {"dtype": "float64", "_FillValue": None} if np.any(seeds >= 2**31) else {}
+        variables = {
+            name: xr.Variable((*self.axes, *inner_dims(name))[: array.ndim], array)
+            for name, array in arrays.items()
+        }
+        carried = {name: variables.pop(name) for name in COORDINATES if name in variables}
+        for name in (name for name in HALVED if f"{name}_half" in carried):
+            # With the whole beside the half, a summary can follow a change of units, such as to per cent.
+            carried |= {
+                f"{name}_all": variables[name].copy(deep=False),
+                "fixed_test_rows": xr.Variable((), True),
+            }
         return xr.Dataset(
-            {
-                name: xr.Variable((*self.axes, *inner_dims(name))[: array.ndim], array)
-                for name, array in arrays.items()
-            },
+            variables,
             coords={**labels, "seed": xr.Variable("seed", seeds, encoding=wide), "stage": np.arange(stages)}
-            | self.coordinates,
+            | self.coordinates
+            | carried,
             attrs={"format_version": FORMAT_VERSION},
         )
 
@@ -90,7 +109,10 @@ def make_layout(
     stages: int,
     keep_params: bool,
     coordinates: dict[str, Any],
+    by_row: bool,
+    width: int,
 ) -> Layout:
+    """`by_row` is whether any task has fixed test rows, and `width` the most tasks of a stage."""
     likes = list(map(params_like, tasks))
     dtype = np.result_type(*map(parameters.float_type, likes)).name
     variables: dict[str, tuple[str, tuple[int, ...]]] = dict.fromkeys(VARIABLES, (dtype, (stages,)))
@@ -104,4 +126,7 @@ def make_layout(
         variables["params"] = dtype, (stages, *shapes.pop())
     if "stage_start" in coordinates:
         variables["curve"] = dtype, (len(coordinates["step"][1]), stages)
-    return Layout(axes, variables, coordinates)
+    if width > 1:
+        variables["drawn"] = dtype, (stages, width)
+    variables |= {f"{name}_half": variables[name] for name in HALVED if by_row and name in variables}
+    return Layout(axes, variables | {"diverged": ("bool", ())}, coordinates)

@@ -44,6 +44,8 @@ class _Stored(BackendArray):
 
 
 def lazy_dataset(layout: Layout, seeds: np.ndarray, places: Places) -> xr.Dataset:
+    layout = layout._replace(variables=layout.variables | {"diverged": ("bool", ())})
+
     def lazy(name: str) -> Any:
         array: Any = indexing.LazilyIndexedArray(_Stored(name, layout, places))
         return indexing.CopyOnWriteArray(array)

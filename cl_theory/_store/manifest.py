@@ -74,12 +74,12 @@ def read(folder: Path) -> Manifest:
     try:
         manifest = json.loads(path.read_bytes())
         version = manifest["format_version"] if manifest["format"] == FORMAT else None
-        if version in (1, 2):
+        if version in range(1, FORMAT_VERSION + 1):
             layout_of(manifest)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise damaged from None
     readable_format(f"The store {folder}", version, FORMAT_VERSION)
-    if version not in (1, 2) or not {"experiment", "digests"} <= manifest.keys():
+    if version not in range(1, FORMAT_VERSION + 1) or not {"experiment", "digests"} <= manifest.keys():
         raise damaged
     if not _agrees_with_its_digests(manifest):
         raise damaged

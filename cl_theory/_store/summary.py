@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
+from cl_theory._core.intervals import HALVES, half_width, rows_variance
 from cl_theory._store import chunk_file, manifest
 from cl_theory._store.folder import Places, Store
 
@@ -21,7 +21,7 @@ def summarize_store(folder: str | os.PathLike[str]) -> dict[str, Any]:
     store.scan(verify=True)
     seeds, jobs = store.seeds(), manifest.jobs(store.folder)
     places, axes = store.locate(seeds), store.manifest["axes"]
-    moments = {name: _mean_and_interval(places, name, math.prod(store.layout.grid)) for name in VARIABLES}
+    moments = {name: _mean_and_interval(store, seeds, places, name) for name in VARIABLES}
 
     def point(index: int, labels: tuple[Any, ...]) -> dict[str, Any]:
         ends = {
@@ -48,15 +48,24 @@ def summarize_store(folder: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def _mean_and_interval(places: Places, name: str, points: int) -> np.ndarray:
-    count, total, squares, shift = len(places.file), np.zeros(points), np.zeros(points), None
+def _mean_and_interval(store: Store, seeds: np.ndarray, places: Places, name: str) -> np.ndarray:
+    count, points, variables = len(seeds), math.prod(store.layout.grid), store.layout.variables
+    total, squares, halves, shift = np.zeros(points), np.zeros(points), np.zeros((points, HALVES)), None
     if not count:
         return np.full((points, 3), np.nan)
     order = np.argsort(places.file, kind="stable")
     with np.errstate(invalid="ignore"):
         for group in np.split(order, np.flatnonzero(np.diff(places.file[order])) + 1):
-            values = chunk_file.read_variable(places.paths[places.file[group[0]]], name)
-            values = values[:, places.row[group], -1].astype(float)
+
+            def read(name: str, group: np.ndarray = group) -> np.ndarray:
+                return chunk_file.read_variable(places.paths[places.file[group[0]]], name)[
+                    :, places.row[group]
+                ]
+
+            values = read(name)[..., -1].astype(float)
+            values = np.where(read("diverged"), np.nan, values)
+            if f"{name}_half" in variables:
+                np.add.at(halves.T, seeds[group] % HALVES, (read(f"{name}_half")[..., -1] - values).T)
             shift = (
                 values[:, :1] if shift is None else shift
             )  # Sums from one of the values keep their digits.
@@ -65,7 +74,9 @@ def _mean_and_interval(places: Places, name: str, points: int) -> np.ndarray:
                 squares + np.sum((values - shift) ** 2, axis=1),
             )
         variance = np.maximum(squares - total**2 / count, 0) / (count - 1)
-        half = stdtrit(count - 1, 0.975) * np.sqrt(variance / count)
+        half = half_width(
+            variance / count, count, *rows_variance(halves, np.bincount(seeds % HALVES, minlength=HALVES))
+        )
         mean = np.ravel(shift) + total / count  # type: ignore[arg-type]
     return np.column_stack([mean, mean - half, mean + half])
 

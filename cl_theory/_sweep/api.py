@@ -15,7 +15,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.prepare import Sharing
 from cl_theory._runtime import hosts
-from cl_theory._solvers.base import Solver
+from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._store.layout import Arrays
 from cl_theory._sweep.experiment import Experiment, compute, make_experiment
 
@@ -44,7 +44,7 @@ def sweep(
     seeds: int | Iterable[int] = 256,
     *,
     store: str | os.PathLike[str] | None = None,
-    solver: Solver | None = None,
+    solver: AnySolver | None = None,
     init: Params | None = None,
     keep_params: bool = False,
     chunk_size: int | None = None,
@@ -79,7 +79,8 @@ def sweep(
     Returns:
         `error`, `risk`, `excess_risk`, `gap`, `converged`, `stage_mu`, `anchor_distance` and
         `anchor_scale`, as in `cl.Result`, over the grid's axes, `seed` and `stage`. A shorter curriculum
-        repeats its last stage's results to the end.
+        repeats its last stage's results to the end. With a mixture there is `drawn` too, over `component`.
+        Further coordinates tell `cl.summarize` which runs diverged, and how noisy the test rows are.
 
     Example:
         >>> task = cl.tasks.LinearRegression(jnp.array([1.0, 0.0]))

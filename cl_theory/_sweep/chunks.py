@@ -25,8 +25,8 @@ def default_chunk_size(plan: Plan, layout: Layout, seeds: int, devices: Devices)
     for draws, job in ((draws, job) for level in plan.levels for draws, jobs in level for job in jobs):
         task, rows, mus = (
             job.step.task,
-            0 if draws is None else draws.capacity or sum(part.capacity for part in draws.parts),
-            np.size(job.step.mu),
+            0 if draws is None else sum(part.capacity for part in draws.parts),
+            len(job.step.mu) if isinstance(job.step.mu, np.ndarray) else 1,
         )
         like, inputs = params_like(task), input_size(task)
         width = parameters.float_type(like).itemsize

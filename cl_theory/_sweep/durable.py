@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import xarray as xr
 from cl_theory._runtime import hosts
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._store import manifest
-from cl_theory._store.fingerprint import holds_code
+from cl_theory._store.fingerprint import is_judged_by_behaviour
 from cl_theory._store.folder import Store, claim, writing
 from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
@@ -32,13 +33,15 @@ def sweep_into_store(
     progress: bool | None,
 ) -> tuple[xr.Dataset, int]:
     """The results, and the number of stages that failed."""
-    plan, layout = experiment.plan, experiment.layout
+    plan = experiment.plan
 
     def prepare() -> tuple[Store, np.ndarray]:
-        wanted = manifest.describe(layout, digests, plan.programs, experiment.settings())
-        store = claim(folder, wanted, lambda name: holds_code(experiment.parts()[name]))
+        wanted = manifest.describe(experiment.layout, digests, plan.programs, experiment.settings())
+        store = claim(
+            folder, wanted, lambda name, version: is_judged_by_behaviour(experiment.parts()[name], version)
+        )
         store.scan(verify=True)
-        check_reproduces(experiment, store, chunk_size)
+        check_reproduces(experiment, store, chunk_size, wanted["experiment"])
         missing = ~store.has(seeds)
         if jax.process_index() == 0 and missing.any():
             store.tidy()
@@ -47,6 +50,14 @@ def sweep_into_store(
         return store, missing
 
     store, missing = hosts.together(prepare)
+    # A store of an earlier format goes on with the variables that it has.
+    layout = experiment.layout._replace(variables=store.layout.variables)
+    if "error_half" in experiment.layout.variables.keys() - layout.variables.keys():
+        warnings.warn(
+            f"The store {folder} is of an earlier format, which keeps nothing of the test rows' own noise. "
+            "Its intervals cover the seeds alone. Run the sweep into a new folder for ones that cover both.",
+            stacklevel=3,
+        )
     # Another job may be adding files, so all processes go by the first one's view.
     missing = np.unpackbits(hosts.gather(np.packbits(missing))[0], count=len(seeds)).view(bool)
     own = hosts.own_share(seeds[missing])

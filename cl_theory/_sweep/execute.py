@@ -9,27 +9,18 @@ from jax import Array
 
 from cl_theory._convex.staging import finished, with_fallback
 from cl_theory._core import parameters
-from cl_theory._core.numerics import at_index
+from cl_theory._core.numerics import at_index, is_looped
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import identity
 from cl_theory._curriculum.curves import within
-from cl_theory._curriculum.draws import Part
-from cl_theory._curriculum.step import (
-    Memory,
-    Outcome,
-    StageState,
-    Step,
-    Trained,
-    blank_memory,
-    is_looped,
-    outcome,
-    run_stage,
-)
+from cl_theory._curriculum.draws import Group, Part
+from cl_theory._curriculum.host import drive
+from cl_theory._curriculum.scores import Scores
+from cl_theory._curriculum.step import Inputs, Memory, StageState, Step, Trained, blank_memory
 from cl_theory._runtime import sharding
 from cl_theory._runtime.behaviour import retraced
 from cl_theory._runtime.executor import Executor, capped
-from cl_theory._solvers.descent import is_stepwise
-from cl_theory._store.layout import Arrays, Layout
+from cl_theory._store.layout import BY_SEED, CURVES, Arrays, Layout
 from cl_theory._sweep import programs
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.plan import Draw, Job, Plan
@@ -64,13 +55,15 @@ def execute(
 
     def work(positions: range, length: int) -> None:
         results, count, done = layout.empty(len(positions)), len(positions), 0
-        by_stage = {name: array for name, array in results.items() if name != "curve"}
+        by_stage = {name: array for name, array in results.items() if name not in (*CURVES, *BY_SEED)}
         filled = np.resize(seeds[positions.start : positions.stop], length).astype(np.uint32)
         try:
-            for job, position, found in _outcomes(plan, filled, run, results.get("curve")):
+            for job, position, found in _outcomes(plan, filled, run, results):
                 for name, array in by_stage.items():
-                    values = _joined(getattr(found, name))[:count, job.columns]
+                    values = _joined(found[name])[:count, job.columns]
                     array[job.points, :, position] = values.swapaxes(0, 1)
+                if "diverged" in results:
+                    results["diverged"][job.points] |= found["diverged"][:count, job.columns].T
                 done += costs[id(job)]
                 advance(count * costs[id(job)] / total)
                 if executor.stopping.is_set() and done < total:
@@ -85,68 +78,61 @@ def execute(
 
 
 def _outcomes(
-    plan: Plan, seeds: np.ndarray, run: Callable[..., Any], curve: np.ndarray | None = None
-) -> Iterator[tuple[Job, int, Outcome]]:
-    """`curve`, of shape (points, seeds, marks, tasks), is filled in along the way."""
+    plan: Plan, seeds: np.ndarray, run: Callable[..., Any], results: Arrays
+) -> Iterator[tuple[Job, int, dict[str, Any]]]:
+    """Each job's variables, over seeds and μ. Any curves in `results` are filled in along the way."""
     starts = [run(programs.start, (task, plan.init), seeds, drawing=True) for task in plan.roots]
-    keys = starts[0][0]
+    keys, width = starts[0][0], plan.width
     anchors = {
         i: (_perturbed(jax.device_get(params), plan.perturbation), Memory())
         for i, (_, params) in enumerate(starts)
     }
 
-    def fit(job: Job, position: int, sample: Any) -> tuple[Trained, Memory, Any]:
-        step, (previous, memory) = job.step, anchors[job.anchor]
-        runs, span = (
-            (sample, (previous, _filled(memory, step, len(seeds))), keys),
-            within(plan.marks, job.start, step.updates),
-        )
-
-        def call(method: Any, *own: Any, shared: Any = (), **options: Any) -> Any:
-            return run(programs.over_seeds(method, **options), (step, position, *shared), (*runs, *own))
-
-        def record(mark: int, params: Params) -> None:
-            assert curve is not None
-            for task, points, columns, places in tasks:
-                errors = np.asarray(run(programs.score, (task, job.count), (params, previous)))[
-                    : curve.shape[1], :, 0
-                ]
-                curve[points, :, mark, places] = errors[:, columns].T
-
-        def descend(begin: Callable[[], StageState]) -> StageState:
-            stage_state, done = begin(), 0
-            for mark in span:
-                stage_state = call(
-                    Step.advance, stage_state, shared=(done, done := int(plan.marks[mark]) - job.start)
-                )
-                record(mark, run(programs.solutions, None, stage_state))
-            return call(Step.advance, stage_state, shared=(done, step.updates))
-
-        def attempt(first_order: bool) -> tuple[Trained, Memory, Any]:
-            pausing = len(plan.marks) and is_stepwise(step.solver)
-            trained, memory = (
-                run_stage(step, call, descend) if pausing else call(Step.train, first_order=first_order)
-            )
-            return trained, memory, run(programs.score, (step.task, job.count), (trained.params, previous))
-
+    def fit(job: Job, sample: tuple[Group, ...]) -> tuple[Trained, Memory, np.ndarray]:
+        previous, memory = anchors[job.anchor]
+        inputs = Inputs(sample, previous, _filled(memory, job.step, len(seeds)), keys)
+        span = within(plan.marks, job.start, job.step.updates)
         tasks = _tasks_of(plan, job) if span else []
-        found = (
-            with_fallback(attempt, lambda found: finished(found[0]))
-            if step.has_fallback
-            else jax.device_get(attempt(False))
-        )
-        if span and not is_stepwise(step.solver):
-            record(span[0], found[0].params)
-        return found
+
+        def score(task: Task, params: Params) -> Array:
+            return run(programs.score, (task, job.count), (params, previous, seeds))
+
+        def record(done: int, params: Params, loss: object) -> bool:
+            mark = np.searchsorted(plan.marks, job.start + done)
+            for task, points, columns, places in tasks:
+                scores = np.asarray(score(task, params))[: results["curve"].shape[1], columns]
+                for name, errors in zip(CURVES, (scores[..., 0], scores[..., -2]), strict=True):
+                    if name in results:
+                        results[name][points, :, mark, places] = errors.T
+            return False
+
+        def attempt(quick: bool) -> tuple[Trained, Memory, Array]:
+            step = (job.step.quick() if quick else job.step).for_training()
+
+            def call(method: Callable[..., Any], state: StageState | None = None, *shared: int) -> Any:
+                own = () if state is None else (state,)
+                return run(programs.over_seeds(method), (step, *shared), (inputs, *own))
+
+            trained, memory = drive(step, call, plan.marks[span.start : span.stop] - job.start, record)
+            return trained, memory, score(job.step.scored_task, trained.params)
+
+        if not job.step.has_fallback:
+            return jax.device_get(attempt(False))
+        found = with_fallback(attempt, lambda found: finished(found[0]))
+        if span:  # Its lanes may come from different attempts.
+            record(1, found[0].params, None)
+        return found  # type: ignore[return-value]
 
     for position, level in enumerate(plan.levels):
-        solutions: dict[int, Any] = {}
-        for sample, jobs in _samples(level, position, keys, run):
+        solutions: dict[int, tuple[Params, Memory]] = {}
+        for sample, jobs in _samples(level, keys, run):
             for job in jobs:
-                trained, memory, scores = fit(job, position, sample)
+                trained, memory, scores = fit(job, sample)
                 for column in range(job.count):
                     solutions[job.first + column] = at_index((trained.params, memory), np.s_[:, column])
-                yield job, position, outcome(trained, np.moveaxis(scores, -1, 0))
+                *whole, error_half, risk_half = np.moveaxis(scores, -1, 0)
+                outcome = job.step.outcome(trained, Scores(*whole), width)
+                yield job, position, outcome._asdict() | {"error_half": error_half, "risk_half": risk_half}
         anchors = solutions
 
 
@@ -163,7 +149,9 @@ def _tasks_of(plan: Plan, job: Job) -> list[tuple[Any, ...]]:
     found: dict[Hashable, tuple[Task, list[tuple[int, int, int]]]] = {}
     for point, column in zip(job.points, job.columns, strict=True):
         for place, step in enumerate(plan.steps[point]):
-            found.setdefault(identity(step.task), (step.task, []))[1].append((point, column, place))
+            found.setdefault(identity(step.scored_task), (step.scored_task, []))[1].append(
+                (point, column, place)
+            )
     return [(task, *np.transpose(uses)) for task, uses in found.values()]
 
 
@@ -179,13 +167,13 @@ def _perturbed(params: Params, share: float) -> Params:
 
 
 def _samples(
-    level: list[Draw], position: int, keys: Array, run: Callable[..., Any]
-) -> Iterator[tuple[Any, list[Job]]]:
+    level: list[Draw], keys: Array, run: Callable[..., Any]
+) -> Iterator[tuple[tuple[Group, ...], list[Job]]]:
     """Each draw's examples. Tasks that are made from the same normal draws make those once."""
 
     def stream(part: Part) -> tuple[int, int] | None:
         if isinstance(part.task, FromNormals) and is_built_in(part.task):
-            return position if part.position is None else part.position, part.task._normals
+            return int(part.position), part.task._normals
         return None
 
     longest: dict[tuple[int, int], int] = {}
@@ -198,7 +186,7 @@ def _samples(
     }
     for source, jobs in level:
         draws = [made.get(stream(part)) for part in source.parts] if source else []
-        yield source and run(programs.draw, (source, position), (keys, draws)), jobs
+        yield run(programs.draw, source, (keys, draws)) if source else (), jobs
 
 
 def _joined(field: Any) -> np.ndarray:
@@ -216,11 +204,9 @@ def _repeat_last_stages(plan: Plan, results: Arrays) -> None:
 
 
 def _spare_threads(jobs: list[Job]) -> int:
-    if not all(
-        is_built_in(part) for job in jobs for part in (job.step.task, job.step.solver) if part is not None
-    ):
+    if not all(job.step.is_built_in for job in jobs):
         return (
             -1
         )  # A user's own code may call LAPACK in batches, which needs a core to spare: see _core.linalg.
     # A linear model's programs are so short that a core would often wait for Python.
-    return int(not any(is_looped(job.step.task) for job in jobs))
+    return int(not any(is_looped(parameters.is_array(params_like(job.step.task))) for job in jobs))

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cl_theory._core.pytree import unchecked
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.curves import ends_of, stage_starts
+from cl_theory._curriculum.lending import in_effect
 from cl_theory._curriculum.prepare import Sharing
-from cl_theory._solvers.base import Solver
-from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.one_piece import AnySolver, takes_steps
 from cl_theory._store.fingerprint import fingerprint, plain_repr
 from cl_theory._store.layout import Arrays, Layout, make_layout
 from cl_theory._sweep.execute import execute
 from cl_theory._sweep.grid import build_points, read_axes
 from cl_theory._sweep.plan import Plan, make_plan
+from cl_theory.tasks._scoring import is_scored_by_row
 
 MAX_RESULT_BYTES = 16 << 30
 _LONGEST_TEXT = 2000
@@ -25,7 +27,7 @@ _FOR_CURVES = ("curve", "step", "task", "stage_start")
 
 class Experiment(NamedTuple):
     curricula: list[Curriculum]
-    solver: Solver
+    solver: AnySolver
     plan: Plan
     layout: Layout
     every: int | None
@@ -34,7 +36,9 @@ class Experiment(NamedTuple):
         """What a store takes a digest of."""
         return {
             "grid": self.layout.labels,
-            "curricula": self.curricula,
+            "curricula": [
+                unchecked(each, stages=tuple(in_effect(each.stages, self.solver))) for each in self.curricula
+            ],
             "solver": self.solver,
             "init": jax.tree.leaves(self.plan.init),
             "variables": (self.layout.variables["error"][0], "params" in self.layout.variables),
@@ -60,7 +64,7 @@ class Experiment(NamedTuple):
 def make_experiment(
     build: Any,
     grid: Any,
-    solver: Solver | None,
+    solver: AnySolver | None,
     init: Any,
     keep_params: bool,
     sharing: Sharing,
@@ -73,7 +77,10 @@ def make_experiment(
     curricula = build_points(build, axes)
     plan = make_plan(curricula, solver, sharing, init, every)
     labels = {name: axis.labels for name, axis in axes.items()}
-    layout = make_layout(labels, plan.roots, len(plan.levels), keep_params, _coordinates(plan, labels))
+    by_row = any(is_scored_by_row(job.step.scored_task) for job in plan.jobs())
+    layout = make_layout(
+        labels, plan.roots, len(plan.levels), keep_params, _coordinates(plan, labels), by_row, plan.width
+    )
     return Experiment(curricula, solver, plan, layout, every)
 
 
@@ -87,7 +94,7 @@ def _coordinates(plan: Plan, axes: dict[str, np.ndarray]) -> dict[str, Any]:
         return [*names, *inner], array[tuple(slice(None) if kept else 0 for kept in varies)]
 
     updates = over_grid(
-        [sum(s.solver.steps for s in steps if isinstance(s.solver, Descent)) for steps in plan.steps]
+        [sum(s.updates for s in steps if s.trainer and takes_steps(s.trainer)) for steps in plan.steps]
     )
     found = {"updates": updates} if updates[0] and "updates" not in axes else {}
     if len(plan.marks):

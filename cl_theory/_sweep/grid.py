@@ -13,9 +13,22 @@ import numpy as np
 from cl_theory._core import checks
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.step import Outcome
+from cl_theory._store.layout import COORDINATES
 
 MAX_POINTS = 100_000
-_RESERVED = ("seed", "stage", "feature", "output", "mean", "low", "high", "sem", *Outcome._fields)
+_RESERVED = (
+    "seed",
+    "stage",
+    "feature",
+    "output",
+    "mean",
+    "low",
+    "high",
+    "sem",
+    "component",
+    *Outcome._fields,
+    *COORDINATES,
+)
 
 
 class Axis(NamedTuple):

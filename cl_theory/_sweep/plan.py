@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cl_theory._core import parameters
+from cl_theory._core.numerics import is_looped
 from cl_theory._core.pytree import identity, signature
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.curves import marks_for
 from cl_theory._curriculum.draws import Draws
 from cl_theory._curriculum.prepare import Sharing, check_first, prepare
 from cl_theory._curriculum.stage import Stage
-from cl_theory._curriculum.step import Step, is_looped
-from cl_theory._solvers.base import Solver
+from cl_theory._curriculum.step import Step
 from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import params_like
 from cl_theory.tasks._shapes import check_params
@@ -74,6 +75,11 @@ class Plan(NamedTuple):
     def jobs(self) -> list[Job]:
         return [job for level in self.levels for draw in level for job in draw.jobs]
 
+    @property
+    def width(self) -> int:
+        """The most tasks or groups that a stage draws from."""
+        return max(job.step.width for job in self.jobs())
+
     def failures(self, converged: np.ndarray) -> np.ndarray:
         """For each seed, the stages that failed. The repeats after a short curriculum's end do not count."""
         real = np.arange(len(self.levels)) < self.lengths[:, None, None]
@@ -82,7 +88,7 @@ class Plan(NamedTuple):
 
 def make_plan(
     curricula: Sequence[Curriculum],
-    solver: Solver | None,
+    solver: AnySolver | None,
     sharing: Sharing,
     init: Any = None,
     every: int | None = None,
@@ -96,10 +102,10 @@ def make_plan(
         check_first(each, init)
     steps = prepare(stages, solver, sharing)
 
-    roots = {identity(first.task): first.task for first, *_ in steps}
+    roots = {identity(first.scored_task): first.scored_task for first, *_ in steps}
     numbers = {key: number for number, key in enumerate(roots)}
     anchors, starts = (
-        np.array([numbers[identity(first.task)] for first, *_ in steps]),
+        np.array([numbers[identity(first.scored_task)] for first, *_ in steps]),
         np.zeros(len(steps), int),
     )
     levels = []
@@ -119,10 +125,12 @@ def make_plan(
     )
     # A skipped stage takes the shape of a trained one, so that one program scores them both.
     widths = {
-        signature(j.step.task): np.size(j.step.mu) for j in plan.jobs() if isinstance(j.step.mu, np.ndarray)
+        signature(j.step.scored_task): np.size(j.step.mu)
+        for j in plan.jobs()
+        if isinstance(j.step.mu, np.ndarray)
     }
     for job in plan.jobs():
-        if job.step.solver is None:
+        if job.step.trainer is None:
             job.step = Step(job.step.task, mu=np.full(widths.get(signature(job.step.task), 1), np.inf))
     return plan
 
@@ -144,7 +152,7 @@ def _plan_level(
             points = np.array(members)[chosen]
             draw.jobs.append(
                 Job(
-                    dataclasses.replace(step, draws=None, mu=mu),
+                    dataclasses.replace(step, mu=mu),
                     anchors[points[0]],
                     count,
                     points,
@@ -163,11 +171,11 @@ def _pieces(step: Step, mus: list[Any]) -> Iterator[tuple[Any, np.ndarray, np.nd
         yield step.mu, np.arange(len(mus)), np.zeros(len(mus), int)
         return
     values, places = np.unique(mus, return_inverse=True)
-    width = 1 if len(values) == 1 or is_looped(step.task) else _SIDE_BY_SIDE
+    width = 1 if len(values) == 1 or is_looped(parameters.is_array(params_like(step.task))) else _SIDE_BY_SIDE
     # Along the certified solver's path, a spare place costs only memory.
     if step.has_fallback and step.anchor is None and not step.remembers:
         width = _ALONG_A_PATH if parameters.count(params_like(step.task)) <= _MAX_FOR_A_PATH else width
     for first in range(0, len(values), width):
         piece, chosen = values[first : first + width], np.flatnonzero(places // width == first // width)
-        spare = np.inf if type(step.solver) is Exact else piece[-1]
+        spare = np.inf if type(step.trainer) is Exact else piece[-1]
         yield np.append(piece, [spare] * (width - len(piece))), chosen, places[chosen] - first

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._core import parameters
+from cl_theory._core.numerics import each
 from cl_theory._core.parameters import Params
-from cl_theory._curriculum import step as steps
-from cl_theory._curriculum.draws import Draws, first_anchor, part_key, threefry
-from cl_theory._curriculum.step import Inputs, StageState, each
+from cl_theory._curriculum.draws import Draws, Group, first_anchor, part_key, threefry
+from cl_theory._curriculum.scores import Scores, score_with_half
+from cl_theory._curriculum.step import Inputs
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import normal_rows
 
@@ -33,38 +34,29 @@ def normals(rows: int, width: int) -> Callable[[int, Array], Array]:
     return draw_normals
 
 
-def draw(common: tuple[Draws, int], runs: tuple[Array, list[Array | None]]) -> Any:
-    source, position = common
-    return jax.vmap(lambda key, draws: source.sample(key, position, draws))(*runs)
+def draw(draws: Draws, runs: tuple[Array, list[Array | None]]) -> tuple[Group, ...]:
+    return jax.vmap(draws.sample)(*runs)
 
 
 @functools.cache
-def over_seeds(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """A method of `Step`, or `Step.train` itself."""
+def over_seeds(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `Step`."""
 
-    def stage(common: tuple[Any, ...], runs: tuple[Any, ...]) -> Any:
-        step, position, *shared = common
-
-        def one(run: tuple[Any, ...]) -> Any:
-            sample, (previous, memory), key, *own = run
-            return method(step, Inputs(sample, previous, memory, key, position), *own, *shared, **options)
-
-        return each(step.task, one, runs)
+    def stage(common: tuple[Any, ...], runs: tuple[Inputs, ...]) -> Any:
+        step, *shared = common
+        return each(lambda run: method(step, *run, *shared), runs, parameters.is_array(runs[0].previous))
 
     return stage
 
 
-def solutions(common: None, stage_state: StageState) -> Params:
-    return jax.vmap(jax.vmap(lambda state: state.solution))(stage_state.state)
-
-
-def score(common: tuple[Task, int], runs: tuple[Params, Params]) -> Array:
-    """(seeds, values of μ, scores). Only the first `count` values of μ are scored."""
-    (task, count), (params, previous) = common, runs
+def score(common: tuple[Task, int], runs: tuple[Params, Params, Array]) -> Array:
+    """(seeds, values of μ, `score_with_half`). Only the first `count` values of μ are scored."""
+    (task, count), (params, previous, seeds) = common, runs
 
     def column(index: Array, scores: Array) -> Array:
-        pairs = jax.tree.map(lambda leaf: leaf[:, index], params), previous
-        return scores.at[:, index].set(jnp.stack(each(task, lambda pair: steps.score(task, *pair), pairs), 1))
+        own = jax.tree.map(lambda leaf: leaf[:, index], params), previous, seeds
+        found = each(lambda run: score_with_half(task, *run), own, parameters.is_array(previous))
+        return scores.at[:, index].set(found)
 
-    shape = jax.tree.leaves(params)[0].shape[:2]
-    return lax.fori_loop(0, count, column, jnp.zeros((*shape, 4), parameters.float_type(previous)))
+    shape = (*jax.tree.leaves(params)[0].shape[:2], len(Scores._fields) + 2)
+    return lax.fori_loop(0, count, column, jnp.zeros(shape, parameters.float_type(previous)))

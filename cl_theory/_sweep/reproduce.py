@@ -17,7 +17,6 @@ from cl_theory._store.lazy import lazy_dataset
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.experiment import Experiment, compute
 from cl_theory._sweep.plan import Plan
-from cl_theory.tasks._base import is_built_in
 from cl_theory.tasks._objective import is_linear
 
 _SEEDS = 2
@@ -31,26 +30,25 @@ def programs(plan: Plan) -> str | None:
         return ""
     digests = Digests()
     parts: list[Any] = list(map(digests.of_start, plan.roots))
-    for draws, jobs in (draw for level in plan.levels for draw in level):
-        parts += [part for job in jobs for part in (digests.of_stage(draws, job.step), job.points.tolist())]
+    parts += [part for job in plan.jobs() for part in (digests.of_stage(job.step), job.points.tolist())]
     return behaviour.joined(parts)
 
 
 def _is_ours(step: Step) -> bool:
-    task, plain = step.task, type(step.solver) in (type(None), Exact, SGD)
-    return plain and is_built_in(task) and is_linear(task) and isinstance(task.loss, str)
+    plain = type(step.trainer) in (type(None), Exact, SGD) and step.is_built_in
+    return plain and all(is_linear(task) and isinstance(task.loss, str) for task in step.tasks)
 
 
-def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | None) -> None:
-    """Compute some stored seeds again, unless the programs are ones that the store knows."""
+def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | None, name: str) -> None:
+    """Compute some stored seeds again, unless the store knows the programs and this experiment's name."""
     plan, jobs = experiment.plan, manifest.jobs(store.folder)
     known = {store.manifest.get("programs", ""), *(job.get("programs") for job in jobs)} - {None}
-    if not len(store.seeds()) or plan.programs in known:
+    if not len(store.seeds()) or (plan.programs in known and store.manifest["experiment"] == name):
         return
     free = chunk_size or default_chunk_size(plan, store.layout, _SEEDS, sharding.local_devices())
     seeds = store.seeds()[: max(_SEEDS, free)]
     held, axes = lazy_dataset(store.layout, seeds, store.locate(seeds)), len(store.layout.grid)
-    stored = {str(name): held[name].values.reshape(-1, *held[name].shape[axes:]) for name in held}
+    stored = {str(each): held[each].values.reshape(-1, *held[each].shape[axes:]) for each in held}
     rounding = behaviour.rounding_since([job["versions"] for job in jobs])
 
     def again(perturbation: float) -> Arrays:
