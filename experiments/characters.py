@@ -38,7 +38,7 @@ def stage(context):
 curriculum = cl.Curriculum(map(stage, CONTEXTS))
 arms = {
     "short to long": curriculum,
-    "long only": curriculum.target_only(equal_steps=True),
+    "long only": curriculum.target_only(),
     "mixed": curriculum.mixed(),
 }
 results = cl.sweep(lambda arm: arms[arm], {"arm": list(arms)}, given.seeds, every=STEPS // 2)

@@ -12,7 +12,7 @@ BITS, USED, ROWS, STEPS = 50, 6, 64_000, 1000
 CHANCES = (0.05, 0.15, 0.3, 0.5)  # That a bit is −1. The last is the target.
 ARMS = {
     "curriculum": lambda curriculum: curriculum,
-    "target only": lambda curriculum: curriculum.target_only(equal_steps=True),
+    "target only": cl.Curriculum.target_only,
     "reversed": cl.Curriculum.reversed,
     "mixed": cl.Curriculum.mixed,
 }

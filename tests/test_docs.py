@@ -30,7 +30,7 @@ def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch, needs)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        for module in re.findall(r"^import (grain|torch)$", block, re.M):
+        for module in re.findall(r"^import (datasets|grain|torch)$", block, re.M):
             needs(module)
         exec(compile(block, page.name, "exec"), names)
     if page.name == "README.md":

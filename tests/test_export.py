@@ -12,7 +12,7 @@ import pytest
 import cl_theory as cl
 from cl_theory._compare.training import batching
 from cl_theory._core.losses import get_loss
-from cl_theory._curriculum.step import Memory, Step
+from cl_theory._curriculum.step import Inputs, Memory, Step
 from cl_theory._solvers import tuning
 from cl_theory._sweep import programs
 from cl_theory._sweep.api import SHARING
@@ -33,13 +33,10 @@ def sweep_chunk():
     def chunk(seeds):
         keys, params = programs.start((MIXTURE, None), seeds)
         ((source, (job,)),) = plan.levels[1]
-        sample = programs.draw((source, 1), (keys, [programs.normals(24, 5)(1, keys)]))
-        runs = sample, (params, Memory(jnp.zeros((2, 4, 4)))), keys
-        fits = [
-            programs.over_seeds(Step.train, first_order=each)((job.step, 1), runs)[0]
-            for each in (False, True)
-        ]
-        return fits, programs.score((MIXTURE, 1), (fits[0].params, params))
+        sample = programs.draw(source, (keys, [programs.normals(24, 5)(1, keys)]))
+        runs = (Inputs(sample, params, Memory(jnp.zeros((2, 4, 4))), keys),)
+        fits = [programs.over_seeds(Step.train)((step,), runs)[0] for step in (job.step, job.step.quick())]
+        return fits, programs.score((MIXTURE, 1), (fits[0].params, params, seeds))
 
     return chunk, np.arange(2, dtype=np.uint32)
 

@@ -79,7 +79,6 @@ def test_stored_checkpoints_are_scored_again_without_training(real_data):
     real_data("mnist")
     for score in Path("adversarial/checkpoints").glob("budget-*/**/*.json"):
         score.unlink()
-    weights = set(Path("adversarial/checkpoints").rglob("d/*"))
     settings = {
         "steps": 6,
         "budgets": [0.1],
@@ -90,7 +89,7 @@ def test_stored_checkpoints_are_scored_again_without_training(real_data):
     }
     model = functools.partial(cl.models.MLP, [784, 2, 10])
     cl.experiments.adversarial_mnist("smoke", out="adversarial", model=model, **settings)
-    assert set(Path("adversarial/checkpoints").rglob("d/*")) == weights
+    assert not any(Path("adversarial/checkpoints").rglob("*.npz"))
     for name in ("runs.csv", "anchor_distance.csv"):
         now, then = (pd.read_csv(root / "adversarial" / name) for root in (Path(), STORED))
         pd.testing.assert_frame_equal(now[then.columns], then, rtol=1e-4)
@@ -160,3 +159,37 @@ def test_stored_checkpoints_of_train_resume(second):
     resumed = train(store="checkpoints", callback=lambda progress: steps.append(progress.step))
     assert steps == [40]
     xr.testing.assert_allclose(resumed.curves, train().curves, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["exact", "descent"])
+def test_the_releases_stores_of_controls_resume_as_the_changelog_says(name, tmp_path, monkeypatch):
+    """Release 51bd789 wrote them. Its controls made one stage's updates, and a pool had another digest."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("v2-controls"), tmp_path / "controls"))
+    before, file = cl.open_sweep(name).load(), Path(f"{name}.toml")
+    if name == "descent":
+        assert "another experiment" in invoke("sweep", file, "--store", name).stderr
+        file.write_text("equal_steps = false\n" + file.read_text())
+    run(f"sweep {file} --store {name} --seeds 3")
+    xr.testing.assert_equal(cl.open_sweep(name).isel(seed=slice(2)), before)
+    file.write_text(file.read_text().replace("mu = 0.1", "mu = 0.2"))
+    assert "another experiment" in invoke("sweep", file, "--store", name, "--seeds", 4).stderr
+
+
+@pytest.fixture
+def third(tmp_path, monkeypatch):
+    """Stores of version 3, and the checkpoints of version 2."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("v3-engine"), tmp_path / "v3"))
+    return runpy.run_path("runs.py")
+
+
+def test_a_stored_sweep_of_a_mixture_extends(third):
+    before = cl.open_sweep("store").load()
+    assert {"drawn", "curve_half", "diverged"} <= before.variables.keys()
+    xr.testing.assert_allclose(third["sweep"](3, store="store"), third["sweep"](3), atol=1e-4)
+
+
+def test_stored_checkpoints_of_a_mixture_resume(third):
+    steps = []
+    resumed = third["train"](store="checkpoints", callback=lambda progress: steps.append(progress.step))
+    assert steps == [20]
+    xr.testing.assert_allclose(resumed.curves, third["train"]().curves, atol=1e-4)

@@ -240,7 +240,9 @@ class Unregistered(Constant):
         (lambda: cl.Curriculum([EASY]), "list of stages"),
         (lambda: cl.Curriculum([cl.Stage(EASY, 1), cl.Stage(GaussianMixture(3), 1)]), "same dimension"),
         (
-            lambda: cl.Curriculum([cl.Stage(EASY, 1), cl.Stage(LinearRegression(np.ones(8)), 1)]).pooled(),
+            lambda: cl.run(
+                cl.Curriculum([cl.Stage(EASY, 1), cl.Stage(LinearRegression(np.ones(8)), 1)]).pooled(), KEY
+            ),
             "one loss",
         ),
         (lambda: cl.run(TWO, 0), "jax.random.key"),

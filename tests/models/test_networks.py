@@ -89,8 +89,8 @@ def test_a_filter_freezes_the_rest_and_padding_stays_out_of_batch_statistics():
     solver = cl.Descent(optax.sgd, 1, learning_rate=0.1)
     result = cl.run(cl.Curriculum([cl.Stage(task, 10, 0.0), cl.Stage(task, 30, 0.0)]), KEY, solver)
     assert list(result.params.trainable) == ["norms"]
-    np.testing.assert_array_equal(flat(result.params.state["layers"]), flat(result.init.state["layers"]))
-    hidden = XOR.sample(jax.random.fold_in(KEY, 0), 10)[0] @ result.init.state["layers"][0]["kernel"]
+    assert list(result.params.state) == ["norms"]
+    hidden = XOR.sample(jax.random.fold_in(KEY, 0), 10)[0] @ task.module(result.params).layers[0].kernel[...]
     np.testing.assert_allclose(
         result.stage_params.state["norms"][0]["mean"][0], 0.1 * hidden.mean(0), atol=1e-3
     )

@@ -46,7 +46,11 @@ def test_a_store_whose_digests_took_in_syntax_is_judged_by_behaviour(tmp_path, m
             network(store, 3)
     with pytest.raises(ValueError, match="today's code gives"):
         network(store, 3, n=17)
-    xr.testing.assert_allclose(network(store, 3), network(tmp_path / "new", 3), rtol=1e-4)
+    with pytest.warns(UserWarning, match="cover the seeds alone"):
+        extended = network(store, 3)
+    xr.testing.assert_allclose(
+        *(each.reset_coords(drop=True) for each in (extended, network(tmp_path / "new", 3))), rtol=1e-4
+    )
 
 
 def small(store, mus=(0.1, 1.0), seeds=4):

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import cl_theory as cl
 from cl_theory._cli.sweep_file import ExperimentFile
 from cl_theory._store import chunk_file, manifest, writer
-from cl_theory._store.fingerprint import fingerprint, holds_code
+from cl_theory._store.fingerprint import fingerprint, is_judged_by_behaviour
 from cl_theory._sweep import durable, execute
 from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.experiment import make_experiment
@@ -78,7 +78,7 @@ def test_xarray_alone_reads_a_chunk(tmp_path):
     assert (chunk.seed.values.tolist(), chunk.converged.dtype, chunk.format_version) == (
         [7, 2**31 + 1],
         bool,
-        1,
+        3,
     )
     np.testing.assert_array_equal(chunk["params"][3], whole["params"].sel(stages=2, mu=2.0))
 
@@ -111,7 +111,7 @@ def test_large_results_are_read_only_when_used(finished, monkeypatch):
     lazy = sweep(finished[0])
     assert reads == []
     assert lazy["risk"].sel(seed=150).equals(finished[1]["risk"].sel(seed=150))
-    assert reads == ["risk"]
+    assert sorted(reads) == ["diverged", "risk"]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_this_release_knows_the_stores_of_earlier_ones():
     for path in EXAMPLES.glob("*.toml"):  # This also shows that each is a valid sweep.
         file = ExperimentFile(path)
         experiment = make_experiment(file.build, file.grid, None, None, False, SHARING)
-        if not holds_code(experiment.curricula):
+        if not is_judged_by_behaviour(experiment.curricula, 0):
             found[path.stem] = digest(experiment.digests())
     assert found == {
         "table": "f5ad5218",
@@ -254,7 +254,7 @@ def test_the_fingerprint_does_not_see_where_this_package_keeps_things(monkeypatc
 
 def test_a_newer_store_and_a_folder_of_other_files_are_left_alone(finished, tmp_path):
     store = shutil.copytree(finished[0], tmp_path / "newer")
-    (store / "sweep.json").write_text(json.dumps({"format": "cl-theory sweep", "format_version": 3}))
+    (store / "sweep.json").write_text(json.dumps({"format": "cl-theory sweep", "format_version": 4}))
     before = files(tmp_path)
     for folder, message in {store: "Upgrade", tmp_path: "not a sweep's store"}.items():
         with pytest.raises(ValueError, match=message):
@@ -361,7 +361,7 @@ def test_a_files_data_is_found_beside_it_and_may_not_change(tmp_path):
     [
         ("seeds", "seed", "Did you mean 'seeds'"),
         ("optimum", "optimun", "Did you mean 'optimum'"),
-        ("n = 20", "", "stage 1 has no 'n'"),
+        ("n = 20", "", "say how many to draw"),
         ("n = 20", "n = 20\nreplay = 1", "'replay' is not a known key in stage 1"),
         ('"LinearRegression"', '"Linear"', "not a known kind"),
         ('"SGD"', '"Descent", learning_rat = 0.1', "Did you mean 'learning_rate'"),

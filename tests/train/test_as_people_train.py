@@ -105,13 +105,12 @@ def test_the_controls_make_as_many_updates_and_weigh_the_stages_as_they_say():
             w = centre + (w - centre) * 0.998**steps
         return pytest.approx(w, abs=0.02)
 
-    assert end(curriculum.target_only()) == after((1, 200))
-    assert end(curriculum.target_only(equal_steps=True)) == after((1, 1000))
+    assert end(curriculum.target_only(equal_steps=False)) == after((1, 200))
+    assert end(curriculum.target_only()) == after((1, 1000))
+    assert end(curriculum.sources_only()) == after((-4, 200), (8, 800))
     assert end(curriculum.reversed()) == after((8, 600), (-4, 200), (1, 200))
     assert end(curriculum.mixed()) == after((0.2 * -4 + 0.6 * 8 + 0.2 * 1, 1000))
-    assert end(curriculum.pooled(decay=0.5, equal_steps=True)) == after(
-        ((5 * -4 + 5 * 8 + 10 * 1) / 20, 1000)
-    )
+    assert end(curriculum.pooled(decay=0.5)) == after(((5 * -4 + 5 * 8 + 10 * 1) / 20, 1000))
 
 
 def examples(task, position, n):
@@ -135,7 +134,7 @@ def test_recency_pooling_and_reordering_keep_each_stages_own_examples():
         w = w + linear_model.Ridge(10 * mu, fit_intercept=False).fit(x, y - x @ w).coef_
     np.testing.assert_allclose(cl.run(curriculum.reversed(), KEY).params, w, atol=5e-3)
     orders = {tuple(stage.position for stage in curriculum.shuffled(seed)) for seed in range(9)}
-    assert orders == {(0, 1, 2), (1, 0, 2)}
+    assert orders == {(1, 0, 2)}
 
 
 @pytest.mark.parametrize("solver", [cl.Exact(), cl.Descent(optax.sgd(0.15), 400)])

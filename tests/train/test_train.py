@@ -3,7 +3,6 @@
 import functools
 import os
 import random
-import shutil
 import signal
 import time
 import warnings
@@ -129,7 +128,7 @@ def test_a_callback_stops_a_run_and_a_store_resumes_it_exactly(whole, tmp_path):
     early = train(stop=10)
     assert (early.stopped, early.curves.sizes["step"], float(early.result.stage_mu[1])) == (True, 1, np.inf)
     train(stop=40)
-    (tmp_path / "stage-1" / "20.orbax-checkpoint-tmp").mkdir()  # What a kill in the middle of a save leaves.
+    (tmp_path / "stage-1" / ".checkpoint.partial").touch()  # What a kill in the middle of a save leaves.
     resumed = train()
     assert seen == [10, 20, 30, 40, 50]
     assert_alike(resumed.result, whole.result, rtol=0)
@@ -141,8 +140,8 @@ def test_a_callback_stops_a_run_and_a_store_resumes_it_exactly(whole, tmp_path):
     with pytest.raises(ValueError, match="differ in the data or the key"):
         train(key=jax.random.key(4))
     assert sorted(tmp_path.rglob("*")) == before
-    shutil.rmtree(tmp_path / "stage-1" / "25" / "d")
-    with pytest.raises(ValueError, match="stage-1 is damaged"):
+    (tmp_path / "stage-1" / "checkpoint-25.npz").write_bytes(b"")
+    with pytest.raises(ValueError, match="npz is damaged"):
         train()
 
 
@@ -178,7 +177,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tmp_
     moments, store, steps = random.Random(0), tmp_path / "broken", 5000 * KILLS
 
     def saved():
-        return {path for path in store.glob("stage-*/*") if path.name.isdigit()}
+        return set(store.glob("stage-*/checkpoint-*.npz"))
 
     unbroken = start(JOB, tmp_path / "whole", steps)
     for _ in range(KILLS):
@@ -212,9 +211,10 @@ for size in (8, 7):
     finish(start(code, tmp_path / "rows.npy", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=2))
 
 
-def test_updates_to_reach_counts_a_run_that_never_does_with_all_its_updates():
+def test_updates_to_reach_counts_a_run_that_never_does_with_the_longest_curves_updates():
     errors = [[[0.5, 0.1, 0.3], [0.1, 0.1, 0.1]], [[0.5, 0.5, 0.2], [0.5, 0.5, np.nan]]]
     curve = xr.DataArray(errors, {"arm": ["a", "b"], "seed": [0, 1], "step": [10, 20, 30]})
-    found = cl.updates_to_reach(curve, 0.2, {"arm": "b"})
+    with pytest.warns(UserWarning, match="arm='b', seed=1"):
+        found = cl.updates_to_reach(curve, 0.2, {"arm": "b"})
     np.testing.assert_array_equal(found["first"].transpose("arm", "seed"), [[20, 10], [30, np.nan]])
-    assert (found["mean"].values.tolist(), found["reached"].values.tolist()) == ([-10, 0], [1, 0.5])
+    assert (found["mean"].values.tolist(), found["reached"].values.tolist()) == ([-15, 0], [1, 0.5])
