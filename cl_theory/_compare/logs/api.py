@@ -13,7 +13,7 @@ from cl_theory._compare.runs import Arm, Runs
 from cl_theory._compare.study import Study, study_of
 from cl_theory._core import checks
 from cl_theory._core.text import listed
-from cl_theory._runtime.versions import versions
+from cl_theory._version import __version__
 
 _LOWER = {
     "loss",
@@ -159,7 +159,7 @@ def compare_runs(
             "where": [f"{k}={v}" for k, v in where.items()] if isinstance(where, Mapping) else listed(where),
             "read_options": dict(read_options or {}),
             "runs": {name: len(each.seeds) for name, each in arms.items()},
-            "versions": versions(),
+            "versions": {"cl-theory": __version__},
         },
     )
     return study_of(runs)
