@@ -1,7 +1,7 @@
 """How often `cl.compare_runs` says "helps" on simulated logs. `--seeds` counts the logs of a kind.
 
-A run's final loss is its seed's luck, which paired arms share, plus its own noise, whose spread is 1 unless the
-kind says otherwise. Each kind is run with no gain, and with a gain of 3.
+A run's final loss is its seed's luck, which paired arms share, plus its own noise, whose spread is 1 unless
+the kind says otherwise. Each kind is run with no gain, and with a gain of 3.
 """
 
 import collections
@@ -43,11 +43,15 @@ KINDS = {
     "paired, 5 seeds, skewed noise": Kind(same(5), luck=3, skewed=True),
     "unpaired, 5 runs an arm": Kind(apart(5, 5)),
     "unpaired, 3 runs of spread 2 and 10 of spread 0.5": Kind(apart(3, 10), spreads=(2, 0.5)),
-    "unpaired, 8 runs of spread 2 and 8 of spread 0.5, skewed": Kind(apart(8, 8), spreads=(2, 0.5), skewed=True),
+    "unpaired, 8 runs of spread 2 and 8 of spread 0.5, skewed": Kind(
+        apart(8, 8), spreads=(2, 0.5), skewed=True
+    ),
     "partly paired, 8 runs an arm with 4 in common": Kind((range(8), range(4, 12)), luck=1),
     "paired, 8 seeds, a crash in each arm": Kind(same(8), luck=3, crashes=(1, 1)),
     "paired, 8 seeds, the curriculum's worst 2 crash": Kind(same(8), crashes=(2, 0), lost="worst"),
-    "unpaired, 12 runs an arm, the curriculum's worst 4 crash": Kind(apart(12, 12), crashes=(4, 0), lost="worst"),
+    "unpaired, 12 runs an arm, the curriculum's worst 4 crash": Kind(
+        apart(12, 12), crashes=(4, 0), lost="worst"
+    ),
 }
 
 
@@ -68,7 +72,9 @@ if __name__ == "__main__":
     args, found = options(__doc__, "log-rates", seeds=1000, parts=True), []
     for number, (name, kind) in enumerate(KINDS.items()):
         for gain in GAINS if args.only in name else ():
-            logs = (log(np.random.default_rng([seed, number, gain]), kind, gain) for seed in range(args.seeds))
+            logs = (
+                log(np.random.default_rng([seed, number, gain]), kind, gain) for seed in range(args.seeds)
+            )
             counts = collections.Counter(cl.compare_runs(each, metric="loss").verdict for each in logs)
             found.append({"kind": name, "gain": gain, **counts})
             print(found[-1], flush=True)

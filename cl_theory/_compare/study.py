@@ -18,13 +18,15 @@ from cl_theory._runtime.files import write_file
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Study(Outcome):
-    """The outcome of `cl.compare`. Printing it gives the table.
+    """The outcome of `cl.compare` or `cl.compare_runs`. Printing it gives the table.
 
     Each estimate is a (mean, low, high) in the metric's units. Lower is better, so a difference below zero
-    is a gain.
+    is a gain. If `higher_is_better`, the arms and curves are in the metric's own direction, and a difference
+    below zero is still a gain. Where runs can give no interval, its ends are infinite.
 
     Attributes:
-        verdict: "helps", "hurts" or "inconclusive": the curriculum against `target_only`.
+        verdict: "helps", "hurts" or "inconclusive": the curriculum against `target_only`, or against the
+            baseline that `cl.compare_runs` was given.
         metric: Its name. Errors are fractions, and "auc" is reported as 1 − AUC.
         arms: Each arm's metric on the target's test rows.
         differences: Each arm less `target_only`, paired.
@@ -36,7 +38,8 @@ class Study(Outcome):
         notes: What was dropped, filled in or assumed, and how the rows were split.
         settings: What is needed to repeat the study.
         why: Three parts whose means add up to the effect: "data" is `pooled` less `target_only`, "order" is
-            `curriculum` less `shuffled`, and "anchor" is `shuffled` less `pooled`.
+            `curriculum` less `shuffled`, and "anchor" is `shuffled` less `pooled`. A study of runs names
+            its own arms for them in its report.
         labels_saved: How many more labels `target_only` needs to match the curriculum. None if it needs
             none, or if its learning curve ends before it does. `high` is at most that curve's end.
         curves: For runs that were scored as they trained, each arm's metric by the number of updates. These

@@ -20,11 +20,16 @@ def rows_variance(sums: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, int
 def half_width(
     by_seeds: ArrayLike, seeds: int, by_rows: ArrayLike = 0.0, halves: int = 1, level: float = 0.95
 ) -> np.ndarray:
-    """Student's, from the two variances of the mean, with Satterthwaite's degrees of freedom."""
+    """`student` for the two variances of a mean over seeds."""
+    return student(level, (by_seeds, seeds - 1), (by_rows, halves))
+
+
+def student(level: float, *terms: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
+    """Student's half-width from independent (variance, degrees of freedom) terms, by Satterthwaite's rule."""
     from scipy.special import stdtrit
 
-    total = np.add(by_seeds, by_rows)
+    total = sum(np.asarray(variance, float) for variance, _ in terms)
     with np.errstate(invalid="ignore", divide="ignore"):
-        share = np.where(total > 0, by_rows / total, 0)
-        freedom = 1 / ((1 - share) ** 2 / (seeds - 1) + share**2 / halves)
+        parts = (np.where(total > 0, np.divide(variance, total), 1) ** 2 / each for variance, each in terms)
+        freedom = np.divide(1, sum(parts))
     return stdtrit(freedom, (1 + level) / 2) * np.sqrt(total)

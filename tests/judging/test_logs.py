@@ -137,6 +137,22 @@ def test_a_crashed_run_is_named_and_its_last_score_is_not_used(how):
     assert "plain (seed 2)" in study.warnings[0]
 
 
+def test_an_arm_with_no_score_at_all_gets_no_verdict():
+    study = judged(LONG.assign(eval_loss=LONG.eval_loss.where((LONG.arm == "plain") & (LONG.seed < 2))))
+    assert "6 of the 6 runs of ours did not finish" in study.findings[1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_swapping_the_arms_of_a_log_with_holes_mirrors_its_effect(seed):
+    rng = np.random.default_rng(seed)
+    table = LONG.assign(eval_loss=LONG.eval_loss.mask(rng.random(48) < seed / 24)).sample(
+        44, random_state=seed
+    )
+    study, swapped = judged(table), judged(table[::-1], curriculum="plain", baseline="ours")
+    assert study.effect == pytest.approx(-np.array(swapped.effect)[[0, 2, 1]], nan_ok=True)
+    json.dumps(study.to_dict(), allow_nan=False)
+
+
 def test_arms_of_unequal_length_get_no_verdict_unless_a_step_is_named():
     table = LONG[(LONG.arm == "ours") | (LONG.step < 400)]
     study = judged(table)

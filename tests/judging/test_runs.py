@@ -42,6 +42,7 @@ def test_partly_paired_seeds_cover_the_truth():
         a, b = luck + 0.3 * rng.normal(size=(2, 12))
         covered += covers(arm(a[:9]), arm(b[5:], range(5, 12)), 0)
     assert 370 <= covered <= 394
+    assert "partly paired" in judged(arm(A), arm(B, range(4, 12))).notes[0]
 
 
 @pytest.mark.parametrize("root", [False, True])
@@ -79,6 +80,16 @@ def test_a_crash_is_named_and_only_widens_the_interval():
     missing = judged(arm(A[:7]), arm(B))
     assert missing.effect == crashed.effect
     assert "missing" in missing.warnings[0]
+
+
+def test_losing_the_worst_runs_makes_no_gain():
+    rng = np.random.default_rng(0)
+    helped = naive = 0
+    for ours, base in rng.normal(size=(300, 2, 12)):
+        kept = np.where(ours > np.sort(ours)[7], np.nan, ours)
+        helped += RunEvidence(Runs({"a": arm(kept), "b": arm(base)}, "loss")).between("a", "b").high < 0
+        naive += stats.ttest_rel(kept, base, nan_policy="omit").confidence_interval().high < 0
+    assert helped <= 7 < 30 < naive
 
 
 @pytest.mark.parametrize("finished", [0, 1, 4])

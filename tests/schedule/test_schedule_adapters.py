@@ -3,6 +3,8 @@ import pickle
 
 import numpy as np
 import pytest
+from commands import invoke
+from scipy import stats
 
 import cl_theory as cl
 
@@ -156,12 +158,22 @@ def trainer_runs(train, tmp_path):
     return folder, {(arm, seed): train(ARMS[arm], seed, folder / arm / f"seed-{seed}") for arm, seed in runs}
 
 
-def test_transformers_trainer_follows_a_schedule_and_its_controls(trainer_runs):
-    folder, seen = trainer_runs
+def test_transformers_trainer_follows_a_schedule_and_its_controls_and_is_judged(trainer_runs):
+    (folder, seen), finals = trainer_runs, {arm: [] for arm in ARMS}
     for (arm, seed), rows in seen.items():
         np.testing.assert_array_equal(rows, expected(ARMS[arm], seed))
         state = json.loads((folder / arm / f"seed-{seed}" / "trainer_state.json").read_bytes())
-        assert [entry["step"] for entry in state["log_history"] if "eval_loss" in entry] == [3, 6]
+        losses = {entry["step"]: entry["eval_loss"] for entry in state["log_history"] if "eval_loss" in entry}
+        assert list(losses) == [3, 6]
+        finals[arm].append(losses[6])
+
+    study = json.loads(invoke("judge", folder, "--metric", "eval_loss", "--json").stdout)
+    assert {name: arm["mean"] for name, arm in study["arms"].items()} == pytest.approx(
+        {arm: np.mean(each) for arm, each in finals.items()}
+    )
+    paired = stats.ttest_rel(finals["curriculum"], finals["target_only"]).confidence_interval()
+    assert (study["effect"]["low"], study["effect"]["high"]) == pytest.approx(paired, abs=1e-4)
+    assert (list(study["why"]), study["warnings"]) == (["data", "order", "anchor"], [])
 
 
 def test_transformers_trainer_keeps_the_order_when_it_accumulates_and_resumes(train, tmp_path):

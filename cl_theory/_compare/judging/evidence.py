@@ -3,11 +3,10 @@
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import fft
-from scipy.special import stdtrit
 
 from cl_theory._compare.data.splits import Data
+from cl_theory._core.intervals import student
 
 _ENDS = np.array([0, -1, 1])
 _MAX_COSINES = 40
@@ -29,14 +28,6 @@ class Scale(Protocol):
 
     @property
     def share(self) -> bool: ...
-
-
-def half_width(level: float, *terms: tuple[ArrayLike, ArrayLike]) -> np.ndarray:
-    """Student's, from independent (variance, degrees of freedom) terms, joined by Satterthwaite's rule."""
-    total = sum(np.asarray(variance, float) for variance, _ in terms)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        freedom = 1 / sum(np.divide(variance, total) ** 2 / each for variance, each in terms)
-    return np.where(total == 0, 0, stdtrit(freedom, (1 + level) / 2) * np.sqrt(total))
 
 
 class Dependence(Protocol):
@@ -194,4 +185,4 @@ class Evidence:
             (summed / splits + (row / self.rows) ** 2, freedom)
             for summed, freedom in (dependence.variance(slope) for dependence in self.dependences)
         ]
-        return max(float(half_width(self.level, each, (from_splits, splits - 1))) for each in from_rows)
+        return max(float(student(self.level, each, (from_splits, splits - 1))) for each in from_rows)

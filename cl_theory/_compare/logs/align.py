@@ -50,9 +50,12 @@ def align(points: pd.DataFrame, log: Log, wanted: Wanted, at: float | None) -> A
         return Aligned({name: _arm(runs, np.zeros(1)) for name, runs in arms.items()}, None, "")
 
     # Most runs of an arm reach its end. If some runs of both arms go further, then the rest fell short.
-    lasts = [np.array([run.last for run in arms[name].values()]) for name in pair]
-    goal = max(*map(_usual, lasts), min(each.max() for each in lasts))
-    ends = {name: _end([run.last for run in runs.values()], goal) for name, runs in arms.items()}
+    lasts = {
+        name: np.array([run.last for run in runs.values() if run.steps.size]) for name, runs in arms.items()
+    }
+    scored = [lasts[name] for name in pair if lasts[name].size]
+    goal = max(*map(_usual, scored), min(each.max() for each in scored))
+    ends = {name: _end(each, goal) if each.size else math.nan for name, each in lasts.items()}
     step = min(ends[name] for name in pair if math.isfinite(ends[name])) if at is None else at
     if not any(np.isfinite(run.at(np.array([step]))) for name in pair for run in arms[name].values()):
         raise ValueError(f"No run has a score at {step:,.10g} {log.unit}. Give --at a step that they reach.")
@@ -63,7 +66,8 @@ def align(points: pd.DataFrame, log: Log, wanted: Wanted, at: float | None) -> A
         said = f"The arm {pair[0]} trained for {ours:,.10g} {log.unit}, but {pair[1]} for {base:,.10g}."
         if at is None:
             unequal = (
-                f"{said} Longer training alone can win, and so can a learning rate that has decayed sooner. "
+                f"{said} Unless the shorter one diverged, length alone can decide this, and so can a "
+                "learning rate that has decayed sooner. "
                 f"Train them equally, or if the rate was constant, pass --at {step:.10g}."
             )
         else:
@@ -98,12 +102,11 @@ def _usual(values: np.ndarray) -> float:
     return float(np.sort(values)[len(values) // 2])
 
 
-def _end(lasts: list[float], goal: float) -> float:
+def _end(ends: np.ndarray, goal: float) -> float:
     """The step that an arm's finished runs all reach."""
-    ends = np.array(lasts)
-    end = _usual(near) if len(near := ends[ends >= goal * (1 - _SLACK)]) else _usual(ends)
+    end = _usual(near) if len(near := ends[ends >= goal - _SLACK * abs(goal)]) else _usual(ends)
     # Where runs end at one exact step, a run that stops just short of it has crashed.
-    return end if 2 * np.sum(ends == end) > len(ends) else float(ends[ends >= end * (1 - _SLACK)].min())
+    return end if 2 * np.sum(ends == end) > len(ends) else float(ends[ends >= end - _SLACK * abs(end)].min())
 
 
 def _planned(runs: dict[Hashable, _Run]) -> float | None:

@@ -85,7 +85,7 @@ def _check_arms(arms: list[str], wanted: Wanted) -> None:
         if name not in arms:
             raise ValueError(
                 f"There is no arm {name!r}.{did_you_mean(name, arms[:MAX_ARMS])} The arms are: "
-                f"{', '.join(arms[:12]) or 'none'}{', …' * (len(arms) > 12)}. Name one with --{flag}. If "
+                f"{', '.join(arms[:12]) or '(none)'}{', …' * (len(arms) > 12)}. Name one with --{flag}. If "
                 "those are not the arms, name their column with --arm, or say how the runs are named with "
                 "--pattern."
             )

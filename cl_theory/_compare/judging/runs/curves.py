@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from cl_theory._compare.judging.evidence import Estimate, half_width
+from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.outcome import Sooner
 from cl_theory._compare.judging.runs.evidence import RunEvidence
 from cl_theory._compare.runs import Arm, Runs
+from cl_theory._core.intervals import student
 
 
 def band(arm: Arm, level: float) -> dict[float, Estimate]:
@@ -16,9 +17,7 @@ def band(arm: Arm, level: float) -> dict[float, Estimate]:
     kept = 2 * curves.count(axis=0) > len(curves)
     curves = curves[:, kept]
     counts, means = curves.count(axis=0), curves.mean(axis=0).data
-    widths = half_width(
-        level, (curves.var(axis=0).data / np.maximum(counts - 1, 1), np.maximum(counts - 1, 1))
-    )
+    widths = student(level, (curves.var(axis=0).data / np.maximum(counts - 1, 1), np.maximum(counts - 1, 1)))
     widths = np.where(counts > 1, widths, np.inf)
     points = np.column_stack([means, means - widths, means + widths]).tolist()
     steps = [int(step) if step % 1 == 0 else step for step in arm.steps[kept].tolist()]

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_theory._compare.judging.evidence import Estimate, Evidence, half_width
+from cl_theory._compare.judging.evidence import Estimate, Evidence
 from cl_theory._compare.runs import Arm, Runs
+from cl_theory._core.intervals import student
 
 MOST_LOST = 1 / 3  # Of an arm's runs. Beyond it, those that are left may be just the lucky ones.
 _ROUNDING = 1e-6  # Scores this close, as a share of their size, differ by the order of float32 sums.
@@ -25,7 +26,8 @@ class Doubt(NamedTuple):
 def paired(*arms: Arm) -> bool:
     """Whether the arms were meant to have the same seeds, although each may lack a few."""
     seeds = {seed for arm in arms for seed in arm.seeds}
-    return all(len(seeds) - len(arm.seeds) <= MOST_LOST * len(seeds) for arm in arms)
+    lacking = [len(seeds) - len(arm.seeds) for arm in arms]
+    return max(lacking) <= MOST_LOST * len(seeds) and 2 * sum(lacking) < len(seeds)
 
 
 def reliable(arm: Arm) -> bool:
@@ -110,7 +112,7 @@ class RunEvidence(Evidence):
 
     def _half_width(self, signs: dict[int, int]) -> float:
         doubt = self._doubt(signs)
-        return float(half_width(self.level, *doubt.seeds, *doubt.rows)) + doubt.lost
+        return float(student(self.level, *doubt.seeds, *doubt.rows)) + doubt.lost
 
     def _doubt(self, signs: dict[int, int]) -> Doubt:
         slope, counted = self._slope(signs), self._counted(signs)
@@ -168,6 +170,6 @@ class RunEvidence(Evidence):
             samples = [(scores[arm][runs], len(scores[arm])) for arm, runs in counted.items()]
         return sum(
             (1 - len(each) / planned)
-            * float(half_width(self.level, (each.var(ddof=1) * (1 + 1 / len(each)), len(each) - 1)))
+            * float(student(self.level, (each.var(ddof=1) * (1 + 1 / len(each)), len(each) - 1)))
             for each, planned in samples
         )

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cl_theory._compare.judging.evidence import half_width
 from cl_theory._compare.judging.outcome import Outcome
 from cl_theory._compare.judging.runs.evidence import Doubt, RunEvidence, paired, reliable
 from cl_theory._compare.judging.wording import Units, best_arm, headline, shares, verdict_of
 from cl_theory._compare.runs import Runs
+from cl_theory._core.intervals import student
 from cl_theory._core.text import count
 
 _POWER = 0.8416  # The normal's 80% point: a study of the advised size settles the matter four times in five.
@@ -122,7 +122,7 @@ def _what_would_settle(outcome: Outcome, evidence: RunEvidence) -> list[str]:
         return []
     runs = evidence.runs
     gap, doubt = evidence.doubt(runs.curriculum, runs.baseline)
-    if doubt.lost and half_width(runs.level, *doubt.seeds, *doubt.rows) < gap:
+    if doubt.lost and student(runs.level, *doubt.seeds, *doubt.rows) < gap:
         return [
             "The finished runs do differ, but the lost ones could undo that. Run those again to settle it."
         ]
@@ -159,7 +159,7 @@ def _detects(doubt: Doubt, seeds: float, rows: float, level: float) -> float:
         for each, factor in ((doubt.seeds, seeds), (doubt.rows, rows))
         for variance, freedom in each
     ]
-    return float(half_width(level, *terms)) + _POWER * math.sqrt(sum(variance for variance, _ in terms))
+    return float(student(level, *terms)) + _POWER * math.sqrt(sum(variance for variance, _ in terms))
 
 
 def _about(number: float) -> str:
