@@ -1,11 +1,13 @@
 """`compare` and `compare_table`: prepare the data, design the study, and judge it."""
 
+import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from cl_theory._compare.curricula.api import run_arms
 from cl_theory._compare.data.arrays import prepare_arrays
 from cl_theory._compare.data.columns import Columns
 from cl_theory._compare.data.metrics import MetricChoice
@@ -13,16 +15,28 @@ from cl_theory._compare.data.missing import Codes, Ranges
 from cl_theory._compare.data.splits import Prepared, dropped_for_time
 from cl_theory._compare.data.table import Wanted, prepare_table, with_text
 from cl_theory._compare.judging.judge import Options, judge, make_design
-from cl_theory._compare.study import Study
+from cl_theory._compare.study import Study, study_of
 from cl_theory._compare.views.command import command
+from cl_theory._core.parameters import Params
 from cl_theory._core.text import listed
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._solvers.one_piece import AnySolver
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_FOR_CURRICULA = ("solver", "init", "store", "callback")
 
 
 def compare(
-    stages: Iterable[tuple[ArrayLike, ArrayLike]],
+    stages: Curriculum | Iterable[tuple[ArrayLike, ArrayLike]],
     loss: str | None = None,
     seeds: int | Iterable[int] | None = None,
     *,
+    solver: AnySolver | None = None,
+    init: Params | None = None,
+    store: str | os.PathLike[str] | None = None,
+    callback: "Callable[[xr.DataArray], object] | None" = None,
     n: int | None = None,
     n_target: int | None = None,
     task: str | None = None,
@@ -43,16 +57,26 @@ def compare(
 ) -> Study:
     """Does training through the earlier stages help on the last one? Judge that against controls.
 
-    Each seed draws training rows from every stage, and the target's other rows score all the arms. The
-    model is linear, with an intercept, unless `hidden` or `model` is given. Scaling and tuning see training
-    rows alone.
+    Given a `Curriculum`, it builds the controls that apply, and gives every arm the same updates, the same
+    rows of the target, and the same tuning of its learning rate and its stopping point on validation rows.
+    Only `seeds`, `solver`, `init`, `store`, `callback`, `level` and `progress` then apply.
+
+    Given arrays, each seed draws training rows from every stage, and the target's other rows score all the
+    arms. The model is linear, with an intercept, unless `hidden` or `model` is given. Scaling and tuning see
+    training rows alone.
 
     Args:
-        stages: One (x, y) a stage, the target last. NaN in x is a missing value. y holds numbers, rows of
-            numbers, classes of any type, or one-hot rows. DataFrames are matched to the target's by name.
+        stages: A `Curriculum`. Or one (x, y) a stage, the target last. NaN in x is a missing value. y holds
+            numbers, rows of numbers, classes of any type, or one-hot rows. DataFrames are matched to the
+            target's by name.
         loss: Any of `cl.solve`'s. None is squared for a regression, and logistic or softmax for classes.
-        seeds: A count, or the seeds themselves. None is 32, or 8 with a network, with trees, or if `times`
-            leaves no rows to draw. It falls to 5 for a very large table.
+        seeds: A count, or the seeds themselves. None is 32, or 8 with a curriculum, with a network, with
+            trees, or if `times` leaves no rows to draw. It falls to 5 for a very large table.
+        solver: As in `cl.run`. Its learning rate is where the tuning begins.
+        init: As in `cl.run`.
+        store: A folder that keeps finished runs. The same call again makes only those that are missing.
+        callback: Called as each run ends, with its error over `step`. Its coordinates give the `arm`, the
+            `seed`, the `factor` on the rate, and whether its `rows` are for "validation" or the "test".
         n: Rows to train on from each source. None takes them all.
         n_target: Rows to train on from the target. None holds out 30%.
         task: "regression" or "classification". None goes by the loss, the metric and the labels: text,
@@ -87,11 +111,28 @@ def compare(
         >>> cl.compare([(x[:90], y[:90]), (x[90:], y[90:])], loss="squared", n_target=10).verdict
         'helps'
     """
+    given = {name: value for name, value in locals().items() if value is not _DEFAULTS[name]}
+    if isinstance(stages, Curriculum):
+        if extra := [
+            name for name in given if name not in (*_FOR_CURRICULA, "stages", "seeds", "level", "progress")
+        ]:
+            raise ValueError(
+                f"{extra[0]} is for arrays. A curriculum's own tasks and solver settle that, so leave it out."
+            )
+        return study_of(run_arms(stages, solver, seeds, level, init, store, callback, progress))
+    if extra := [name for name in given if name in _FOR_CURRICULA]:
+        raise ValueError(
+            f"{extra[0]} is for a cl.Curriculum. Make one of your arrays with cl.tasks.Dataset, or leave it "
+            "out."
+        )
     prepared, names = prepare_arrays(
         stages, groups, times, loss, task, metric, standardize, split, listed(trust)
     )
     options = Options(seeds, n, n_target, level, trees, leave_out, hidden, model, steps, learning_rate)
     return _study(prepared, Columns(names, (), ()) if names else None, options, progress)
+
+
+_DEFAULTS = {name: each.default for name, each in inspect.signature(compare).parameters.items()}
 
 
 def compare_table(

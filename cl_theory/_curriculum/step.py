@@ -32,6 +32,7 @@ from cl_theory._solvers.problem import Problem, batch_key
 from cl_theory._solvers.table import Table
 from cl_theory.tasks import SelfLabelled, Task
 from cl_theory.tasks._base import is_built_in
+from cl_theory.tasks._tables import without_unread_rows
 
 T = TypeVar("T")
 
@@ -165,7 +166,8 @@ class Step:
 
     def for_training(self) -> "Step":
         """Without what only drawing and reporting need, so that more steps share a program."""
-        return dataclasses.replace(self, scored=None, draws=None, nominal=None, slots=())
+        task = without_unread_rows(self.task) if self.trainer is not None and self.is_built_in else self.task
+        return dataclasses.replace(self, task=task, scored=None, draws=None, nominal=None, slots=())
 
     def draw(self, key: Array) -> tuple[Group, ...]:
         return () if self.draws is None else self.draws.sample(key)

@@ -97,6 +97,13 @@ def gather(value: np.ndarray) -> np.ndarray:
         ) from error
 
 
+def gather_bytes(value: bytes) -> list[bytes]:
+    """Every process's, of any length."""
+    lengths = gather(np.array(len(value), np.int32))
+    rows = gather(np.frombuffer(value.ljust(int(lengths.max())), np.uint8))
+    return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+
 @functools.cache
 def _collective() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
     """Over one device of each process, so that hosts may have unequal numbers of them."""

@@ -84,6 +84,8 @@ class Descent:
         carry_state: Whether the optimiser's state, and so its schedule, goes on from the stage before.
             Otherwise each stage has a fresh one.
         replace: Whether batches are drawn with replacement. False goes through shuffled epochs.
+        rate_factor: Multiplies every update, which tunes the learning rate of any optimiser under any
+            schedule.
         checkpoint_levels: A gradient through training keeps about levels · steps^(1/levels) states, and
             replays training that many times. More levels take less memory and more time. No result depends on
             it.
@@ -103,6 +105,7 @@ class Descent:
     tol: ArrayLike | None
     radius: ArrayLike | None
     settings: dict[str, ArrayLike]
+    rate_factor: ArrayLike | None
     validation: float | None = static()
     carry_state: bool = static()
     replace: bool = static()
@@ -121,6 +124,7 @@ class Descent:
         validation: float | None = None,
         carry_state: bool = False,
         replace: bool = True,
+        rate_factor: ArrayLike | None = None,
         checkpoint_levels: int = base.CHECKPOINT_LEVELS,
         **settings: Any,
     ) -> None:
@@ -149,6 +153,7 @@ class Descent:
             validation=float(validation) if validation else None,
             carry_state=bool(carry_state),
             replace=bool(replace),
+            rate_factor=None if rate_factor is None else as_leaf(checks.size("rate_factor", rate_factor)),
             checkpoint_levels=checks.whole("checkpoint_levels", checkpoint_levels, 1, 8),
             _options=tuple((name, value) for name, value in settings.items() if name not in leaves),
         )
@@ -202,6 +207,14 @@ class Descent:
     def _any_length(self) -> "Descent":
         """Its updates go by the problem's number of steps, so its own can stay out of a program."""
         return unchecked(self, steps=0)
+
+    def _faster(self, factor: float) -> "Descent":
+        """By its own setting if it has one, since an optimiser may also use that for more than its step."""
+        if "learning_rate" in self.settings:
+            return unchecked(
+                self, settings=self.settings | {"learning_rate": factor * self.settings["learning_rate"]}
+            )
+        return unchecked(self, rate_factor=factor * (1.0 if self.rate_factor is None else self.rate_factor))
 
     def _carry_like(self, params: Params) -> optax.OptState:
         return optimizers.state_like(self, params)

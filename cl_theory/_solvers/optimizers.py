@@ -32,9 +32,23 @@ def made(solver: Any, anchor: Params) -> optax.GradientTransformationExtraArgs:
     found = found(**solver.settings, **dict(solver._options)) if callable(found) else found
     if isinstance(getattr(found.update, "__self__", None), optax.MultiSteps):
         found = optax.GradientTransformationExtraArgs(found.init, found.update)  # Its own class drops them.
+    if solver.rate_factor is not None:
+        found = _scaled(optax.with_extra_args_support(found), solver.rate_factor)
     if solver.radius is not None:
         found = optax.chain(found, project_to_anchor(solver.radius, trainable(anchor)))
     return optax.with_extra_args_support(found)
+
+
+def _scaled(
+    inner: optax.GradientTransformationExtraArgs, factor: Array
+) -> optax.GradientTransformationExtraArgs:
+    """Unlike a chain, this leaves the state as it is, so stages with and without a factor can share one."""
+
+    def update(*given: Params, **extra: object) -> tuple[Params, optax.OptState]:
+        updates, state = inner.update(*given, **extra)
+        return jax.tree.map(lambda each: (factor * each).astype(each.dtype), updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def state_like(solver: Any, params: Params) -> Any:

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -29,7 +27,6 @@ from cl_theory._runtime import sharding
 from cl_theory._runtime.sharding import Devices
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.one_piece import AnySolver
-from cl_theory._store.fingerprint import fingerprint
 from cl_theory._train import identity as run_identity
 from cl_theory._train.saving import Saving, StageParams
 from cl_theory._train.stage_run import StageRun, started
@@ -157,9 +154,10 @@ def train(
                 "the solver": solver,
                 "the key": key,
                 "init": jax.tree.leaves(init),
+                "every": every,
             }
-            parts |= {"every": every, "the precision": jax.dtypes.canonicalize_dtype(float)}
-            run.store = stack.enter_context(run.opened(checks.folder("store", store), fingerprint(parts)))
+            opened = run_identity.opened(checks.folder("store", store), parts, run.programs, run.probe)
+            run.store = stack.enter_context(opened)
         result = run.all(
             stack.enter_context(progress_bar("Training", int(ends[-1]) - run.saved(), progress)), devices
         )
@@ -188,13 +186,8 @@ class _Run:
             [list(tasks).index(identity(s.scored_task)) for s in steps],
         )
 
-    def opened(self, folder: Path, digests: dict[str, str]) -> AbstractContextManager["Checkpoints"]:
-        from cl_theory._runtime.checkpoints import open_checkpoints  # It loads Orbax.
-
-        def probe() -> dict[str, list[ArrayLike]]:
-            return run_identity.probe(self.steps, self._start(), self.key, self.code)
-
-        return open_checkpoints(folder, {"digests": digests}, self.programs, probe)
+    def probe(self) -> dict[str, list[ArrayLike]]:
+        return run_identity.probe(self.steps, self._start(), self.key, self.code)
 
     def saved(self) -> int:
         return sum(self.store.last_step(f"stage-{i}") for i in range(len(self.steps))) if self.store else 0

@@ -1,6 +1,8 @@
 """What ties a folder of checkpoints to one run: its settings and data exactly, and its code by behaviour."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from cl_theory._core.parameters import Params, is_float
 from cl_theory._curriculum.digest import Digests
 from cl_theory._curriculum.step import Memory, Step
 from cl_theory._runtime import behaviour
+from cl_theory._runtime.checkpoints import Checkpoints, open_checkpoints
+from cl_theory._store.fingerprint import fingerprint
 from cl_theory._train.stage_run import StageRun, untuned
 
 _PROBES = 16
@@ -21,6 +25,17 @@ _PROBES = 16
 def programs(steps: Sequence[Step]) -> str | None:
     digests = Digests()
     return behaviour.joined([digests.of_start(steps[0].scored_task), *map(digests.of_stage, steps)])
+
+
+def opened(
+    folder: Path,
+    parts: Mapping[str, object],
+    programs: str | None,
+    probe: Callable[[], dict[str, list[ArrayLike]]],
+) -> AbstractContextManager[Checkpoints]:
+    """The folder's checkpoints, if it is new or these are its settings, data and code."""
+    digests = fingerprint({**parts, "the precision": jax.dtypes.canonicalize_dtype(float)})
+    return open_checkpoints(folder, {"digests": digests}, programs, probe)
 
 
 def probe(steps: Sequence[Step], first: Params, key: Array, code: Hashable) -> dict[str, list[ArrayLike]]:

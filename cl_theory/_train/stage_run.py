@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params, distance, float_type, trainable
-from cl_theory._core.programs import program
+from cl_theory._core.programs import DRAWING, program
 from cl_theory._curriculum.choose import Choice
 from cl_theory._curriculum.draws import first_anchor
 from cl_theory._curriculum.scores import Scores, evaluate
@@ -33,6 +33,7 @@ class StageRun:
 
     def __init__(self, step: Step, previous: Params, memory: Memory, key: Array, code: Hashable = "") -> None:
         self.step, self.previous, self._code = step, previous, code
+        self._training = step.for_training()
         self._spread = is_spread((previous, frozen_in(step)))
         self._is_large = sum(leaf.nbytes for leaf in jax.tree.leaves(previous)) > _WORTH_DONATING
         self._placement = _placement(previous) if self._spread else ()
@@ -40,7 +41,7 @@ class StageRun:
             memory = memory._replace(curvature=np.zeros(like.shape, like.dtype))  # type: ignore[arg-type]
         if step.trainer is not None:  # It takes only what is meant for it.
             memory = memory._replace(carry=None if step.fresh is not False else memory.carry)
-        self._inputs = Inputs(self._compiled(Step.draw)(step, key), previous, memory, key)
+        self._inputs = Inputs(self._compiled(Step.draw, brief=True)(step, key), previous, memory, key)
 
     def __call__(self, method: Callable[..., Any], state: StageState | None = None, *more: object) -> Any:
         # What a program replaces is its first argument, and is given up to it.
@@ -49,8 +50,12 @@ class StageRun:
             spent = inputs.memory.carry
             self._inputs = inputs = inputs._replace(memory=inputs.memory._replace(carry=None))
         carries = self._is_large and self.step.fresh is not None and method in (Step.begin, Step.finish)
-        function = self._compiled(_unstacked(method, self._placement), carries or method is Step.advance)
-        arguments = spent, state and state._replace(running=None), self.step.for_training(), inputs, *more  # type: ignore[arg-type]
+        function = self._compiled(
+            _unstacked(method, self._placement),
+            carries or method is Step.advance,
+            method is Step.finish and not self._is_large,
+        )
+        arguments = spent, state and state._replace(running=None), self._training, inputs, *more  # type: ignore[arg-type]
         if carries:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Some donated buffers were not usable")
@@ -64,10 +69,13 @@ class StageRun:
     def score(self, task: Task, params: Params) -> Scores:
         return Scores(*self.evaluate(task, params), self._compiled(distance)(params, self.previous))
 
-    def _compiled(self, function: Callable[..., Any], donates: bool = False) -> Callable[..., Any]:
+    def _compiled(
+        self, function: Callable[..., Any], donates: bool = False, brief: bool = False
+    ) -> Callable[..., Any]:
+        """A `brief` program runs once a stage, and takes longer to compile well than to run."""
         compiled = _program(function, self._code, donates)
         # `program` would replicate its results on a mesh of explicit axes.
-        return compiled.jitted if self._spread else functools.partial(compiled, tuned=False)
+        return compiled.jitted if self._spread else functools.partial(compiled, tuned=brief)
 
 
 def started(task: Task, key: Array, code: Hashable) -> Params:
@@ -88,7 +96,7 @@ def untuned(step: Step, previous: Params) -> Choice | None:
 
 @functools.lru_cache(maxsize=256)
 def _program(function: Callable[..., Any], code: Hashable, donates: bool) -> program:
-    return program(retraced(function, code), donate_argnums=(0,) if donates else ())
+    return program(retraced(function, code), DRAWING, donate_argnums=(0,) if donates else ())
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,7 +16,7 @@ from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.run import run
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._sweep.api import ConvergenceWarning
-from cl_theory.design._pilot import for_validation, with_mus
+from cl_theory.design._pilot import for_validation, validation_task, with_mus
 
 
 class Tuned(NamedTuple):
@@ -84,7 +84,7 @@ def tune(
         make = build
     steps, batch_size = checks.whole("steps", steps, 1), checks.whole("batch_size", batch_size, 1)
     start = jax.tree.map(lambda leaf: jnp.asarray(checks.finite("start", leaf), float), start)
-    target = for_validation(check_curriculum(make(start))).stages[-1].task
+    target = validation_task(for_validation(check_curriculum(make(start))))
     descent = optimizer or optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
     def risk(settings: Any, keys: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
+from cl_theory._core.losses import get_loss
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.leaks import CopiedRowsWarning, without_rows
@@ -19,17 +20,18 @@ from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._sweep.api import labelled
 from cl_theory._sweep.experiment import compute, make_experiment
-from cl_theory.tasks import FromLoss, Mixture, Task
-from cl_theory.tasks._base import with_innermost
+from cl_theory.tasks import Dataset, FromLoss, Mixture, Task
+from cl_theory.tasks._base import Wrapper, innermost, params_like, with_innermost
 from cl_theory.tasks._dataset import split_rows
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import Rows
 from cl_theory.tasks._rows import HostRows, take
+from cl_theory.tasks._scoring import is_scored_by_row
 from cl_theory.tasks._tables import available_rows, subset, table_of, training_rows, with_rows
 
 _FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
-_VALIDATION = 0.3
+VALIDATION, _DRAWN_ROWS = 0.3, 4096
 
 
 def pilot_sweep(
@@ -41,7 +43,7 @@ def pilot_sweep(
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 
-def for_validation(curriculum: Curriculum) -> Curriculum:
+def for_validation(curriculum: Curriculum, seed: int = 0) -> Curriculum:
     """Score a target that has a table on a part of its training rows, and leave its test rows unseen.
 
     Every stage that draws from the same table, as those of a ramp do, loses that part. So does any copy of
@@ -51,7 +53,7 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
     if (target := table_of(scored)) is None:
         return curriculum
     rows, made = training_rows(target), dict[Hashable, Rows]()
-    held = split_rows(available_rows(target) or 0, _VALIDATION, 0)[1]
+    held = split_rows(available_rows(target) or 0, VALIDATION, seed)[1]
     test = subset(rows, held)
     test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
 
@@ -75,6 +77,17 @@ def for_validation(curriculum: Curriculum) -> Curriculum:
 
     with warnings.catch_warnings(action="ignore", category=CopiedRowsWarning):
         return Curriculum(map(without_held, curriculum))
+
+
+def validation_task(reduced: Curriculum) -> Task:
+    """What scores a curriculum from `for_validation`. A task that is scored on a fixed draw gets another."""
+    *_, target = members(reduced.stages[-1].task)
+    if table_of(target) is not None or not isinstance(target, Wrapper) or not is_scored_by_row(target):
+        return target
+    law = innermost(target)
+    x, y = law.sample(jax.random.key(_FIRST_SEED), _DRAWN_ROWS)
+    classes = params_like(law).shape[1] if get_loss(law.loss).labels == "classes" else None
+    return with_innermost(target, Dataset(x[:1], y[:1], x, y, loss=law.loss, classes=classes))
 
 
 def with_mus(curriculum: Curriculum, mus: Any) -> Curriculum:

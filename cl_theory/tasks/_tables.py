@@ -1,5 +1,7 @@
 """The training rows of a task that has a table of them."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array
@@ -7,7 +9,7 @@ from jax import Array
 from cl_theory._core import checks
 from cl_theory._core.numerics import at_index
 from cl_theory._core.pytree import on_device, unchecked
-from cl_theory.tasks._base import Task, innermost
+from cl_theory.tasks._base import Task, innermost, with_innermost
 from cl_theory.tasks._dataset import Dataset
 from cl_theory.tasks._from_loss import FromLoss
 from cl_theory.tasks._objective import Rows, is_linear
@@ -61,3 +63,18 @@ def with_rows(table: TableTask, train: Rows, count: int, test: Rows | None = Non
         return unchecked(table, train=train, rows=count, test=table.test if test is None else test)
     scoring = {} if test is None else {"x_test": test[0], "y_test": test[1], "test_rows": len(test[0])}
     return unchecked(table, x=train[0], y=train[1], rows=count, **scoring)
+
+
+def without_unread_rows(task: Task) -> Task:
+    """For training, which reads no test row, and only the drawn copies of a Dataset's training rows."""
+    if (table := table_of(task)) is None:
+        return task
+    if isinstance(table, FromLoss):
+        return with_innermost(task, unchecked(table, test=None))
+    x, y = (_one_row(array.shape[1:], array.dtype) for array in training_rows(table))
+    return with_innermost(task, with_rows(table, (x, y), 1, (x, y)))
+
+
+@functools.lru_cache(maxsize=64)
+def _one_row(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return on_device(np.zeros((1, *shape), dtype))

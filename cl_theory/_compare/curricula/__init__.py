@@ -1,0 +1,1 @@
+"""A study of any curriculum: build its controls, tune them all alike, and run them."""

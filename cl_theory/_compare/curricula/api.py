@@ -1,0 +1,330 @@
+"""From a curriculum to the finished runs of all its arms."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from cl_theory._compare.curricula import tuning
+from cl_theory._compare.curricula.arms import MEANINGS, PLAIN, Arms, Variant, is_tunable, with_factor
+from cl_theory._compare.curricula.running import Job, Record, Runner
+from cl_theory._compare.curricula.tuning import STEP, Choice, Trial, Tuned
+from cl_theory._compare.runs import Arm, Runs, StageRuns
+from cl_theory._core import checks
+from cl_theory._core.parameters import Params
+from cl_theory._core.pytree import identity
+from cl_theory._curriculum import curves
+from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
+from cl_theory._curriculum.run import check_run
+from cl_theory._curriculum.step import Step
+from cl_theory._runtime import hosts
+from cl_theory._runtime.progress import progress_bar
+from cl_theory._runtime.sharding import is_spread
+from cl_theory._runtime.versions import versions
+from cl_theory._solvers.exact import Exact
+from cl_theory._solvers.one_piece import AnySolver
+from cl_theory._store.fingerprint import plain_repr
+from cl_theory._train import identity as run_identity
+from cl_theory._train.stage_run import started
+from cl_theory.design._pilot import VALIDATION, for_validation, validation_task
+from cl_theory.samplers import Mixer
+from cl_theory.tasks import FromLoss, GaussianMixture, Task
+from cl_theory.tasks._base import frozen_in, innermost, params_like
+from cl_theory.tasks._mixture import members
+from cl_theory.tasks._objective import objective_of
+from cl_theory.tasks._scoring import is_scored_by_row
+from cl_theory.tasks._tables import available_rows, table_of
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+SEEDS, MAX_SEEDS = 8, 10_000
+_MARKS = 20
+_MIN_TARGET_ROWS = 4
+_SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
+
+
+def run_arms(
+    curriculum: Curriculum,
+    solver: AnySolver | None,
+    seeds: int | Iterable[int] | None,
+    level: float,
+    init: Params | None,
+    store: str | os.PathLike[str] | None,
+    callback: "Callable[[xr.DataArray], object] | None",
+    progress: bool | None,
+) -> Runs:
+    checks.coverage(level)
+    chosen = checks.read_seeds(SEEDS if seeds is None else seeds).tolist()
+    if not 2 <= len(chosen) <= MAX_SEEDS:
+        raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_SEEDS:,}.")
+    if callback is not None and not callable(callback):
+        raise ValueError("callback must be a function of one run's curve.")
+    key, init = check_run(curriculum, jax.random.key(0), init)
+    solver, target = Exact() if solver is None else solver, members(curriculum.stages[-1].task)[-1]
+    if (available_rows(target) or _MIN_TARGET_ROWS) < _MIN_TARGET_ROWS:
+        raise ValueError(
+            f"Tuning needs validation rows, so give the target at least {_MIN_TARGET_ROWS} to train on."
+        )
+    arms, steps = (
+        Arms(curriculum, solver, init is not None),
+        prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0],
+    )
+    weights = init, params_like(target), frozen_in(steps)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights[1:]))
+    runner = Runner(
+        solver, init, _marks(steps) if arms.stepwise else np.zeros(0, int), size, is_spread(weights)
+    )
+
+    hosts.meet()
+    with contextlib.ExitStack() as stack:
+        if store is not None:
+            # Each process keeps its own runs, so that none waits for another's lock.
+            folder = checks.folder("store", store) / (
+                f"process-{jax.process_index()}" if jax.process_count() > 1 else ""
+            )
+            programs = run_identity.programs(steps)
+            runner = runner._replace(code=object() if programs is None else programs)
+
+            def first() -> Params:
+                return started(steps[0].scored_task, key, runner.code) if init is None else init
+
+            parts = {
+                "the stages": curriculum,
+                "the solver": solver,
+                "init": jax.tree.leaves(init),
+                "the kind": "study",
+            }
+            opened = run_identity.opened(
+                folder, parts, programs, lambda: run_identity.probe(steps, first(), key, runner.code)
+            )
+            runner = runner._replace(store=hosts.together(lambda: stack.enter_context(opened)))
+        study = _Study(curriculum, arms, runner, chosen, callback)
+        total = tuning.planned_runs(study.variants, len(chosen), study.tunable) + len(chosen) * len(
+            arms.names
+        )
+        study.advance = stack.enter_context(progress_bar("Comparing", total, progress))
+        tuned = tuning.tune(study.variants, chosen, study.validate, study.tunable)
+        records = study.test(tuned)
+    return study.runs(tuned, records, steps, level)
+
+
+def _marks(steps: Sequence[Step]) -> np.ndarray:
+    ends = curves.ends_of(steps)
+    marks = np.linspace(0, ends[-1], _MARKS + 1).round().astype(int)
+    marks = np.union1d(marks, ends) if len(ends) <= _MARKS else marks
+    return np.unique(marks[marks > 0])
+
+
+class _Study:
+    def __init__(
+        self,
+        curriculum: Curriculum,
+        arms: Arms,
+        runner: Runner,
+        seeds: list[int],
+        callback: "Callable[[xr.DataArray], object] | None",
+    ) -> None:
+        self.curriculum, self.arms, self.runner, self.seeds, self.callback = (
+            curriculum,
+            arms,
+            runner,
+            seeds,
+            callback,
+        )
+        self.target = members(curriculum.stages[-1].task)[-1]
+        self.whole = {name: arms.build(name, curriculum) for name in arms.names}
+        self.variants = {name: len(each) for name, each in self.whole.items()}
+        self.tunable = is_tunable(curriculum, runner.solver)
+        self.advance: Callable[[float], None] = lambda runs: None
+        self._lock, self._split = threading.Lock(), functools.lru_cache(_SPLITS_KEPT)(self._split_of)
+
+    def validate(self, trials: list[Trial]) -> list[np.ndarray]:
+        def make(trial: Trial) -> tuple[Curriculum, Task]:
+            with self._lock:
+                arms, task = self._split(trial.seed if table_of(self.target) else 0)
+            return self._at(arms[trial.arm][trial.variant], trial.power), task
+
+        jobs = [
+            Job("validation/{}/variant-{}-power-{}-seed-{}".format(*t), t.seed, functools.partial(make, t))
+            for t in trials
+        ]
+        return [
+            np.array([record["error"], record["risk"]]) for record in self._run(jobs, trials, "validation")
+        ]
+
+    def test(self, tuned: dict[str, Tuned]) -> dict[str, list[Record]]:
+        scored = [members(stage.task)[-1] for stage in self.curriculum]
+        followed = tuple(None if identity(task) == identity(self.target) else task for task in scored)
+
+        def job(trial: Trial, stop: int) -> Job:
+            return Job(
+                "test/{}/variant-{}-power-{}-seed-{}-stop-{}".format(*trial, stop),
+                trial.seed,
+                lambda: (self._at(self.whole[trial.arm][trial.variant], trial.power), self.target),
+                stop,
+                followed if trial.arm == "curriculum" else (),
+            )
+
+        pairs = [
+            (Trial(arm, choice.variant, choice.power, seed), choice.stop)
+            for arm in self.arms.names
+            for seed, choice in zip(self.seeds, tuned[arm].choices, strict=True)
+        ]
+        records, count = (
+            self._run([job(*pair) for pair in pairs], [trial for trial, _ in pairs], "test"),
+            len(self.seeds),
+        )
+        return {
+            arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.arms.names)
+        }
+
+    def runs(
+        self, tuned: dict[str, Tuned], records: dict[str, list[Record]], steps: list[Step], level: float
+    ) -> Runs:
+        rows = _first_rows(self.target)
+        loss, table = objective_of(self.target).loss, innermost(self.target)
+        share = loss is not None and (
+            loss.labels != "real"
+            or isinstance(table, GaussianMixture)
+            or bool(getattr(table, "classes", None))
+        )
+        is_loss = isinstance(self.target, FromLoss) and self.target.error is None
+        what = "factor on the learning rate" if self.arms.stepwise else "factor on μ"
+        limited = [arm for arm, each in tuned.items() if each.at_the_limit and self.arms.stepwise]
+        return Runs(
+            {arm: self._arm(arm, tuned[arm], records[arm]) for arm in self.arms.names},
+            "loss" if is_loss else "error" if share or loss is None else "rmse",
+            level=level,
+            share=share,
+            root=rows is not None and rows[1],
+            row_weights=None if rows is None or np.ptp(rows[0]) == 0 else rows[0],
+            parts=self.arms.parts(),
+            plain=tuple(arm for arm in PLAIN if arm in self.arms.names),
+            tuned=what if self.tunable else "",
+            stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
+            notes=[self._how_tuned(what), *self.arms.notes],
+            warnings=[f"The best {what} is at the end of its range for {', '.join(limited)}."]
+            * bool(limited),
+            settings={
+                "seeds": self.seeds,
+                "level": level,
+                "solver": plain_repr(self.runner.solver),
+                "updates": int(curves.ends_of(steps)[-1]),
+                **({} if rows is None else {"test_rows": len(rows[0])}),
+                "versions": versions(),
+            },
+        )
+
+    def _split_of(self, seed: int) -> tuple[dict[str, list[Variant]], Task]:
+        reduced = for_validation(self.curriculum, seed)
+        return {name: self.arms.build(name, reduced) for name in self.arms.names}, validation_task(reduced)
+
+    def _at(self, variant: Variant, power: int) -> Curriculum:
+        return with_factor(variant.curriculum, self.runner.solver, STEP**power)
+
+    def _run(self, jobs: list[Job], trials: list[Trial], rows: str) -> list[Record]:
+        by_name = {job.name: trial for job, trial in zip(jobs, trials, strict=True)}
+
+        def done(job: Job, record: Record) -> None:
+            self.advance(jax.process_count())
+            if self.callback is not None:
+                import xarray as xr
+
+                arm, variant, power, seed = by_name[job.name]
+                coords = {
+                    "arm": arm,
+                    "seed": seed,
+                    "factor": STEP**power,
+                    "rows": rows,
+                    **self.whole[arm][variant].settings,
+                }
+                steps = self.runner.marks if len(self.runner.marks) else [1]
+                self.callback(xr.DataArray(record["error"], coords | {"step": steps}, "step", "error"))
+
+        return self.runner.all(jobs, done) if jobs else []
+
+    def _arm(self, name: str, tuned: Tuned, records: list[Record]) -> Arm:
+        errors, marks = np.array([record["error"] for record in records]), self.runner.marks
+        variants, powers, stops = np.transpose(tuned.choices)
+        chosen = {"factor": float(STEP ** _median(powers))} if self.tunable else {}
+        chosen |= {"stop": float(marks[_median(stops)])} if len(marks) else {}
+        return Arm(
+            MEANINGS[name],
+            list(self.seeds),
+            errors[np.arange(len(errors)), stops],
+            np.array([record["rows"] for record in records]) if "rows" in records[0] else None,
+            marks if len(marks) else None,
+            errors if len(marks) else None,
+            chosen | self.whole[name][variants[0]].settings,
+            tuned.errors if self.tunable else {},
+        )
+
+    def _stages(self, steps: list[Step], choices: list[Choice], records: list[Record]) -> list[StageRuns]:
+        mus, drawn, before, after = (
+            np.array([record[name] for record in records])
+            for name in ("mu", "drawn", "at_its_end", "at_stop")
+        )
+        ends, names, found = curves.ends_of(steps), _names(self.curriculum, self.target), []
+        stops = self.runner.marks[[choice.stop for choice in choices]] if len(self.runner.marks) else ends[-1]
+        for index, (stage, step) in enumerate(zip(self.curriculum, steps, strict=True)):
+            own = [names[identity(task)] for task in members(stage.task)]
+            if isinstance(stage.sampler, Mixer):
+                own = [f"group {group}" for group in range(stage.sampler.groups.count)]
+            shares = dict.fromkeys(own, 0.0)
+            for name, share in zip(own, drawn[:, index].mean(axis=0), strict=False):
+                shares[name] += float(share)
+            # A run that was stopped before a stage's end has had nothing of it to forget.
+            forgetting = np.where(stops >= ends[index], after[:, index] - before[:, index], 0.0)
+            tasks = zip(members(stage.task), stage.sizes, strict=True)
+            found.append(
+                StageRuns(
+                    f"stage {index + 1}",
+                    sum(available_rows(task) or n for task, n in tasks),
+                    stage.examples,
+                    float(np.median(mus[:, index])),
+                    int(step.updates),
+                    shares,
+                    None if np.isnan(before[:, index]).all() else forgetting,
+                )
+            )
+        return found
+
+    def _how_tuned(self, what: str) -> str:
+        chosen = " and ".join([f"its {what}"] * self.tunable + ["its stopping point"] * self.arms.stepwise)
+        if table_of(self.target) is not None:
+            where = f"on a fresh {VALIDATION:.0%} of the target's training rows for each seed"
+            where += ", and then trained on all of them"
+        else:
+            where = "on a draw of its own" if is_scored_by_row(self.target) else "by the target's own scores"
+        untuned = "" if self.tunable else " The solver has no learning_rate or fixed μ to tune."
+        return (f"Every arm chose {chosen} {where}." if chosen else "No arm was tuned.") + untuned
+
+
+def _first_rows(task: Task) -> tuple[np.ndarray, bool] | None:
+    """Each test row's weight, and whether its error is a square."""
+    if not is_scored_by_row(task):
+        return None
+
+    def weights(task: Task) -> tuple[jax.Array, bool]:
+        scores = task.score_rows(task.init(jax.random.key(0)))  # type: ignore[attr-defined]
+        return scores.error_weights, scores.squared
+
+    found, squared = jax.jit(weights)(task)
+    return np.asarray(found, float), bool(squared)
+
+
+def _names(curriculum: Curriculum, target: Task) -> dict[object, str]:
+    others = dict.fromkeys(identity(task) for stage in curriculum for task in members(stage.task))
+    del others[identity(target)]
+    return {name: f"source {number}" for number, name in enumerate(others, 1)} | {identity(target): "target"}
+
+
+def _median(values: np.ndarray) -> int:
+    return int(np.quantile(values, 0.5, method="lower"))

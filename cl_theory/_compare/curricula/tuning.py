@@ -1,0 +1,125 @@
+"""Choosing each arm's rate, variant and stopping point on validation rows, in the same way for every arm.
+
+The first seeds find the range of an arm's rates, and its best variant. Then every seed chooses its own rate
+and stopping point, by the splits of half of the seeds. One small split would choose badly, and all of them
+would give every seed one choice, whose luck would not show in the spread over the seeds.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import rankdata
+
+STEP = 3.0  # Between neighbouring factors.
+MAX_POWER, SCOUTS, SHORTLIST = 7, 2, 3
+
+
+class Trial(NamedTuple):
+    """A run on validation rows. Its factor is STEP to the `power`."""
+
+    arm: str
+    variant: int
+    power: int
+    seed: int
+
+
+class Choice(NamedTuple):
+    variant: int
+    power: int
+    stop: int
+
+
+class Tuned(NamedTuple):
+    """A choice for each seed, and the first seeds' validation error for each factor."""
+
+    choices: list[Choice]
+    errors: dict[float, float]
+    at_the_limit: bool
+
+
+Run = Callable[[list[Trial]], list[np.ndarray]]  # Gives each trial's validation error and risk, (2, marks).
+
+
+def planned_runs(variants: dict[str, int], seeds: int, tunable: bool) -> int:
+    """Unless a range has to be widened."""
+    return sum(
+        seeds * (SHORTLIST if tunable else 1) + min(seeds, SCOUTS) * (count - 1)
+        for count in variants.values()
+    )
+
+
+def tune(variants: dict[str, int], seeds: Sequence[int], run: Run, tunable: bool) -> dict[str, Tuned]:
+    """`variants` has each arm's number of them."""
+    known: dict[Trial, np.ndarray] = {}
+    scouts = seeds[:SCOUTS]
+
+    def ensure(wanted: list[tuple[str, int, int]], seeds: Sequence[int]) -> None:
+        trials = [trial for seed in seeds for each in wanted if (trial := Trial(*each, seed)) not in known]
+        known.update(
+            zip(trials, (np.nan_to_num(each, nan=np.inf, posinf=np.inf) for each in run(trials)), strict=True)
+        )
+
+    def scouted(arm: str, variant: int, power: int) -> np.ndarray:
+        """The least error and the least risk along the curve."""
+        return np.mean([known[Trial(arm, variant, power, seed)].min(axis=1) for seed in scouts], axis=0)
+
+    def ranking(scores: list[np.ndarray]) -> np.ndarray:
+        """The error of a few rows is coarse and noisy, so the risk has an equal say."""
+        errors, risks = np.transpose(scores)
+        return np.lexsort((errors, rankdata(errors) + rankdata(risks)))
+
+    def widened(arm: str, variant: int, powers: list[int]) -> list[int]:
+        scores = np.array([scouted(arm, variant, power) for power in powers])
+        lower = (scores[0] < scores[1:].min(axis=0)).any() or not np.isfinite(scores).any()
+        higher = (scores[-1] < scores[:-1].min(axis=0)).any()
+        return list(range(powers[0] - lower, powers[-1] + 1 + higher))
+
+    def find_ranges() -> None:
+        """Widen each range for as long as its best factor is at an edge."""
+        while True:
+            ensure([(arm, best[arm], power) for arm in variants for power in ranges[arm]], scouts)
+            wider = {arm: widened(arm, best[arm], ranges[arm]) if tunable else [0] for arm in variants}
+            limited.update(arm for arm in variants if max(map(abs, wider[arm])) > MAX_POWER)
+            wider = {arm: [power for power in wider[arm] if abs(power) <= MAX_POWER] for arm in variants}
+            if wider == ranges:
+                return
+            ranges.update(wider)
+
+    def ranked_powers(arm: str) -> list[int]:
+        return [
+            ranges[arm][index] for index in ranking([scouted(arm, best[arm], each) for each in ranges[arm]])
+        ]
+
+    best, limited = dict.fromkeys(variants, 0), set[str]()
+    ranges = {arm: [-1, 0, 1] if tunable else [0] for arm in variants}
+    find_ranges()
+    leading = {arm: ranked_powers(arm)[0] for arm in variants}
+    ensure([(arm, variant, leading[arm]) for arm in variants for variant in range(variants[arm])], scouts)
+    for arm, count in variants.items():
+        if variant := int(ranking([scouted(arm, variant, leading[arm]) for variant in range(count)])[0]):
+            best[arm], ranges[arm] = (
+                variant,
+                [leading[arm] + step for step in ([-1, 0, 1] if tunable else [0])],
+            )
+    find_ranges()
+    shortlists = {arm: ranked_powers(arm)[:SHORTLIST] for arm in variants}
+    ensure([(arm, best[arm], power) for arm in variants for power in shortlists[arm]], seeds)
+
+    def choice(arm: str, index: int) -> Choice:
+        near = [seeds[(index + step) % len(seeds)] for step in range(-(-len(seeds) // 2))]
+        curves = [
+            np.mean([known[Trial(arm, best[arm], power, seed)] for seed in near], axis=0)
+            for power in shortlists[arm]
+        ]
+        place, stop = divmod(int(ranking(list(np.hstack(curves).T))[0]), curves[0].shape[1])
+        return Choice(best[arm], shortlists[arm][place], stop)
+
+    return {
+        arm: Tuned(
+            [choice(arm, index) for index in range(len(seeds))],
+            {STEP**power: float(scouted(arm, best[arm], power)[0]) for power in ranges[arm]},
+            arm in limited,
+        )
+        for arm in variants
+    }
