@@ -1,0 +1,143 @@
+"""`compare` on a curriculum: its arms, their fairness, and their tuning."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from commands import finish, start
+
+import cl_theory as cl
+from cl_theory._compare.curricula import running, tuning
+from cl_theory._compare.curricula.arms import Arms
+from cl_theory._curriculum.curves import ends_of
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
+
+RNG = np.random.default_rng(0)
+LAW = RNG.normal(size=10)
+
+
+def task(rows, law=LAW):
+    x = RNG.normal(size=(rows + 200, 10))
+    y = x @ law + RNG.normal(size=len(x))
+    return cl.tasks.Dataset(x[:rows], y[:rows], x[rows:], y[rows:], loss="squared")
+
+
+def sgd(rate):
+    return cl.Descent(optax.sgd, 20, batch_size=8, learning_rate=rate)
+
+
+SOURCE, TARGET = task(60), task(8)
+USEFUL = cl.Curriculum(cl.Stage(each, mu=0.0) for each in (SOURCE, TARGET))
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder, seen = tmp_path_factory.mktemp("study"), []
+    return cl.compare(USEFUL, seeds=4, solver=sgd(0.002), store=folder, callback=seen.append), folder, seen
+
+
+def test_a_real_source_helps_by_its_data_once_a_rate_that_is_far_too_low_is_tuned(stored):
+    study = stored[0]
+    assert (study.verdict, min(study.why, key=study.why.get)) == ("helps", "data")
+    assert sum(part.mean for part in study.why.values()) == pytest.approx(study.effect.mean)
+    assert study.chosen["curriculum"]["factor"] >= 9
+    assert study.arms["curriculum"].mean < 1.6  # The noise is 1, and at the given rate the RMSE is about 3.
+    assert list(study.arms) == ["curriculum", "target_only", "mixed", "replay"]
+    assert json.loads(json.dumps(study.to_dict()))["metric"] == "rmse"
+
+
+def test_a_runs_curve_is_the_one_that_train_gives(stored):
+    curve = next(each for each in stored[2] if each["rows"] == "test" and each["arm"] == "curriculum")
+    key, solver = jax.random.key(int(curve["seed"])), sgd(0.002 * float(curve["factor"]))
+    np.testing.assert_allclose(curve, cl.train(USEFUL, key, solver, every=2).curves["error"][:, -1], rtol=1e-4)
+
+
+def test_a_store_spares_every_run_and_refuses_another_study(stored, monkeypatch):
+    monkeypatch.setattr(running.Runner, "_run", lambda *_: pytest.fail("It trained again."))
+    again = cl.compare(USEFUL, seeds=4, solver=sgd(0.002), store=stored[1])
+    assert again.to_dict() == stored[0].to_dict()
+    with pytest.raises(ValueError, match="differ in the solver"):
+        cl.compare(USEFUL, seeds=4, solver=sgd(0.003), store=stored[1])
+
+
+def test_tuning_never_sees_a_test_row(stored):
+    other = cl.tasks.Dataset(TARGET.x, TARGET.y, TARGET.x_test, -TARGET.y_test, loss="squared")
+    study = cl.compare(cl.Curriculum([USEFUL.stages[0], cl.Stage(other, mu=0.0)]), seeds=4, solver=sgd(0.002))
+    assert study.chosen == stored[0].chosen
+    assert study.verdict != "helps"
+
+
+def test_identical_stages_do_not_help_though_each_draws_other_rows():
+    assert cl.compare(cl.Curriculum([cl.Stage(SOURCE, 8, 0.0)] * 2), seeds=4, solver=sgd(0.02)).verdict != "helps"
+
+
+def test_every_arm_has_the_same_updates_and_the_target_alone_as_many_of_its_rows():
+    law, other = cl.tasks.GaussianMixture(3), [cl.tasks.GaussianMixture(3, angle=angle) for angle in (20, 40)]
+    stages = [cl.Stage(each, 10, 0.1) for each in (*other, cl.tasks.GaussianMixture(3))]
+    curriculum = cl.Curriculum([*stages, cl.Stage(law, 5, 0.1, sampler=cl.samplers.SmallLoss())])
+    arms = Arms(curriculum, sgd(0.1), has_init=False)
+    built = {name: [each.curriculum for each in arms.build(name, curriculum)] for name in arms.names}
+    assert len(built) == 8
+    steps = prepare([each.stages for own in built.values() for each in own], sgd(0.1), FOR_SHORT_RUNS)
+    assert {ends_of(each)[-1] for each in steps} == {80}
+    assert [(each.stages[-1].n, each.stages[-1].mu) for each in built["target_only"]] == [(15, 0), (15, 0.1)]
+    shares = [np.asarray(stage.task.shares) * 20 for stage in built["replay"][2]]
+    np.testing.assert_allclose(shares[::3], [[0.5, 0.5, 0, 0], [0.15, 0.15, 0.35, 0.35]], atol=1e-6)
+    assert len({tuple(stage.position for stage in built[name][0]) for name in ("reversed", "shuffled")}) == 2
+
+
+@pytest.mark.parametrize("best", [-4, 0, 5, 20])
+def test_a_range_widens_until_its_best_rate_is_inside(best):
+    def run(trials):
+        """The second variant is better, and every run is best half-way. Too high a rate diverges."""
+        curves = [abs(t.power - best) + np.array([2.0, 1, 3]) - t.variant / 2 for t in trials]
+        return [np.where(t.power > best + 1, np.nan, [each, each]) for t, each in zip(trials, curves, strict=True)]
+
+    tuned = tuning.tune({"arm": 2}, range(4), run, tunable=True)["arm"]
+    assert tuned.choices == [(1, min(best, tuning.MAX_POWER), 1)] * 4
+    assert tuned.at_the_limit == (best == 20)
+
+
+def test_a_factor_tunes_an_optimiser_that_is_already_made():
+    curriculum = cl.Curriculum([cl.Stage(TARGET, mu=0.0)])
+    made, key = cl.Descent(optax.sgd(0.01), 20, batch_size=8), jax.random.key(0)
+    np.testing.assert_allclose(*(cl.run(curriculum, key, each).params for each in (made._faster(3.0), sgd(0.03))), atol=1e-5)
+
+
+def test_an_exact_solver_has_mu_tuned_for_every_arm():
+    study = cl.compare(cl.Curriculum([cl.Stage(SOURCE, mu=30.0)] * 2), seeds=4)
+    assert study.verdict != "helps"
+    assert study.arms["target_only"].mean < 1.3
+
+
+TWO_DEVICES = """
+import numpy as np, optax, cl_theory as cl
+law = cl.tasks.LinearRegression(np.ones(3))
+solver = cl.Descent(optax.sgd, 4, batch_size=4, learning_rate=0.1)
+print(cl.compare(cl.Curriculum([cl.Stage(law, 8, 0.0)]), seeds=2, solver=solver).arms["curriculum"].mean)
+"""
+
+
+@pytest.mark.slow
+def test_two_devices_give_what_one_does():
+    one, two = (finish(start(TWO_DEVICES, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=n))[0] for n in (1, 2))
+    assert one == two
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cl.compare(USEFUL, n_target=5), "n_target is for arrays"),
+        (lambda: cl.compare([(jnp.ones((9, 2)), jnp.ones(9))] * 2, solver=sgd(0.1)), "solver is for a cl.Curriculum"),
+        (lambda: cl.compare(USEFUL, seeds=1, solver=sgd(0.1)), "from 2"),
+        (lambda: cl.compare(USEFUL.target_only(), solver=sgd(0.1)), "the curriculum itself"),
+        (lambda: cl.compare(USEFUL), "mu = 0"),
+        (lambda: cl.compare(cl.Curriculum([cl.Stage(task(3))])), "at least 4"),
+    ],
+)
+def test_bad_input_names_its_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
