@@ -1,16 +1,19 @@
 """How often `cl.compare` says that a network's curriculum helps, and a sweep's interval misses the truth."""
 
+import argparse
 import collections
 import functools
 
 import numpy as np
 import optax
-from _options import options
 
 import cl_theory as cl
 
 GOOD_RATE, MODEL = 0.03, functools.partial(cl.models.MLP, [4, 16, 2])
-given = options(__doc__, "curriculum_rates", problems=100, tables=200)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--problems", type=int, default=100, help="the network problems of each kind")
+parser.add_argument("--tables", type=int, default=200, help="the tables of coin tosses")
+given = parser.parse_args()
 
 
 def task(rng: np.random.Generator, law: np.ndarray, rows: int) -> cl.tasks.Network:
@@ -33,7 +36,9 @@ def verdict(problem: int, real: bool) -> str:
 def misses_zero(table: int) -> bool:
     """The labels are coin tosses, so every arm's true error is one half."""
     rng = np.random.default_rng(table)
-    source, target = (cl.tasks.Dataset(rng.normal(size=(300, 10)), rng.integers(2, size=300)) for _ in range(2))
+    source, target = (
+        cl.tasks.Dataset(rng.normal(size=(300, 10)), rng.integers(2, size=300)) for _ in range(2)
+    )
     curriculum = cl.Curriculum([cl.Stage(source, 100, 0.1), cl.Stage(target, 50, 1.0)])
     arms = {"curriculum": curriculum, "alone": curriculum.target_only()}
     error = cl.sweep(lambda arm: arms[arm], {"arm": list(arms)}, progress=False)["error"].isel(stage=-1)
@@ -41,7 +46,10 @@ def misses_zero(table: int) -> bool:
     return not gain["low"] <= 0 <= gain["high"]
 
 
-print(f"Coin tosses: {sum(map(misses_zero, range(given.tables)))} of {given.tables} intervals miss zero.", flush=True)
+print(
+    f"Coin tosses: {sum(map(misses_zero, range(given.tables)))} of {given.tables} intervals miss zero.",
+    flush=True,
+)
 for name, real in {"Identical stages": False, "A real source": True}.items():
     counts = collections.Counter(verdict(problem, real) for problem in range(given.problems))
     print(f"{name}: {dict(counts)}", flush=True)

@@ -43,7 +43,7 @@ def pilot_sweep(
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 
-def for_validation(curriculum: Curriculum, seed: int = 0) -> Curriculum:
+def for_validation(curriculum: Curriculum, seed: int = 0, most: int | None = None) -> Curriculum:
     """Score a target that has a table on a part of its training rows, and leave its test rows unseen.
 
     Every stage that draws from the same table, as those of a ramp do, loses that part. So does any copy of
@@ -53,7 +53,7 @@ def for_validation(curriculum: Curriculum, seed: int = 0) -> Curriculum:
     if (target := table_of(scored)) is None:
         return curriculum
     rows, made = training_rows(target), dict[Hashable, Rows]()
-    held = split_rows(available_rows(target) or 0, VALIDATION, seed)[1]
+    held = split_rows(available_rows(target) or 0, VALIDATION, seed)[1][:most]
     test = subset(rows, held)
     test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
 

@@ -52,7 +52,9 @@ def test_a_real_source_helps_by_its_data_once_a_rate_that_is_far_too_low_is_tune
 def test_a_runs_curve_is_the_one_that_train_gives(stored):
     curve = next(each for each in stored[2] if each["rows"] == "test" and each["arm"] == "curriculum")
     key, solver = jax.random.key(int(curve["seed"])), sgd(0.002 * float(curve["factor"]))
-    np.testing.assert_allclose(curve, cl.train(USEFUL, key, solver, every=2).curves["error"][:, -1], rtol=1e-4)
+    np.testing.assert_allclose(
+        curve, cl.train(USEFUL, key, solver, every=2).curves["error"][:, -1], rtol=1e-4
+    )
 
 
 def test_a_store_spares_every_run_and_refuses_another_study(stored, monkeypatch):
@@ -71,7 +73,10 @@ def test_tuning_never_sees_a_test_row(stored):
 
 
 def test_identical_stages_do_not_help_though_each_draws_other_rows():
-    assert cl.compare(cl.Curriculum([cl.Stage(SOURCE, 8, 0.0)] * 2), seeds=4, solver=sgd(0.02)).verdict != "helps"
+    assert (
+        cl.compare(cl.Curriculum([cl.Stage(SOURCE, 8, 0.0)] * 2), seeds=4, solver=sgd(0.02)).verdict
+        != "helps"
+    )
 
 
 def test_every_arm_has_the_same_updates_and_the_target_alone_as_many_of_its_rows():
@@ -94,7 +99,9 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
     def run(trials):
         """The second variant is better, and every run is best half-way. Too high a rate diverges."""
         curves = [abs(t.power - best) + np.array([2.0, 1, 3]) - t.variant / 2 for t in trials]
-        return [np.where(t.power > best + 1, np.nan, [each, each]) for t, each in zip(trials, curves, strict=True)]
+        return [
+            np.where(t.power > best + 1, np.nan, [each, each]) for t, each in zip(trials, curves, strict=True)
+        ]
 
     tuned = tuning.tune({"arm": 2}, range(4), run, tunable=True)["arm"]
     assert tuned.choices == [(1, min(best, tuning.MAX_POWER), 1)] * 4
@@ -104,7 +111,9 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
 def test_a_factor_tunes_an_optimiser_that_is_already_made():
     curriculum = cl.Curriculum([cl.Stage(TARGET, mu=0.0)])
     made, key = cl.Descent(optax.sgd(0.01), 20, batch_size=8), jax.random.key(0)
-    np.testing.assert_allclose(*(cl.run(curriculum, key, each).params for each in (made._faster(3.0), sgd(0.03))), atol=1e-5)
+    np.testing.assert_allclose(
+        *(cl.run(curriculum, key, each).params for each in (made._faster(3.0), sgd(0.03))), atol=1e-5
+    )
 
 
 def test_an_exact_solver_has_mu_tuned_for_every_arm():
@@ -131,7 +140,10 @@ def test_two_devices_give_what_one_does():
     ("call", "message"),
     [
         (lambda: cl.compare(USEFUL, n_target=5), "n_target is for arrays"),
-        (lambda: cl.compare([(jnp.ones((9, 2)), jnp.ones(9))] * 2, solver=sgd(0.1)), "solver is for a cl.Curriculum"),
+        (
+            lambda: cl.compare([(jnp.ones((9, 2)), jnp.ones(9))] * 2, solver=sgd(0.1)),
+            "solver is for a cl.Curriculum",
+        ),
         (lambda: cl.compare(USEFUL, seeds=1, solver=sgd(0.1)), "from 2"),
         (lambda: cl.compare(USEFUL.target_only(), solver=sgd(0.1)), "the curriculum itself"),
         (lambda: cl.compare(USEFUL), "mu = 0"),

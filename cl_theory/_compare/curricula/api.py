@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 SEEDS, MAX_SEEDS = 8, 10_000
 _MARKS = 20
-_MIN_TARGET_ROWS = 4
+_MIN_TARGET_ROWS, _MAX_VALIDATION = 4, 1024  # Every run scores its validation rows at every mark.
 _SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
 
 
@@ -223,7 +223,7 @@ class _Study:
         )
 
     def _split_of(self, seed: int) -> tuple[dict[str, list[Variant]], Task]:
-        reduced = for_validation(self.curriculum, seed)
+        reduced = for_validation(self.curriculum, seed, _MAX_VALIDATION)
         return {name: self.arms.build(name, reduced) for name in self.arms.names}, validation_task(reduced)
 
     def _at(self, variant: Variant, power: int) -> Curriculum:
@@ -299,7 +299,8 @@ class _Study:
     def _how_tuned(self, what: str) -> str:
         chosen = " and ".join([f"its {what}"] * self.tunable + ["its stopping point"] * self.arms.stepwise)
         if table_of(self.target) is not None:
-            where = f"on a fresh {VALIDATION:.0%} of the target's training rows for each seed"
+            held = min(round(VALIDATION * (available_rows(self.target) or 0)), _MAX_VALIDATION)
+            where = f"on {held:,} of the target's training rows, drawn anew for each seed"
             where += ", and then trained on all of them"
         else:
             where = "on a draw of its own" if is_scored_by_row(self.target) else "by the target's own scores"
