@@ -107,7 +107,7 @@ def _outcomes(
             return False
 
         def attempt(quick: bool) -> tuple[Trained, Memory, Array]:
-            step = (job.step.quick() if quick else job.step).for_training()
+            step = job.attempts[quick] or job.step
 
             def call(method: Callable[..., Any], state: StageState | None = None, *shared: int) -> Any:
                 own = () if state is None else (state,)
@@ -116,7 +116,7 @@ def _outcomes(
             trained, memory = drive(step, call, plan.marks[span.start : span.stop] - job.start, record)
             return trained, memory, score(job.step.scored_task, trained.params)
 
-        if not job.step.has_fallback:
+        if job.attempts[True] is None:
             return jax.device_get(attempt(False))
         found = with_fallback(attempt, lambda found: finished(found[0]))
         if span:  # Its lanes may come from different attempts.

@@ -5,6 +5,7 @@ path, and points that share a stage's task and n share its examples.
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,11 @@ class Job:
     points: np.ndarray
     columns: np.ndarray  # For each of the points, the index of its μ.
     start: int  # The updates of the stages before.
+
+    @functools.cached_property
+    def attempts(self) -> tuple[Step, Step | None]:
+        """The step as it is compiled, and its quicker form if it has one. Every chunk asks for them."""
+        return self.step.for_training(), self.step.quick().for_training() if self.step.has_fallback else None
 
     @property
     def count(self) -> int:
