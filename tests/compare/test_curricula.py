@@ -29,7 +29,7 @@ def sgd(rate):
     return cl.Descent(optax.sgd, 20, batch_size=8, learning_rate=rate)
 
 
-SOURCE, TARGET = task(60), task(8)
+SOURCE, TARGET = task(60), task(14)
 USEFUL = cl.Curriculum(cl.Stage(each, mu=0.0) for each in (SOURCE, TARGET))
 
 
@@ -44,7 +44,7 @@ def test_a_real_source_helps_by_its_data_once_a_rate_that_is_far_too_low_is_tune
     assert (study.verdict, min(study.why, key=study.why.get)) == ("helps", "data")
     assert sum(part.mean for part in study.why.values()) == pytest.approx(study.effect.mean)
     assert study.chosen["curriculum"]["factor"] >= 9
-    assert study.arms["curriculum"].mean < 1.6  # The noise is 1, and at the given rate the RMSE is about 3.
+    assert study.arms["curriculum"].mean < 1.5  # The noise is 1, and at the given rate the RMSE is over 2.
     assert list(study.arms) == ["curriculum", "target_only", "mixed", "replay"]
     assert json.loads(json.dumps(study.to_dict()))["metric"] == "rmse"
 
@@ -103,7 +103,7 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
             np.where(t.power > best + 1, np.nan, [each, each]) for t, each in zip(trials, curves, strict=True)
         ]
 
-    tuned = tuning.tune({"arm": 2}, range(4), run, tunable=True)["arm"]
+    tuned = tuning.tune({"arm": 2}, range(4), [0, 1], run, tunable=True)["arm"]
     assert tuned.choices == [(1, min(best, tuning.MAX_POWER), 1)] * 4
     assert tuned.at_the_limit == (best == 20)
 
@@ -147,7 +147,7 @@ def test_two_devices_give_what_one_does():
         (lambda: cl.compare(USEFUL, seeds=1, solver=sgd(0.1)), "from 2"),
         (lambda: cl.compare(USEFUL.target_only(), solver=sgd(0.1)), "the curriculum itself"),
         (lambda: cl.compare(USEFUL), "mu = 0"),
-        (lambda: cl.compare(cl.Curriculum([cl.Stage(task(3))])), "at least 4"),
+        (lambda: cl.compare(cl.Curriculum([cl.Stage(task(3))])), "at least 10"),
     ],
 )
 def test_bad_input_names_its_cause(call, message):

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 SEEDS, MAX_SEEDS = 8, 10_000
 _MARKS = 20
-_MIN_TARGET_ROWS, _MAX_VALIDATION = 4, 1024  # Every run scores its validation rows at every mark.
+_MIN_TARGET_ROWS, _MAX_VALIDATION = 10, 1024  # Every run scores its validation rows at every mark.
 _SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
 
 
@@ -106,11 +106,12 @@ def run_arms(
             )
             runner = runner._replace(store=hosts.together(lambda: stack.enter_context(opened)))
         study = _Study(curriculum, arms, runner, chosen, callback)
-        total = tuning.planned_runs(study.variants, len(chosen), study.tunable) + len(chosen) * len(
-            arms.names
-        )
+        scouts = chosen[: tuning.scout_count(len(chosen), study.held)]
+        total = tuning.planned_runs(study.variants, len(chosen), len(scouts), study.tunable) + len(
+            chosen
+        ) * len(arms.names)
         study.advance = stack.enter_context(progress_bar("Comparing", total, progress))
-        tuned = tuning.tune(study.variants, chosen, study.validate, study.tunable)
+        tuned = tuning.tune(study.variants, chosen, scouts, study.validate, study.tunable)
         records = study.test(tuned)
     return study.runs(tuned, records, steps, level)
 
@@ -139,6 +140,8 @@ class _Study:
             callback,
         )
         self.target = members(curriculum.stages[-1].task)[-1]
+        rows = available_rows(self.target)
+        self.held = None if rows is None else min(round(VALIDATION * rows), _MAX_VALIDATION)
         self.whole = {name: arms.build(name, curriculum) for name in arms.names}
         self.variants = {name: len(each) for name, each in self.whole.items()}
         self.tunable = is_tunable(curriculum, runner.solver)
@@ -299,8 +302,7 @@ class _Study:
     def _how_tuned(self, what: str) -> str:
         chosen = " and ".join([f"its {what}"] * self.tunable + ["its stopping point"] * self.arms.stepwise)
         if table_of(self.target) is not None:
-            held = min(round(VALIDATION * (available_rows(self.target) or 0)), _MAX_VALIDATION)
-            where = f"on {held:,} of the target's training rows, drawn anew for each seed"
+            where = f"on {self.held:,} of the target's training rows, drawn anew for each seed"
             where += ", and then trained on all of them"
         else:
             where = "on a draw of its own" if is_scored_by_row(self.target) else "by the target's own scores"

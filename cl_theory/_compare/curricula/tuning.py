@@ -12,7 +12,8 @@ import numpy as np
 from scipy.stats import rankdata
 
 STEP = 3.0  # Between neighbouring factors.
-MAX_POWER, SCOUTS, SHORTLIST = 7, 2, 3
+MAX_POWER, SHORTLIST = 7, 3
+_MIN_SCOUTS, _SCOUTED_ROWS, _MIN_SPLITS = 2, 40, 4
 
 
 class Trial(NamedTuple):
@@ -41,18 +42,21 @@ class Tuned(NamedTuple):
 Run = Callable[[list[Trial]], list[np.ndarray]]  # Gives each trial's validation error and risk, (2, marks).
 
 
-def planned_runs(variants: dict[str, int], seeds: int, tunable: bool) -> int:
+def scout_count(seeds: int, held: int | None) -> int:
+    """The seeds that find the ranges. If each holds out few rows, it takes more of them."""
+    return min(seeds, max(_MIN_SCOUTS, -(-_SCOUTED_ROWS // (held or _SCOUTED_ROWS))))
+
+
+def planned_runs(variants: dict[str, int], seeds: int, scouts: int, tunable: bool) -> int:
     """Unless a range has to be widened."""
-    return sum(
-        seeds * (SHORTLIST if tunable else 1) + min(seeds, SCOUTS) * (count - 1)
-        for count in variants.values()
-    )
+    return sum(seeds * (SHORTLIST if tunable else 1) + scouts * (count - 1) for count in variants.values())
 
 
-def tune(variants: dict[str, int], seeds: Sequence[int], run: Run, tunable: bool) -> dict[str, Tuned]:
+def tune(
+    variants: dict[str, int], seeds: Sequence[int], scouts: Sequence[int], run: Run, tunable: bool
+) -> dict[str, Tuned]:
     """`variants` has each arm's number of them."""
     known: dict[Trial, np.ndarray] = {}
-    scouts = seeds[:SCOUTS]
 
     def ensure(wanted: list[tuple[str, int, int]], seeds: Sequence[int]) -> None:
         trials = [trial for seed in seeds for each in wanted if (trial := Trial(*each, seed)) not in known]
@@ -61,8 +65,8 @@ def tune(variants: dict[str, int], seeds: Sequence[int], run: Run, tunable: bool
         )
 
     def scouted(arm: str, variant: int, power: int) -> np.ndarray:
-        """The least error and the least risk along the curve."""
-        return np.mean([known[Trial(arm, variant, power, seed)].min(axis=1) for seed in scouts], axis=0)
+        """The least error and the least risk along the mean curve."""
+        return np.mean([known[Trial(arm, variant, power, seed)] for seed in scouts], axis=0).min(axis=1)
 
     def ranking(scores: list[np.ndarray]) -> np.ndarray:
         """The error of a few rows is coarse and noisy, so the risk has an equal say."""
@@ -91,6 +95,7 @@ def tune(variants: dict[str, int], seeds: Sequence[int], run: Run, tunable: bool
             ranges[arm][index] for index in ranking([scouted(arm, best[arm], each) for each in ranges[arm]])
         ]
 
+    splits = max(-(-len(seeds) // 2), min(len(seeds) - 1, _MIN_SPLITS))
     best, limited = dict.fromkeys(variants, 0), set[str]()
     ranges = {arm: [-1, 0, 1] if tunable else [0] for arm in variants}
     find_ranges()
@@ -107,7 +112,7 @@ def tune(variants: dict[str, int], seeds: Sequence[int], run: Run, tunable: bool
     ensure([(arm, best[arm], power) for arm in variants for power in shortlists[arm]], seeds)
 
     def choice(arm: str, index: int) -> Choice:
-        near = [seeds[(index + step) % len(seeds)] for step in range(-(-len(seeds) // 2))]
+        near = [seeds[(index + step) % len(seeds)] for step in range(splits)]
         curves = [
             np.mean([known[Trial(arm, best[arm], power, seed)] for seed in near], axis=0)
             for power in shortlists[arm]
