@@ -1,6 +1,7 @@
 """Running `cl-theory`, and Python, as a user would."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,11 @@ from cl_theory._cli import app
 
 ROOT = Path(__file__).parent.parent
 COMMAND = "from cl_theory._cli import app; app()"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def invoke(*arguments):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from commands import finish, start
+from commands import finish, free_address, start
 
 import cl_theory as cl
 from cl_theory._compare.curricula import running, tuning
@@ -122,18 +122,29 @@ def test_an_exact_solver_has_mu_tuned_for_every_arm():
     assert study.arms["target_only"].mean < 1.3
 
 
-TWO_DEVICES = """
-import numpy as np, optax, cl_theory as cl
-law = cl.tasks.LinearRegression(np.ones(3))
-solver = cl.Descent(optax.sgd, 4, batch_size=4, learning_rate=0.1)
-print(cl.compare(cl.Curriculum([cl.Stage(law, 8, 0.0)]), seeds=2, solver=solver).arms["curriculum"].mean)
+IN_A_PROCESS = """
+import sys, numpy as np, optax, cl_theory as cl
+if sys.argv[2:]:
+    cl.connect(sys.argv[2], 2, int(sys.argv[3]))
+curriculum = cl.Curriculum([cl.Stage(cl.tasks.LinearRegression(np.ones(3)), 8, 0.0)])
+solver, runs = cl.Descent(optax.sgd, 4, batch_size=4, learning_rate=0.1), []
+study = cl.compare(curriculum, seeds=3, solver=solver, store=sys.argv[1], callback=runs.append)
+print(study.arms["curriculum"].mean, len(runs))
 """
 
 
 @pytest.mark.slow
-def test_two_devices_give_what_one_does():
-    one, two = (finish(start(TWO_DEVICES, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=n))[0] for n in (1, 2))
-    assert one == two
+def test_two_devices_and_two_processes_share_the_runs_and_give_what_one_does(tmp_path):
+    def study(folder, *hosts, devices=1):
+        return start(
+            IN_A_PROCESS, tmp_path / folder, *hosts, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=devices
+        )
+
+    address = free_address()
+    started = study("one"), study("two", devices=2), study("both", address, 0), study("both", address, 1)
+    means, runs = np.array([finish(process)[0].split()[-2:] for process in started], float).T
+    assert len(set(means)) == 1
+    assert runs[0] == runs[1] == runs[2] + runs[3] > max(runs[2:])
 
 
 @pytest.mark.parametrize(

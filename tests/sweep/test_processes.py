@@ -4,13 +4,12 @@ import json
 import os
 import random
 import signal
-import socket
 import time
 
 import numpy as np
 import pytest
 import xarray as xr
-from commands import COMMAND, finish, invoke, start
+from commands import COMMAND, finish, free_address, invoke, start
 
 import cl_theory as cl
 from cl_theory._cli.sweep_file import ExperimentFile
@@ -88,11 +87,6 @@ def wait_for(condition, *processes):
         ]
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def stored(store):
