@@ -94,6 +94,12 @@ def test_every_arm_has_the_same_updates_and_the_target_alone_as_many_of_its_rows
     assert len({tuple(stage.position for stage in built[name][0]) for name in ("reversed", "shuffled")}) == 2
 
 
+def test_a_lone_stages_gain_is_all_its_samplers_and_no_control_runs_twice():
+    arms = Arms(cl.Curriculum([cl.Stage(TARGET, mu=0.0, sampler=cl.samplers.SmallLoss())]), sgd(0.1), False)
+    assert arms.names == ["curriculum", "target_only"]
+    assert [name for name, (_, arm, control) in arms.parts().items() if arm != control] == ["sampler"]
+
+
 @pytest.mark.parametrize("best", [-4, 0, 5, 20])
 def test_a_range_widens_until_its_best_rate_is_inside(best):
     def run(trials):

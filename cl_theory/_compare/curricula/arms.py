@@ -64,6 +64,7 @@ class Arms:
             for is_target in own
         )
         self._anchored = self.stepwise and any(not isinstance(s.mu, float) or s.mu for s in trained)
+        self._sampled = any(stage.sampler is not None or stage.weights is not None for stage in trained)
         applies = {
             "curriculum": True,
             "target_only": True,
@@ -72,7 +73,8 @@ class Arms:
             "reversed": sources >= 2,
             "shuffled": sources >= 3,
             "unanchored": self._anchored,
-            "no_sampler": any(stage.sampler is not None or stage.weights is not None for stage in trained),
+            # Where the sampler is all that there is, this arm would be the target alone again.
+            "no_sampler": self._sampled and (sources >= 1 or others or self._anchored),
         }
         self.names = [
             name for name in MEANINGS if applies[name] and self._can_run(name, curriculum, has_init)
@@ -103,7 +105,7 @@ class Arms:
         def first_of(*names: str) -> str:
             return next(name for name in names if name in self.names)
 
-        plain = first_of("no_sampler", "curriculum")
+        plain = first_of("no_sampler", "target_only" if self._sampled else "curriculum")
         free = first_of("unanchored", plain)
         mixed = first_of("mixed", free)
         parts = {"data": ("having the sources' rows", mixed, "target_only")}
