@@ -19,6 +19,7 @@ class Arm:
         curves: (seeds, steps), with NaN where a run has no score.
         chosen: What tuning chose, as the median over the seeds.
         tuning: The validation error of each value that was tried for the number that `Runs.tuned` names.
+        expected: For each seed, the mean score that its tuned settings give over the seeds.
     """
 
     meaning: str
@@ -29,6 +30,7 @@ class Arm:
     curves: np.ndarray | None = None
     chosen: dict[str, float] = dataclasses.field(default_factory=dict)
     tuning: dict[float, float] = dataclasses.field(default_factory=dict)
+    expected: np.ndarray | None = None
 
     @property
     def finished(self) -> np.ndarray:
@@ -68,6 +70,7 @@ class Runs:
             to the effect. The two arms are the same one where a part does not apply.
         plain: The arms that need no curriculum, such as fine-tuning with replay.
         tuned: What was tuned, such as "factor on the learning rate".
+        splits: How many consecutive seeds' validation rows tuned each seed, counting from its own.
         negated: Whether the scores are the negatives of a metric for which higher is better.
         resolution: The step to which the scores were rounded.
         unit: What the steps count.
@@ -85,6 +88,7 @@ class Runs:
     parts: dict[str, tuple[str, str, str]] = dataclasses.field(default_factory=dict)
     plain: tuple[str, ...] = ()
     tuned: str = ""
+    splits: int = 1
     stages: list[StageRuns] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)

@@ -12,6 +12,8 @@ from commands import finish, free_address, start
 import cl_theory as cl
 from cl_theory._compare.curricula import running, tuning
 from cl_theory._compare.curricula.arms import Arms
+from cl_theory._compare.judging.runs.evidence import RunEvidence
+from cl_theory._compare.runs import Arm, Runs
 from cl_theory._curriculum.curves import ends_of
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 
@@ -112,6 +114,19 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
     tuned = tuning.tune({"arm": 2}, range(4), [0, 1], run, tunable=True)["arm"]
     assert tuned.choices == [(1, min(best, tuning.MAX_POWER), 1)] * 4
     assert tuned.at_the_limit == (best == 20)
+
+
+def test_the_interval_covers_luck_that_seeds_share_through_their_tuning():
+    """Each score is the mean of four seeds' luck. An interval that takes them as independent misses 40%."""
+    luck, misses = np.random.default_rng(0).normal(size=(300, 8)), 0
+    for scores in sum(np.roll(luck, shift, axis=1) for shift in range(4)):
+        arms = {
+            name: Arm("", list(range(8)), own, expected=own)
+            for name, own in {"curriculum": scores, "target_only": 0 * scores}.items()
+        }
+        gain = RunEvidence(Runs(arms, "loss", splits=4)).between(*arms)
+        misses += not gain.low < 0 < gain.high
+    assert 5 <= misses <= 24
 
 
 def test_a_factor_tunes_an_optimiser_that_is_already_made():

@@ -211,6 +211,7 @@ class _Study:
             parts=self.arms.parts(),
             plain=tuple(arm for arm in PLAIN if arm in self.arms.names),
             tuned=what if self.tunable else "",
+            splits=tuning.split_count(len(self.seeds)),
             stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
             notes=[self._how_tuned(what), *self.arms.notes],
             warnings=[f"The best {what} is at the end of its range for {', '.join(limited)}."]
@@ -267,6 +268,9 @@ class _Study:
             errors if len(marks) else None,
             chosen | self.whole[name][variants[0]].settings,
             tuned.errors if self.tunable else {},
+            np.array(
+                [_finite_mean(errors[powers == p, stop]) for p, stop in zip(powers, stops, strict=True)]
+            ),
         )
 
     def _stages(self, steps: list[Step], choices: list[Choice], records: list[Record]) -> list[StageRuns]:
@@ -327,6 +331,10 @@ def _names(curriculum: Curriculum, target: Task) -> dict[object, str]:
     others = dict.fromkeys(identity(task) for stage in curriculum for task in members(stage.task))
     del others[identity(target)]
     return {name: f"source {number}" for number, name in enumerate(others, 1)} | {identity(target): "target"}
+
+
+def _finite_mean(values: np.ndarray) -> float:
+    return float(np.ma.masked_invalid(values).mean(keepdims=True).filled(np.nan)[0])
 
 
 def _median(values: np.ndarray) -> int:

@@ -47,6 +47,11 @@ def scout_count(seeds: int, held: int | None) -> int:
     return min(seeds, max(_MIN_SCOUTS, -(-_SCOUTED_ROWS // (held or _SCOUTED_ROWS))))
 
 
+def split_count(seeds: int) -> int:
+    """The seeds whose validation rows make each seed's choice."""
+    return max(-(-seeds // 2), min(seeds - 1, _MIN_SPLITS))
+
+
 def planned_runs(variants: dict[str, int], seeds: int, scouts: int, tunable: bool) -> int:
     """Unless a range has to be widened."""
     return sum(seeds * (SHORTLIST if tunable else 1) + scouts * (count - 1) for count in variants.values())
@@ -95,7 +100,7 @@ def tune(
             ranges[arm][index] for index in ranking([scouted(arm, best[arm], each) for each in ranges[arm]])
         ]
 
-    splits = max(-(-len(seeds) // 2), min(len(seeds) - 1, _MIN_SPLITS))
+    splits = split_count(len(seeds))
     best, limited = dict.fromkeys(variants, 0), set[str]()
     ranges = {arm: [-1, 0, 1] if tunable else [0] for arm in variants}
     find_ranges()

@@ -30,6 +30,15 @@ def paired(*arms: Arm) -> bool:
     return max(lacking) <= MOST_LOST * len(seeds) and 2 * sum(lacking) < len(seeds)
 
 
+def overlap(count: int, window: int) -> Term:
+    """For the mean of `count` moving averages round a circle: the variance that the usual formula misses.
+
+    It is given as a multiple of their sample variance, with the degrees of freedom of that variance.
+    """
+    mean, *others = np.abs(np.fft.fft(np.ones(window), count)) ** 2
+    return (mean / np.mean(others) - 1) / count, np.sum(others) ** 2 / np.sum(np.square(others))
+
+
 def reliable(arm: Arm) -> bool:
     return bool(np.sum(~arm.finished) <= MOST_LOST * len(arm.seeds))
 
@@ -122,7 +131,7 @@ class RunEvidence(Evidence):
         seeds = self._by_seeds(scores, signs)
         # Rounded scores can agree by chance, so their spread counts as at least that of the rounding.
         seeds[0] = (seeds[0][0] + max(rounding - sum(variance for variance, _ in seeds), 0), seeds[0][1])
-        seeds.append(((_ROUNDING * size) ** 2, math.inf))
+        seeds += [((_ROUNDING * size) ** 2, math.inf), *self._by_tuning(scores, signs)]
         return Doubt(seeds, self._by_rows(signs), self._by_loss(scores, signs))
 
     def _by_seeds(self, values: dict[int, np.ndarray], signs: dict[int, int]) -> list[Term]:
@@ -139,6 +148,20 @@ class RunEvidence(Evidence):
                     (alone * values[arm][runs].var(axis=0, ddof=1).sum() / len(runs) ** 2, len(runs) - 1)
                 )
         return terms
+
+    def _by_tuning(self, scores: dict[int, np.ndarray], signs: dict[int, int]) -> list[Term]:
+        """Seeds that share validation rows share their luck, so their spread shows only a part of it."""
+        if self.runs.splits == 1:
+            return []
+        slope, shared = self._slope(signs), self._shared(signs)
+        expected = {arm: slope[arm] * np.asarray(self.arms[arm].expected) for arm in signs}
+        # What the settings explain is at most all of the spread.
+        spread = min(
+            np.sum([values[arm][runs] for arm, runs in shared.items()], axis=0).var(ddof=1)
+            for values in (expected, scores)
+        )
+        factor, freedom = overlap(len(self.arms[0].seeds), self.runs.splits)
+        return [(spread * factor, freedom)]
 
     def _by_rows(self, signs: dict[int, int]) -> list[Term]:
         """What other test rows would change, however many seeds there were."""
