@@ -116,17 +116,19 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
     assert tuned.at_the_limit == (best == 20)
 
 
-def test_the_interval_covers_luck_that_seeds_share_through_their_tuning():
-    """Each score is the mean of four seeds' luck. An interval that takes them as independent misses 40%."""
-    luck, misses = np.random.default_rng(0).normal(size=(300, 8)), 0
-    for scores in sum(np.roll(luck, shift, axis=1) for shift in range(4)):
+@pytest.mark.parametrize("seeds", [4, 8])
+def test_the_variance_holds_the_luck_that_seeds_share_through_their_tuning(seeds):
+    """Each seed takes one of two settings, by its splits' luck. The spread alone shows a quarter of that."""
+    luck, splits, stated = np.random.default_rng(0).normal(size=(1000, seeds)), tuning.split_count(seeds), []
+    scores = np.sign(sum(np.roll(luck, shift, axis=1) for shift in range(splits)))
+    for own in scores:
         arms = {
-            name: Arm("", list(range(8)), own, expected=own)
-            for name, own in {"curriculum": scores, "target_only": 0 * scores}.items()
+            name: Arm("", list(range(seeds)), each, expected=each)
+            for name, each in {"curriculum": own, "target_only": 0 * own}.items()
         }
-        gain = RunEvidence(Runs(arms, "loss", splits=4)).between(*arms)
-        misses += not gain.low < 0 < gain.high
-    assert 5 <= misses <= 24
+        doubt = RunEvidence(Runs(arms, "loss", splits=splits)).doubt(*arms)[1]
+        stated.append(sum(variance for variance, _ in doubt.seeds))
+    assert np.mean(stated) == pytest.approx(scores.mean(axis=1).var(), rel=0.15)
 
 
 def test_a_factor_tunes_an_optimiser_that_is_already_made():

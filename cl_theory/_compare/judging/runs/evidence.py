@@ -31,11 +31,14 @@ def paired(*arms: Arm) -> bool:
 
 
 def overlap(count: int, window: int) -> Term:
-    """For the mean of `count` moving averages round a circle: the variance that the usual formula misses.
+    """The variance of a mean that the usual formula misses, as a multiple of the sample variance.
 
-    It is given as a multiple of their sample variance, with the degrees of freedom of that variance.
+    Each of `count` values, round a circle, follows from a choice that is made on `window` neighbours' rows.
+    A choice is a threshold on a sum, so two of them correlate as the arcsine of the share that they overlap.
     """
-    mean, *others = np.abs(np.fft.fft(np.ones(window), count)) ** 2
+    apart = np.arange(count)
+    common = np.maximum(window - apart, 0) + np.maximum(window - (count - apart), 0)
+    mean, *others = np.fft.fft(np.arcsin(common / window)).real
     return (mean / np.mean(others) - 1) / count, np.sum(others) ** 2 / np.sum(np.square(others))
 
 
