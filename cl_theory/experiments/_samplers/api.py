@@ -108,7 +108,7 @@ def _experiment(preset: Preset, dataset: str, out: Folder | None, progress: bool
         "against_uniform": cl.paired_difference(errors, {"arm": UNIFORM}),
         "chosen": xr.Dataset(settings, grid),
         "weight_on_wrong_labels": weights,
-        "one_useful_group": groups,
+        "one_useful_group": groups.reset_coords(drop=True),
     }
     findings = [*(_finding(errors.sel(labels=labels), labels) for labels in LABELS), _group_finding(groups)]
     figures = {"curves": _curves(results), "chosen_rows": picture}
@@ -136,7 +136,7 @@ def _group_finding(groups: xr.Dataset) -> str:
         groups.mean("seed"),
     )
     return (
-        f"With one useful group of eight, the mixer ends by drawing {float(means['useful'][1]):.0f}% from "
+        f"With one useful group of eight, the mixer draws {float(means['useful'][1]):.0f}% of its rows from "
         f"it, and is {float(means['error'][1]):.1f}% wrong: {float(gain['mean']):.1f} points less than "
         f"uniform mixing ({float(gain['low']):.1f} to {float(gain['high']):.1f})."
     )

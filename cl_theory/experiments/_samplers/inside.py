@@ -68,19 +68,16 @@ def chosen_rows(data: Condition, curricula: dict[str, cl.Curriculum]) -> tuple[x
 
 
 def one_useful_group(images: "cl.data.Images", seeds: int, steps: int) -> xr.Dataset:
-    """Seven of eight groups have random labels. Each seed's error, and its last share of the useful group."""
+    """Seven of eight groups have random labels. Each seed's error, and the useful group's share of its draws."""
     rng = np.random.default_rng(0)
     rows, groups = rng.permutation(len(images.y_train))[: GROUPS * ROWS], np.arange(GROUPS * ROWS) // ROWS
     y = np.where(groups == 0, images.y_train[rows], rng.integers(10, size=len(rows)))
-    task, found = network(images.x_train[rows], y, images.x_test, images.y_test), np.zeros((2, 2, seeds))
-    for arm, sampler in enumerate((None, cl.samplers.Mixer(groups))):
-        curriculum = cl.Curriculum([cl.Stage(task, len(rows), 0.0, descent(steps), sampler=sampler)])
-        for seed in range(seeds):
-            training = cl.Training(curriculum, 0, jax.random.key(seed))
-            state = _after(training, jax.jit(cl.Training.init)(training), steps)
-            share = 1 / GROUPS if sampler is None else sampler.shares(state.source_state.sampler_state)[0]
-            found[:, arm, seed] = jax.jit(cl.tasks.Network.evaluate)(task, state.params).error, share
-    variables = {
-        name: (("arm", "seed"), 100 * each) for name, each in zip(("error", "useful"), found, strict=True)
-    }
-    return xr.Dataset(variables, {"arm": ["uniform", "mixer"], "seed": np.arange(seeds)})
+    task = network(images.x_train[rows], y, images.x_test, images.y_test)
+    samplers = {"uniform": None, "mixer": cl.samplers.Mixer(groups)}
+
+    def build(arm: str) -> cl.Curriculum:
+        return cl.Curriculum([cl.Stage(task, len(rows), 0.0, descent(steps), sampler=samplers[arm])])
+
+    results = cl.sweep(build, {"arm": list(samplers)}, seeds).isel(stage=-1, drop=True)
+    useful = results["drawn"].isel(component=0, drop=True).where(results["arm"] == "mixer", 1 / GROUPS)
+    return 100 * xr.Dataset({"error": results["error"], "useful": useful})
