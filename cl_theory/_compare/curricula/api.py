@@ -1,9 +1,7 @@
 """From a curriculum to the finished runs of all its arms."""
 
 import contextlib
-import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,13 +9,12 @@ import jax
 import numpy as np
 
 from cl_theory._compare.curricula import tuning
-from cl_theory._compare.curricula.arms import MEANINGS, PLAIN, Arms, Variant, is_tunable, with_factor
-from cl_theory._compare.curricula.running import Job, Record, Runner
-from cl_theory._compare.curricula.tuning import STEP, Choice, Trial, Tuned
-from cl_theory._compare.runs import Arm, Runs, StageRuns
+from cl_theory._compare.curricula.arms import Arms
+from cl_theory._compare.curricula.running import Runner
+from cl_theory._compare.curricula.trials import Trials
+from cl_theory._compare.runs import Runs
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
-from cl_theory._core.pytree import identity
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
@@ -26,28 +23,20 @@ from cl_theory._curriculum.step import Step
 from cl_theory._runtime import hosts
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.sharding import is_spread
-from cl_theory._runtime.versions import versions
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.one_piece import AnySolver
-from cl_theory._store.fingerprint import plain_repr
 from cl_theory._train import identity as run_identity
 from cl_theory._train.stage_run import started
-from cl_theory.design._pilot import VALIDATION, for_validation, validation_task
-from cl_theory.samplers import Mixer
-from cl_theory.tasks import FromLoss, GaussianMixture, Task
-from cl_theory.tasks._base import frozen_in, innermost, params_like
+from cl_theory.tasks._base import frozen_in, params_like
 from cl_theory.tasks._mixture import members
-from cl_theory.tasks._objective import objective_of
-from cl_theory.tasks._scoring import is_scored_by_row
-from cl_theory.tasks._tables import available_rows, table_of
+from cl_theory.tasks._tables import available_rows
 
 if TYPE_CHECKING:
     import xarray as xr
 
 SEEDS, MAX_SEEDS = 8, 10_000
 _MARKS = 20
-_MIN_TARGET_ROWS, _MAX_VALIDATION = 10, 1024  # Every run scores its validation rows at every mark.
-_SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
+_MIN_TARGET_ROWS = 10
 
 
 def run_arms(
@@ -105,15 +94,14 @@ def run_arms(
                 folder, parts, programs, lambda: run_identity.probe(steps, first(), key, runner.code)
             )
             runner = runner._replace(store=hosts.together(lambda: stack.enter_context(opened)))
-        study = _Study(curriculum, arms, runner, chosen, callback)
-        scouts = chosen[: tuning.scout_count(len(chosen), study.held)]
-        total = tuning.planned_runs(study.variants, len(chosen), len(scouts), study.tunable) + len(
-            chosen
-        ) * len(arms.names)
-        study.advance = stack.enter_context(progress_bar("Comparing", total, progress))
-        tuned = tuning.tune(study.variants, chosen, scouts, study.validate, study.tunable)
-        records = study.test(tuned)
-    return study.runs(tuned, records, steps, level)
+        trials = Trials(curriculum, arms, runner, chosen, callback)
+        scouts = chosen[: tuning.scout_count(len(chosen), trials.held)]
+        total = tuning.planned_runs(trials.variants, len(chosen), len(scouts), trials.tunable)
+        total += len(chosen) * len(arms.names)
+        trials.advance = stack.enter_context(progress_bar("Comparing", total, progress))
+        tuned = tuning.tune(trials.variants, chosen, scouts, trials.validate, trials.tunable)
+        records = trials.test(tuned)
+    return trials.runs(tuned, records, steps, level)
 
 
 def _marks(steps: Sequence[Step]) -> np.ndarray:
@@ -121,221 +109,3 @@ def _marks(steps: Sequence[Step]) -> np.ndarray:
     marks = np.linspace(0, ends[-1], _MARKS + 1).round().astype(int)
     marks = np.union1d(marks, ends) if len(ends) <= _MARKS else marks
     return np.unique(marks[marks > 0])
-
-
-class _Study:
-    def __init__(
-        self,
-        curriculum: Curriculum,
-        arms: Arms,
-        runner: Runner,
-        seeds: list[int],
-        callback: "Callable[[xr.DataArray], object] | None",
-    ) -> None:
-        self.curriculum, self.arms, self.runner, self.seeds, self.callback = (
-            curriculum,
-            arms,
-            runner,
-            seeds,
-            callback,
-        )
-        self.target = members(curriculum.stages[-1].task)[-1]
-        rows = available_rows(self.target)
-        self.held = None if rows is None else min(round(VALIDATION * rows), _MAX_VALIDATION)
-        self.whole = {name: arms.build(name, curriculum) for name in arms.names}
-        self.variants = {name: len(each) for name, each in self.whole.items()}
-        self.tunable = is_tunable(curriculum, runner.solver)
-        self.advance: Callable[[float], None] = lambda runs: None
-        self._lock, self._split = threading.Lock(), functools.lru_cache(_SPLITS_KEPT)(self._split_of)
-
-    def validate(self, trials: list[Trial]) -> list[np.ndarray]:
-        def make(trial: Trial) -> tuple[Curriculum, Task]:
-            with self._lock:
-                arms, task = self._split(trial.seed if table_of(self.target) else 0)
-            return self._at(arms[trial.arm][trial.variant], trial.power), task
-
-        jobs = [
-            Job("validation/{}/variant-{}-power-{}-seed-{}".format(*t), t.seed, functools.partial(make, t))
-            for t in trials
-        ]
-        return [
-            np.array([record["error"], record["risk"]]) for record in self._run(jobs, trials, "validation")
-        ]
-
-    def test(self, tuned: dict[str, Tuned]) -> dict[str, list[Record]]:
-        scored = [members(stage.task)[-1] for stage in self.curriculum]
-        followed = tuple(None if identity(task) == identity(self.target) else task for task in scored)
-
-        def job(trial: Trial, stop: int) -> Job:
-            return Job(
-                "test/{}/variant-{}-power-{}-seed-{}-stop-{}".format(*trial, stop),
-                trial.seed,
-                lambda: (self._at(self.whole[trial.arm][trial.variant], trial.power), self.target),
-                stop,
-                followed if trial.arm == "curriculum" else (),
-            )
-
-        pairs = [
-            (Trial(arm, choice.variant, choice.power, seed), choice.stop)
-            for arm in self.arms.names
-            for seed, choice in zip(self.seeds, tuned[arm].choices, strict=True)
-        ]
-        records, count = (
-            self._run([job(*pair) for pair in pairs], [trial for trial, _ in pairs], "test"),
-            len(self.seeds),
-        )
-        return {
-            arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.arms.names)
-        }
-
-    def runs(
-        self, tuned: dict[str, Tuned], records: dict[str, list[Record]], steps: list[Step], level: float
-    ) -> Runs:
-        rows = _first_rows(self.target)
-        loss, table = objective_of(self.target).loss, innermost(self.target)
-        share = loss is not None and (
-            loss.labels != "real"
-            or isinstance(table, GaussianMixture)
-            or bool(getattr(table, "classes", None))
-        )
-        is_loss = isinstance(self.target, FromLoss) and self.target.error is None
-        what = "factor on the learning rate" if self.arms.stepwise else "factor on μ"
-        limited = [arm for arm, each in tuned.items() if each.at_the_limit and self.arms.stepwise]
-        return Runs(
-            {arm: self._arm(arm, tuned[arm], records[arm]) for arm in self.arms.names},
-            "loss" if is_loss else "error" if share or loss is None else "rmse",
-            level=level,
-            share=share,
-            root=rows is not None and rows[1],
-            row_weights=None if rows is None or np.ptp(rows[0]) == 0 else rows[0],
-            parts=self.arms.parts(),
-            plain=tuple(arm for arm in PLAIN if arm in self.arms.names),
-            tuned=what if self.tunable else "",
-            splits=tuning.split_count(len(self.seeds)),
-            stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
-            notes=[self._how_tuned(what), *self.arms.notes],
-            warnings=[f"The best {what} is at the end of its range for {', '.join(limited)}."]
-            * bool(limited),
-            settings={
-                "seeds": self.seeds,
-                "level": level,
-                "solver": plain_repr(self.runner.solver),
-                "updates": int(curves.ends_of(steps)[-1]),
-                **({} if rows is None else {"test_rows": len(rows[0])}),
-                "versions": versions(),
-            },
-        )
-
-    def _split_of(self, seed: int) -> tuple[dict[str, list[Variant]], Task]:
-        reduced = for_validation(self.curriculum, seed, _MAX_VALIDATION)
-        return {name: self.arms.build(name, reduced) for name in self.arms.names}, validation_task(reduced)
-
-    def _at(self, variant: Variant, power: int) -> Curriculum:
-        return with_factor(variant.curriculum, self.runner.solver, STEP**power)
-
-    def _run(self, jobs: list[Job], trials: list[Trial], rows: str) -> list[Record]:
-        by_name = {job.name: trial for job, trial in zip(jobs, trials, strict=True)}
-
-        def done(job: Job, record: Record) -> None:
-            self.advance(jax.process_count())
-            if self.callback is not None:
-                import xarray as xr
-
-                arm, variant, power, seed = by_name[job.name]
-                coords = {
-                    "arm": arm,
-                    "seed": seed,
-                    "factor": STEP**power,
-                    "rows": rows,
-                    **self.whole[arm][variant].settings,
-                }
-                steps = self.runner.marks if len(self.runner.marks) else [1]
-                self.callback(xr.DataArray(record["error"], coords | {"step": steps}, "step", "error"))
-
-        return self.runner.all(jobs, done) if jobs else []
-
-    def _arm(self, name: str, tuned: Tuned, records: list[Record]) -> Arm:
-        errors, marks = np.array([record["error"] for record in records]), self.runner.marks
-        variants, powers, stops = np.transpose(tuned.choices)
-        chosen = {"factor": float(STEP ** _median(powers))} if self.tunable else {}
-        chosen |= {"stop": float(marks[_median(stops)])} if len(marks) else {}
-        return Arm(
-            MEANINGS[name],
-            list(self.seeds),
-            errors[np.arange(len(errors)), stops],
-            np.array([record["rows"] for record in records]) if "rows" in records[0] else None,
-            marks if len(marks) else None,
-            errors if len(marks) else None,
-            chosen | self.whole[name][variants[0]].settings,
-            tuned.errors if self.tunable else {},
-            np.array(
-                [_finite_mean(errors[powers == p, stop]) for p, stop in zip(powers, stops, strict=True)]
-            ),
-        )
-
-    def _stages(self, steps: list[Step], choices: list[Choice], records: list[Record]) -> list[StageRuns]:
-        mus, drawn, before, after = (
-            np.array([record[name] for record in records])
-            for name in ("mu", "drawn", "at_its_end", "at_stop")
-        )
-        ends, names, found = curves.ends_of(steps), _names(self.curriculum, self.target), []
-        stops = self.runner.marks[[choice.stop for choice in choices]] if len(self.runner.marks) else ends[-1]
-        for index, (stage, step) in enumerate(zip(self.curriculum, steps, strict=True)):
-            own = [names[identity(task)] for task in members(stage.task)]
-            if isinstance(stage.sampler, Mixer):
-                own = [f"group {group}" for group in range(stage.sampler.groups.count)]
-            shares = dict.fromkeys(own, 0.0)
-            for name, share in zip(own, drawn[:, index].mean(axis=0), strict=False):
-                shares[name] += float(share)
-            # A run that was stopped before a stage's end has had nothing of it to forget.
-            forgetting = np.where(stops >= ends[index], after[:, index] - before[:, index], 0.0)
-            tasks = zip(members(stage.task), stage.sizes, strict=True)
-            found.append(
-                StageRuns(
-                    f"stage {index + 1}",
-                    sum(available_rows(task) or n for task, n in tasks),
-                    stage.examples,
-                    float(np.median(mus[:, index])),
-                    int(step.updates),
-                    shares,
-                    None if np.isnan(before[:, index]).all() else forgetting,
-                )
-            )
-        return found
-
-    def _how_tuned(self, what: str) -> str:
-        chosen = " and ".join([f"its {what}"] * self.tunable + ["its stopping point"] * self.arms.stepwise)
-        if table_of(self.target) is not None:
-            where = f"on {self.held:,} of the target's training rows, drawn anew for each seed"
-            where += ", and then trained on all of them"
-        else:
-            where = "on a draw of its own" if is_scored_by_row(self.target) else "by the target's own scores"
-        untuned = "" if self.tunable else " The solver has no learning_rate or fixed μ to tune."
-        return (f"Every arm chose {chosen} {where}." if chosen else "No arm was tuned.") + untuned
-
-
-def _first_rows(task: Task) -> tuple[np.ndarray, bool] | None:
-    """Each test row's weight, and whether its error is a square."""
-    if not is_scored_by_row(task):
-        return None
-
-    def weights(task: Task) -> tuple[jax.Array, bool]:
-        scores = task.score_rows(task.init(jax.random.key(0)))  # type: ignore[attr-defined]
-        return scores.error_weights, scores.squared
-
-    found, squared = jax.jit(weights)(task)
-    return np.asarray(found, float), bool(squared)
-
-
-def _names(curriculum: Curriculum, target: Task) -> dict[object, str]:
-    others = dict.fromkeys(identity(task) for stage in curriculum for task in members(stage.task))
-    del others[identity(target)]
-    return {name: f"source {number}" for number, name in enumerate(others, 1)} | {identity(target): "target"}
-
-
-def _finite_mean(values: np.ndarray) -> float:
-    return float(np.ma.masked_invalid(values).mean(keepdims=True).filled(np.nan)[0])
-
-
-def _median(values: np.ndarray) -> int:
-    return int(np.quantile(values, 0.5, method="lower"))
