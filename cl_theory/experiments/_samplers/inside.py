@@ -68,7 +68,7 @@ def chosen_rows(data: Condition, curricula: dict[str, cl.Curriculum]) -> tuple[x
 
 
 def one_useful_group(images: "cl.data.Images", seeds: int, steps: int) -> xr.Dataset:
-    """Seven of eight groups have random labels. Each seed's error, and the useful group's share of its draws."""
+    """Seven of eight groups have random labels. Each seed's error, and the useful group's share."""
     rng = np.random.default_rng(0)
     rows, groups = rng.permutation(len(images.y_train))[: GROUPS * ROWS], np.arange(GROUPS * ROWS) // ROWS
     y = np.where(groups == 0, images.y_train[rows], rng.integers(10, size=len(rows)))
