@@ -48,8 +48,12 @@ def keeps_rows(labels: Labels, side: int, rows: int) -> bool:
 
 def mu_grid(rows: Rows) -> np.ndarray:
     """From 100 down to 0.001, and further for a large stage, where even that would bias the fit."""
-    smallest = np.clip(0.1 / rows.weights.sum(), MIN_MU, 1e-3)
-    return np.geomspace(100, smallest, _MUS, dtype=float_type())
+    return _down_to(np.clip(0.1 / rows.weights.sum(), MIN_MU, 1e-3)).astype(float_type())
+
+
+@functools.lru_cache(256)  # A study asks for the same few grids thousands of times.
+def _down_to(smallest: float) -> np.ndarray:
+    return np.geomspace(100, smallest, _MUS)
 
 
 class LinearTrainer(Trainer):
