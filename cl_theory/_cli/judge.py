@@ -1,27 +1,27 @@
 """The command for runs from any trainer."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 import cl_theory as cl
-from cl_theory._cli.messages import plain_errors, remark, say
+from cl_theory._cli.messages import plain_errors
 from cl_theory._cli.options import (
-    OUTPUT,
     REPORT_MARK,
+    AsJson,
     Decimal,
     Delimiter,
     Encoding,
     Force,
     Header,
+    Report,
     Sheet,
     check_outputs,
     given,
     option,
 )
+from cl_theory._cli.studies import print_study, write_report
 
 _STUDY, _RUNS = "The study", "Telling the runs apart"
 
@@ -59,10 +59,8 @@ def judge(
     where: Annotated[
         list[str] | None, option(_RUNS, "Keep only rows with COLUMN=VALUE, or !=, <, <=, >, >=. Repeatable.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT)
-    ] = False,
-    report: Annotated[Path | None, option(OUTPUT, "Write an HTML report here.")] = None,
+    as_json: AsJson = False,
+    report: Report = None,
     force: Force = False,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -71,7 +69,6 @@ def judge(
     sheet: Sheet = None,
 ) -> None:
     """Did the curriculum's runs beat the baseline's? Judge the logs of any trainer."""
-    from cl_theory._compare.views.terminal import show
 
     with plain_errors():
         check_outputs(logs, force, (report, REPORT_MARK))
@@ -92,11 +89,5 @@ def judge(
                 delimiter=delimiter, decimal=decimal, encoding=encoding, header=header, sheet=sheet
             ),
         )
-        if as_json:
-            typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
-        else:
-            show(study, Console(markup=False, highlight=False, emoji=False))
-        remark(study.notes, study.warnings)
-        if report is not None:
-            study.save_report(report)
-            say(f"The report is in {report}")
+        print_study(study, as_json)
+        write_report(study, report)

@@ -18,6 +18,8 @@ def option(panel: str, help: str, default: str | bool = False) -> object:
 Force = Annotated[
     bool, typer.Option("--force", help="Replace any existing output file.", rich_help_panel=OUTPUT)
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT)]
+Report = Annotated[Path | None, option(OUTPUT, "Write an HTML report here.")]
 Delimiter = Annotated[str | None, option(_READING, "What separates cells, such as ';' or tab.")]
 Decimal = Annotated[str | None, option(_READING, "The decimal mark: '.' or ','.")]
 Encoding = Annotated[str | None, option(_READING, "Such as utf-8 or cp1250.")]

@@ -1,30 +1,31 @@
 """The commands for a user's own table."""
 
 import csv
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 import cl_theory as cl
 from cl_theory._cli.messages import plain_errors, remark, say
 from cl_theory._cli.options import (
     OUTPUT,
     REPORT_MARK,
+    AsJson,
     Dates,
     Decimal,
     Delimiter,
     Encoding,
     Force,
     Header,
+    Report,
     Sheet,
     check_outputs,
     given,
     option,
 )
+from cl_theory._cli.studies import print_study, write_report
 from cl_theory._runtime.files import write_file
 
 _COLUMNS, _ROWS, _STUDY, _MODEL = "Columns", "Rows", "The study", "The model"
@@ -107,10 +108,8 @@ def compare(
     trees: Annotated[
         bool, typer.Option("--trees", help="Add boosted trees as a yardstick.", rich_help_panel=_MODEL)
     ] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT)
-    ] = False,
-    report: Annotated[Path | None, option(OUTPUT, "Write an HTML report here.")] = None,
+    as_json: AsJson = False,
+    report: Report = None,
     model: Annotated[Path | None, option(OUTPUT, "Train an arm on all rows, and save it here.")] = None,
     arm: Annotated[str | None, option(OUTPUT, "The arm to save.", "the best")] = None,
     force: Force = False,
@@ -127,7 +126,6 @@ def compare(
     )
     from cl_theory._compare.saved.file import NEVER_UPDATED
     from cl_theory._compare.saved.model import check_arm
-    from cl_theory._compare.views.terminal import show
 
     with plain_errors():
         if arm is not None and check_arm(arm, loss, hidden is not None) and model is None:
@@ -166,16 +164,10 @@ def compare(
             split=split,
             trust=_split(trust),
         )
-        if as_json:
-            typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
-        else:
-            show(study, Console(markup=False, highlight=False, emoji=False))
-        remark(study.notes, study.warnings)
+        print_study(study, as_json)
         if model is not None:
             _save(study.model(arm), model, "trained on all rows")
-        if report is not None:
-            study.save_report(report)
-            say(f"The report is in {report}")
+        write_report(study, report)
 
 
 def predict(
