@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 MAX_SEEDS = 100_000_000
+MAX_STUDY_SEEDS = 10_000
 
 
 def is_traced(value: Any) -> bool:
@@ -175,3 +176,10 @@ def readable_format(what: object, version: Any, latest: int) -> None:
         raise ValueError(
             f"{what} has format version {version}, and this release reads up to {latest}. Upgrade cl-theory."
         )
+
+
+def study_seeds(seeds: int | Iterable[int]) -> np.ndarray:
+    """Those of a study, whether of a table or of a curriculum."""
+    if not 2 <= len(chosen := read_seeds(seeds)) <= MAX_STUDY_SEEDS:
+        raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_STUDY_SEEDS:,}.")
+    return chosen

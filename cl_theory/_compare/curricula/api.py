@@ -34,7 +34,7 @@ from cl_theory.tasks._tables import available_rows
 if TYPE_CHECKING:
     import xarray as xr
 
-SEEDS, MAX_SEEDS = 8, 10_000
+SEEDS = 8
 _MARKS = 20
 _MIN_TARGET_ROWS = 10
 
@@ -50,9 +50,7 @@ def run_arms(
     progress: bool | None,
 ) -> Runs:
     checks.coverage(level)
-    chosen = checks.read_seeds(SEEDS if seeds is None else seeds).tolist()
-    if not 2 <= len(chosen) <= MAX_SEEDS:
-        raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_SEEDS:,}.")
+    chosen = checks.study_seeds(SEEDS if seeds is None else seeds).tolist()
     if callback is not None and not callable(callback):
         raise ValueError("callback must be a function of one run's curve.")
     key, init = check_run(curriculum, jax.random.key(0), init)

@@ -18,7 +18,7 @@ from cl_theory._core import checks
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.versions import versions
 
-MAX_SEEDS, MAX_LEFT_OUT = 10_000, 100
+MAX_LEFT_OUT = 100
 _USUAL_SEEDS, _FEW_SEEDS, _FEWEST_SEEDS, _ROWS_IN_ALL = 32, 8, 5, 500_000
 _NO_CURVATURE = (
     f"There is no curvature arm: it needs a smooth loss, and at most {linear.MAX_CURVATURE_SIZE:,} encoded "
@@ -54,11 +54,9 @@ def make_design(data: Data, options: Options) -> Design:
         same_rows = data.times is not None and data.groups is None and n is None and n_target is None
         usual = _USUAL_SEEDS if neural is None and not trees and not same_rows else _FEW_SEEDS
         seeds = min(max(_ROWS_IN_ALL // sum(sizes.stages), _FEWEST_SEEDS), usual)
-    chosen = checks.read_seeds(
-        seeds if isinstance(seeds, Iterable) else checks.whole("seeds", seeds, 2, MAX_SEEDS)
+    chosen = checks.study_seeds(
+        seeds if isinstance(seeds, Iterable) else checks.whole("seeds", seeds, 2, checks.MAX_STUDY_SEEDS)
     )
-    if not 2 <= len(chosen) <= MAX_SEEDS:
-        raise ValueError(f"There are {len(chosen):,} seeds. An interval needs from 2 to {MAX_SEEDS:,}.")
     if leave_out and len(sizes.stages) - 1 > MAX_LEFT_OUT:
         raise ValueError(f"At most {MAX_LEFT_OUT} sources can be left out in turn. Merge some of them.")
     if trees:
