@@ -13,6 +13,7 @@ GOOD_RATE, MODEL = 0.03, functools.partial(cl.models.MLP, [4, 16, 2])
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--problems", type=int, default=100, help="the network problems of each kind")
 parser.add_argument("--tables", type=int, default=200, help="the tables of coin tosses")
+parser.add_argument("--first", type=int, default=100, help="the number of the first network problem")
 given = parser.parse_args()
 
 
@@ -46,10 +47,10 @@ def misses_zero(table: int) -> bool:
     return not gain["low"] <= 0 <= gain["high"]
 
 
-print(
-    f"Coin tosses: {sum(map(misses_zero, range(given.tables)))} of {given.tables} intervals miss zero.",
-    flush=True,
-)
+missed = sum(map(misses_zero, range(given.tables)))
+print(f"Coin tosses: {missed} of {given.tables} intervals miss zero.", flush=True)
 for name, real in {"Identical stages": False, "A real source": True}.items():
-    counts = collections.Counter(verdict(problem, real) for problem in range(given.problems))
+    counts = collections.Counter(
+        verdict(problem, real) for problem in range(given.first, given.first + given.problems)
+    )
     print(f"{name}: {dict(counts)}", flush=True)

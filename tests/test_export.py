@@ -10,10 +10,9 @@ import optax
 import pytest
 
 import cl_theory as cl
-from cl_theory._compare.training import batching
 from cl_theory._core.losses import get_loss
 from cl_theory._curriculum.step import Inputs, Memory, Step
-from cl_theory._solvers import tuning
+from cl_theory._solvers import batched, tuning
 from cl_theory._sweep import programs
 from cl_theory._sweep.api import SHARING
 from cl_theory._sweep.plan import make_plan
@@ -48,7 +47,7 @@ def study(loss):
         rows, np.zeros((2, 4, 1), np.float32), one[0], one, one, np.zeros((2, 4, 4), np.float32)
     )
     jobs = jax.tree.map(lambda leaf: leaf[None], [plain, curved])
-    return lambda jobs: [batching.program(get_loss(loss))(None, job) for job in jobs], jobs
+    return lambda jobs: [batched.program(get_loss(loss))(None, job) for job in jobs], jobs
 
 
 def radius():

@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cl_theory._core.holdout import FOLDS
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import matmul
 
-FOLDS = 5
 Rows = TypeVar("Rows", Array, np.ndarray)
-
-
-def deal(order: Rows, classes: Rows | None = None, folds: int = FOLDS) -> Rows:
-    """Each row's fold, if dealt out in this order. Sorting by class gives each fold its share of each."""
-    return (order if classes is None else order[classes[order].argsort(stable=True)]).argsort() % folds
 
 
 def negative_log_likelihood(loss: Loss | None, scores: Rows, rows: int | Rows, outputs: int) -> Rows:

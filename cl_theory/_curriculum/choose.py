@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._convex.folds import FOLDS, deal, negative_log_likelihood
+from cl_theory._convex.folds import negative_log_likelihood
 from cl_theory._core import parameters
+from cl_theory._core.holdout import FOLDS, deal
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import Count
 from cl_theory._core.parameters import Params

@@ -1,14 +1,14 @@
 """The stages of a curriculum's controls. `lending` makes them fair once the solver is known."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.pytree import assign, pytree, static, unchecked
+from cl_theory._core.pytree import as_array, assign, pytree, static, unchecked
 from cl_theory._curriculum.anchors import check_decay, recency
 from cl_theory._curriculum.stage import Lending, Stage, by_row
 from cl_theory._solvers.choices import Mu
@@ -116,8 +116,8 @@ def merged(stages: Sequence[Stage], last: Stage, equal_steps: bool, mu: Mu | Non
     return [*(_skipped(stage, equal_steps, follows) for stage in stages[:-1]), last]
 
 
-def without_last(stages: Sequence[Stage], equal_steps: bool) -> list[Stage]:
-    return [*stages[:-1], _skipped(stages[-1], equal_steps, _follows(stages[0]))]
+def without(stages: Sequence[Stage], index: int, equal_steps: bool) -> list[Stage]:
+    return [*stages[:index], _skipped(stages[index], equal_steps, _follows(stages[0])), *stages[index + 1 :]]
 
 
 def _follows(first: Stage) -> bool:
@@ -134,11 +134,11 @@ def _skipped(stage: Stage, lends: bool, follows: bool) -> Stage:
     return unchecked(stage, n=0, lends=lending if lends and (stage.examples or stage.lends) else None)
 
 
-def reordered(stages: Sequence[Stage], rng: np.random.Generator | None = None) -> list[Stage]:
-    """Skipped stages stay where they are. So does each restart of the optimiser."""
+def reordered(stages: Sequence[Stage], order: Callable[[int], Sequence[int]]) -> list[Stage]:
+    """`order` takes the number of sources. Skipped stages stay, and so do the optimiser's restarts."""
     places = [*(index for index, stage in enumerate(stages[:-1]) if stage.examples), len(stages) - 1]
     result = list(stages)
-    for place, other in zip(places, source_order(len(places) - 1, rng), strict=True):
+    for place, other in zip(places, order(len(places) - 1), strict=True):
         here, stage = stages[place], stages[index := places[other]]
         solver = stage.solver
         if isinstance(solver, Descent) and isinstance(here.solver, Descent) and not solver.restarts:
@@ -149,9 +149,10 @@ def reordered(stages: Sequence[Stage], rng: np.random.Generator | None = None) -
     return result
 
 
-def source_order(sources: int, rng: np.random.Generator | None = None) -> list[int]:
-    """Every stage's index: the sources reversed, or shuffled if there is a generator, and the target last."""
-    order = list(range(sources))[::-1] if rng is None else rng.permutation(sources).tolist()
-    while rng is not None and sources > 1 and order == sorted(order):
-        order = rng.permutation(sources).tolist()
-    return [*order, sources]
+def with_shares(stages: Sequence[Stage], shares: ArrayLike) -> list[Stage]:
+    """Stages of mixtures, each with its own row of other shares. They compile as one program."""
+    rows = shares if checks.is_traced(shares) else np.asarray(shares)
+    return [
+        unchecked(stage, task=unchecked(stage.task, shares=as_array(row)))
+        for stage, row in zip(stages, rows, strict=True)  # type: ignore[arg-type]
+    ]

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
+from cl_theory._core.arms import source_order
 from cl_theory._core.pytree import assign, pytree
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.anchors import Curvature, check_curvature
@@ -67,7 +68,7 @@ class Curriculum:
 
     def sources_only(self, *, equal_steps: bool = True) -> "Curriculum":
         """Leave out the last stage's rows, so that what the others teach is scored on the target."""
-        return Curriculum(controls.without_last(self.stages, equal_steps))
+        return Curriculum(controls.without(self.stages, len(self) - 1, equal_steps))
 
     def pooled(
         self, *, decay: ArrayLike | None = None, equal_steps: bool = True, mu: Mu | None = None
@@ -81,13 +82,12 @@ class Curriculum:
 
     def reversed(self) -> "Curriculum":
         """The sources in the opposite order, and then the target. Each position keeps its μ and anchor."""
-        return Curriculum(controls.reordered(self.stages))
+        return Curriculum(controls.reordered(self.stages, source_order))
 
     def shuffled(self, seed: int = 0) -> "Curriculum":
         """The sources in another order than their own, if there is one. Sweep `seed` to try several."""
-        return Curriculum(
-            controls.reordered(self.stages, np.random.default_rng(checks.whole("seed", seed, 0)))
-        )
+        rng = np.random.default_rng(checks.whole("seed", seed, 0))
+        return Curriculum(controls.reordered(self.stages, lambda sources: source_order(sources, rng)))
 
     def unanchored(self) -> "Curriculum":
         """The same stages with μ = 0, so that each only starts from the one before. For `cl.Descent`."""

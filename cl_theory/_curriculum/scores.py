@@ -6,10 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from cl_theory._core import parameters
+from cl_theory._core.holdout import Numbers
 from cl_theory._core.intervals import HALVES
+from cl_theory._core.losses import Loss
 from cl_theory._core.parameters import Params
 from cl_theory.tasks import Score, Task
 from cl_theory.tasks._base import is_built_in
+from cl_theory.tasks._objective import objective_of
 from cl_theory.tasks._scoring import is_scored_by_row
 from cl_theory.tasks._shuffle import mix
 
@@ -19,6 +22,36 @@ class Scores(NamedTuple):
     risk: Array
     excess_risk: Array
     anchor_distance: Array
+
+
+class Guided(NamedTuple):
+    """What tuning goes by, the risk that breaks its ties, and the error itself."""
+
+    guide: Array
+    risk: Array
+    error: Array
+
+
+def guided(task: Task, params: Params) -> Guided:
+    if not (is_built_in(task) and is_scored_by_row(task) and gives_chances(objective_of(task).loss)):
+        error, risk, _ = evaluate(task, params)
+        return Guided(error, risk, error)
+    rows = task.score_rows(params)  # type: ignore[attr-defined]
+    error, risk, _ = rows.mean()
+    return Guided(softened(error, rows.loss, rows.loss_weights), risk, error)
+
+
+def softened(error: Numbers, losses: Numbers, weights: Numbers) -> Numbers:
+    """A few rows' error is coarse, so the chance that is given to a wrong class has an equal say.
+
+    The risk itself would stop training too soon: it rises with confidence, long before the error does.
+    """
+    wrong = -losses.__array_namespace__().expm1(-losses)
+    return (error + (weights * wrong).sum() / weights.sum()) / 2
+
+
+def gives_chances(loss: Loss | None) -> bool:
+    return loss is not None and loss.name in ("logistic", "softmax")
 
 
 def evaluate(task: Task, params: Params) -> Score:

@@ -1,12 +1,12 @@
 """The schedules that a curriculum has to beat. Each has its updates, its batch size and its sources."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cl_theory._schedule import checks, shuffle
+from cl_theory._core import arms
+from cl_theory._schedule import checks
 
 if TYPE_CHECKING:
     from cl_theory._schedule.schedule import Schedule
@@ -26,7 +26,7 @@ def controls(
     others = {
         **_other_orders(schedule, checks.whole("seed", seed, 0, 2**64 - 1)),
         "unanchored": schedule.replace(mu=None),
-        **_replays(schedule, replay, fine_tuning),
+        **_replays(schedule, target, replay, fine_tuning),
     }
     return found | {name: each for name, each in others.items() if _course(each) != _course(schedule)}
 
@@ -49,23 +49,18 @@ def _other_orders(schedule: "Schedule", seed: int) -> dict[str, "Schedule"]:
         shares, steps = zip(*((schedule.shares[i], schedule.steps[i]) for i in order), strict=True)
         return schedule.replace(shares=shares, steps=steps)
 
-    stages = len(schedule.steps)
-    found = {"reversed": reordered(range(stages)[::-1])}
-    taken = [_course(schedule), _course(found["reversed"])]
-    for order in _shuffles(stages, seed):
-        if _course(shuffled := reordered(order)) not in taken:
-            return found | {"shuffled": shuffled}
+    earlier = len(schedule.steps) - 1
+    found = {"reversed": reordered(arms.source_order(earlier))}
+    if earlier > 2 and _course(third := reordered(arms.third_order(earlier, seed))) != _course(
+        found["reversed"]
+    ):
+        found["shuffled"] = third
     return found
 
 
-def _shuffles(stages: int, seed: int) -> Iterator[list[int]]:
-    """Orders to try. Those that keep the last stage come first, since they are the harder to beat."""
-    for moved, attempt in itertools.product((stages - 1, stages), range(32)):
-        lots = shuffle.mix(shuffle.key(seed, "stages", attempt), np.arange(moved))
-        yield [*lots.argsort().tolist(), *range(moved, stages)]
-
-
-def _replays(schedule: "Schedule", replay: Sequence[float], fine_tuning: int | None) -> dict[str, "Schedule"]:
+def _replays(
+    schedule: "Schedule", target: np.ndarray, replay: Sequence[float], fine_tuning: int | None
+) -> dict[str, "Schedule"]:
     shares = checks.amounts("replay", replay).ravel()
     if (shares >= 1).any():
         raise ValueError(f"Each share of replay must be below 1, but replay is {replay!r}.")
@@ -74,14 +69,12 @@ def _replays(schedule: "Schedule", replay: Sequence[float], fine_tuning: int | N
     if fine_tuning is None:
         fine_tuning = schedule.steps[-1] if len(schedule.steps) > 1 else schedule.updates // 2
     last = checks.whole("fine_tuning", fine_tuning, 1, schedule.updates - 1)
-    used = (np.array(schedule.steps) @ np.array(schedule.shares))[:-1]
-    earlier = used if used.any() else np.array(list(schedule.sources.values())[:-1])
-    earlier = earlier / earlier.sum()
+    used = np.array(schedule.steps) @ np.array(schedule.shares)
     return {
         f"replay_{share:g}": schedule.replace(
-            shares=[[*earlier, 0], [*share * earlier, 1 - share]],
+            shares=[arms.replayed(used, target, each) for each in (1.0, share)],
             steps=[schedule.updates - last, last],
             mu=None,
         )
-        for share in shares
+        for share in np.sort(shares)
     }

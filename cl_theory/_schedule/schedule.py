@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cl_theory._core.arms import REPLAY
 from cl_theory._schedule import adapters, checks, file, quota
 from cl_theory._schedule.controls import controls
 from cl_theory._schedule.order import Order
@@ -119,7 +120,7 @@ class Schedule:
         return Order(self, seed, start, stop, rank, world_size).whole()
 
     def controls(
-        self, *, replay: Sequence[float] = (0, 0.05, 0.25, 0.5), fine_tuning: int | None = None, seed: int = 0
+        self, *, replay: Sequence[float] = REPLAY, fine_tuning: int | None = None, seed: int = 0
     ) -> dict[str, "Schedule"]:
         """The schedules to compare this one with, each with the same number of updates.
 
@@ -131,7 +132,7 @@ class Schedule:
 
         Returns:
             "target_only" and "mixed", and those of "reversed", "shuffled", "unanchored", "replay_0",
-            "replay_0.05" and so on that differ from this schedule.
+            "replay_0.1" and so on that differ from this schedule.
         """
         return controls(self, replay, fine_tuning, seed)
 

@@ -5,8 +5,8 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from cl_theory._convex.api import check_mu
-from cl_theory._convex.folds import FOLDS
 from cl_theory._core import checks
+from cl_theory._core.holdout import FOLDS
 from cl_theory._core.pytree import assign, pytree, static
 
 

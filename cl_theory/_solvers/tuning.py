@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._convex import hessian
-from cl_theory._convex.folds import FOLDS, fold_weights, held_out_loss
+from cl_theory._convex.folds import fold_weights, held_out_loss
 from cl_theory._convex.path import fit_path
 from cl_theory._convex.problem import Fit, QuadraticPenalty
 from cl_theory._convex.quasi_newton import SMALL
 from cl_theory._convex.ridge import decompose
 from cl_theory._core import linalg
+from cl_theory._core.holdout import FOLDS
 from cl_theory._core.losses import Loss, SmoothLoss
 from cl_theory._core.numerics import any_lane, matmul
 from cl_theory._core.programs import program

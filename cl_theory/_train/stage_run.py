@@ -16,7 +16,7 @@ from cl_theory._core.parameters import Params, distance, float_type, trainable
 from cl_theory._core.programs import DRAWING, program
 from cl_theory._curriculum.choose import Choice
 from cl_theory._curriculum.draws import first_anchor
-from cl_theory._curriculum.scores import Scores, evaluate
+from cl_theory._curriculum.scores import Guided, Scores, evaluate, guided
 from cl_theory._curriculum.step import Inputs, Memory, StageState, Step, blank_memory
 from cl_theory._runtime.behaviour import has_large_constants, retraced
 from cl_theory._runtime.sharding import is_spread
@@ -65,6 +65,9 @@ class StageRun:
 
     def evaluate(self, task: Task, params: Params) -> Score:
         return self._compiled(evaluate)(task, params)
+
+    def guided(self, task: Task, params: Params) -> Guided:
+        return self._compiled(guided)(task, params)
 
     def score(self, task: Task, params: Params) -> Scores:
         return Scores(*self.evaluate(task, params), self._compiled(distance)(params, self.previous))

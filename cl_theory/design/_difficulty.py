@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cl_theory._convex.folds import FOLDS, deal
 from cl_theory._core import checks
+from cl_theory._core.holdout import FOLDS, deal
 from cl_theory._core.parameters import Params, float_type
 from cl_theory._curriculum.draws import first_anchor, solver_key, threefry
 from cl_theory._curriculum.prepare import check_stage

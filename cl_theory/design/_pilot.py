@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
+from cl_theory._core.holdout import VALIDATION, split_rows
 from cl_theory._core.losses import get_loss
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
@@ -22,7 +23,6 @@ from cl_theory._sweep.api import labelled
 from cl_theory._sweep.experiment import compute, make_experiment
 from cl_theory.tasks import Dataset, FromLoss, Mixture, Task
 from cl_theory.tasks._base import Wrapper, innermost, params_like, with_innermost
-from cl_theory.tasks._dataset import split_rows
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import Rows
 from cl_theory.tasks._rows import HostRows, take
@@ -31,7 +31,7 @@ from cl_theory.tasks._tables import available_rows, subset, table_of, training_r
 
 _FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
-VALIDATION, _DRAWN_ROWS = 0.3, 4096
+_DRAWN_ROWS = 4096
 
 
 def pilot_sweep(
@@ -43,17 +43,17 @@ def pilot_sweep(
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
 
-def for_validation(curriculum: Curriculum, seed: int = 0, most: int | None = None) -> Curriculum:
+def for_validation(curriculum: Curriculum, turn: int = 0, most: int | None = None) -> Curriculum:
     """Score a target that has a table on a part of its training rows, and leave its test rows unseen.
 
     Every stage that draws from the same table, as those of a ramp do, loses that part. So does any copy of
-    it.
+    it. Each `turn` takes the next part.
     """
     *_, scored = members(curriculum.stages[-1].task)
     if (target := table_of(scored)) is None:
         return curriculum
     rows, made = training_rows(target), dict[Hashable, Rows]()
-    held = split_rows(available_rows(target) or 0, VALIDATION, seed)[1][:most]
+    held = split_rows(available_rows(target) or 0, VALIDATION, 0, turn, most)[1]
     test = subset(rows, held)
     test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
 

@@ -13,6 +13,7 @@ from cl_theory._convex.minimum import minimum_loss
 from cl_theory._convex.problem import Problem, make_problem
 from cl_theory._core import checks
 from cl_theory._core.copies import originals
+from cl_theory._core.holdout import split_rows
 from cl_theory._core.losses import Loss, get_loss, output_shape
 from cl_theory._core.numerics import matmul
 from cl_theory._core.padding import padded
@@ -183,15 +184,3 @@ def _split(x: Array | np.ndarray, y: Array | np.ndarray, held_out: float, seed: 
                 "Every row is a copy of a held-out row. Drop the copies, or pass x_test and y_test."
             )
     return [(x[rows], y[rows]) for rows in (kept, held)]
-
-
-def split_rows(rows: int, held_out: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows to train on, and those to hold out."""
-    count = round(float(checks.size("held_out", held_out)) * rows)
-    if not 0 < count < rows:
-        raise ValueError(
-            f"held_out={held_out} of {rows} rows leaves one part empty. "
-            "Pass more rows, a share between 0 and 1, or x_test and y_test."
-        )
-    order = np.random.default_rng(checks.whole("seed", seed, 0, 2**128)).permutation(rows)
-    return order[count:], order[:count]

@@ -38,6 +38,13 @@ def available_rows(task: Task) -> int | None:
     return table_length(task) if checks.is_traced(table.rows) else int(table.rows)
 
 
+def scored_rows(task: Task) -> int:
+    """The test rows of its table, if it has one."""
+    if (table := table_of(task)) is None:
+        return 0
+    return len(table.x_test) if isinstance(table, Dataset) else count_rows("test", table.test)
+
+
 def rows_at(task: Task, numbers: Array) -> Rows:
     """These training rows, as the task's loss takes them."""
     table = table_of(task)

@@ -15,7 +15,8 @@ import cl_theory as cl
 from cl_theory._compare.data.features import Features, fit_scaling
 from cl_theory._compare.data.metrics import METRICS
 from cl_theory._compare.judging.evidence import Evidence
-from cl_theory._compare.training import arms, linear
+from cl_theory._compare.tables import fits, linear
+from cl_theory._curriculum.anchors import SCALES
 
 
 def by_refitting(rows, previous=None, scale=1.0):
@@ -36,7 +37,7 @@ def by_refitting(rows, previous=None, scale=1.0):
 
 def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
     draw, _ = drawn(tables(related=0.6))
-    trainer, (first, second, target) = linear.LinearTrainer([draw]), draw.stages
+    trainer, (first, second, target) = linear.Linear([draw], 3), draw.stages
     sources = by_refitting(second, by_refitting(first)[1])
     expected = {
         "sources_only": sources,
@@ -47,16 +48,16 @@ def test_each_arm_of_a_regression_is_what_refitting_by_hand_gives():
     }
     (pooled_x, *_), (own_x, *_) = real(target), real(draw.target.rows)
     same_outputs = np.linalg.lstsq(own_x, pooled_x @ sources[1])[0]
-    by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in linear.SCALES]
-    expected["rescaled"] = by_scale[np.argmin(7 * np.log([s for s, _ in by_scale]) + np.sign(linear.SCALES))]
-    by_decay = [by_refitting(arms.aged(draw, decay)) for decay in linear.DECAYS]
+    by_scale = [by_refitting(draw.target.rows, same_outputs, c) for c in SCALES]
+    expected["rescaled"] = by_scale[np.argmin(7 * np.log([s for s, _ in by_scale]) + np.sign(SCALES))]
+    by_decay = [by_refitting(fits.aged(draw, decay)) for decay in linear.DECAYS]
     shares = special.softmax(-14 * np.log([score for score, _ in by_decay]) / 4)
     expected["recency_pooled"] = (
         min(s for s, _ in by_decay),
         np.tensordot(shares, [w for _, w in by_decay], 1),
     )
     for name, (score, params) in expected.items():
-        (trained,) = getattr(trainer, name)()
+        (trained,) = trainer.train(name)
         assert trained.fit.score == pytest.approx(score, rel=2e-3), name
         np.testing.assert_allclose(trained.fit.params, params, atol=2e-3, err_msg=name)
 
@@ -65,7 +66,7 @@ def test_the_curvature_arm_scores_each_candidate_by_exact_leave_one_out(monkeypa
     draw, _ = drawn(tables(related=0.6))
     monkeypatch.setattr(linear, "DECAYS", (0.5,) * len(linear.DECAYS))
     monkeypatch.setattr(linear, "RIDGES", (3.0,) * len(linear.RIDGES))
-    (trained,), (x, y, _) = linear.LinearTrainer([draw]).curvature(), real(draw.pooled)
+    (trained,), (x, y, _) = linear.Linear([draw], 3).train("curvature"), real(draw.pooled)
     ages = draw.ages[: len(x)]
 
     def pooled(kept):
@@ -80,7 +81,7 @@ def test_the_curvature_arm_scores_each_candidate_by_exact_leave_one_out(monkeypa
 
 def test_a_classifier_is_cross_validated_as_scikit_learn_would():
     draw, _ = drawn([(x, y > 50) for x, y in tables()], "logistic", n_target=40)
-    (trained,), rows = linear.LinearTrainer([draw]).target_only(), draw.target.rows
+    (trained,), rows = linear.Linear([draw], 3).train("target_only"), draw.target.rows
     (x, y, _), fold = real(rows), rows.fold[:40]
 
     def fit(mu, kept):

@@ -14,6 +14,7 @@ from cl_theory._compare.curricula import running, tuning
 from cl_theory._compare.curricula.arms import Arms
 from cl_theory._compare.judging.runs.evidence import RunEvidence
 from cl_theory._compare.runs import Arm, Runs
+from cl_theory._core.holdout import split_rows
 from cl_theory._curriculum.curves import ends_of
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 
@@ -96,6 +97,27 @@ def test_every_arm_has_the_same_updates_and_the_target_alone_as_many_of_its_rows
     assert len({tuple(stage.position for stage in built[name][0]) for name in ("reversed", "shuffled")}) == 2
 
 
+def test_a_curriculum_and_its_schedule_have_the_same_controls():
+    shares, tasks = np.random.default_rng(0).dirichlet([1, 1, 1], 4), [SOURCE, task(30), TARGET]
+    curriculum = cl.Curriculum(cl.Stage(cl.tasks.Mixture(tasks, row), mu=0.0) for row in shares)
+    arms, plain = Arms(curriculum, sgd(0.1), False), cl.Schedule({"a": 60, "b": 30, "c": 14}, shares, 20, 800)
+    built = {
+        name + "".join(f"_{value:g}" for value in each.settings.values()): each.curriculum
+        for name in arms.names[1:]
+        for each in arms.build(name, curriculum)
+    }
+    assert built.keys() == plain.controls().keys()
+    for name, control in plain.controls().items():
+        by_update = np.repeat([stage.task.shares for stage in built[name]], 20, axis=0)
+        np.testing.assert_allclose(by_update, np.repeat(control.shares, control.steps, axis=0), atol=1e-4)
+
+
+def test_turns_of_validation_see_every_row_before_any_twice():
+    held = [split_rows(30, 0.3, 0, turn)[1] for turn in range(4)]
+    assert len(set(np.concatenate(held[:3]))) == 27
+    assert set(np.concatenate(held)) == set(range(30))
+
+
 def test_a_lone_stages_gain_is_all_its_samplers_and_no_control_runs_twice():
     arms = Arms(cl.Curriculum([cl.Stage(TARGET, mu=0.0, sampler=cl.samplers.SmallLoss())]), sgd(0.1), False)
     assert arms.names == ["curriculum", "target_only"]
@@ -108,7 +130,7 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
         """The second variant is better, and every run is best half-way. Too high a rate diverges."""
         curves = [abs(t.power - best) + np.array([2.0, 1, 3]) - t.variant / 2 for t in trials]
         return [
-            np.where(t.power > best + 1, np.nan, [each, each]) for t, each in zip(trials, curves, strict=True)
+            np.where(t.power > best + 1, np.nan, [each] * 3) for t, each in zip(trials, curves, strict=True)
         ]
 
     tuned = tuning.tune({"arm": 2}, range(4), [0, 1], run, tunable=True)["arm"]

@@ -12,8 +12,8 @@ import cl_theory as cl
 from cl_theory._compare.data import splits
 from cl_theory._compare.data.metrics import METRICS
 from cl_theory._compare.judging.evidence import Clusters, Evidence, Serial
-from cl_theory._compare.training import linear
-from cl_theory._compare.training.folded import FoldedTrainer
+from cl_theory._compare.tables import linear
+from cl_theory._compare.tables.folded import FoldedLinear
 
 
 @given(st.integers(0, 10**6), st.booleans())
@@ -31,7 +31,7 @@ def test_no_group_is_in_two_folds_or_both_trains_and_tests(seed, timed):
 def test_a_fold_is_validated_with_an_anchor_that_never_saw_its_groups():
     stages, groups = subjects(law=1.0)
     draw, _ = drawn(stages, groups=groups, n_target=None)
-    (trained,), anchors = FoldedTrainer([draw], grouped=True).curriculum(), None
+    (trained,), anchors = FoldedLinear([draw], 3, grouped=True).train("curriculum"), None
     for rows in draw.stages:
         (x, y, _), fold = real(rows), rows.fold[rows.weights > 0]
 
@@ -53,7 +53,7 @@ def test_the_curvature_arm_holds_a_folds_groups_out_of_every_stage(monkeypatch):
     monkeypatch.setattr(linear, "RIDGES", (3.0,) * len(linear.RIDGES))
     stages, groups = subjects(law=1.0)
     draw, _ = drawn(stages, groups=groups, n_target=None)
-    (trained,), (x, y, _) = FoldedTrainer([draw], grouped=True).curvature(), real(draw.pooled)
+    (trained,), (x, y, _) = FoldedLinear([draw], 3, grouped=True).train("curvature"), real(draw.pooled)
     ages, fold = draw.ages[: len(x)], draw.pooled.fold[: len(x)]
 
     def pooled(kept):

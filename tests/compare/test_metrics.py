@@ -8,8 +8,8 @@ from studies import drawn, real, ridge, tables
 
 import cl_theory as cl
 from cl_theory._compare.data.metrics import METRICS
-from cl_theory._compare.training import linear
-from cl_theory._compare.training.folded import FoldedTrainer
+from cl_theory._compare.tables import linear
+from cl_theory._compare.tables.folded import FoldedLinear
 
 
 def rare(seed=0):
@@ -58,7 +58,7 @@ def test_tuning_goes_by_the_metric():
     chosen = []
     for metric, errors in (("mae", lambda p, y: np.abs(p - y)), (overshoot, overshoot)):
         draw, _ = drawn(tables(), n_target=40, metric=metric)
-        (trained,), rows = FoldedTrainer([draw]).target_only(), draw.target.rows
+        (trained,), rows = FoldedLinear([draw], 3).train("target_only"), draw.target.rows
         (x, y, _), fold, decode = real(rows), rows.fold[:40], draw.labels.decode
 
         def score(mu, x=x, y=y, fold=fold, decode=decode, errors=errors):

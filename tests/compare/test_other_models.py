@@ -14,8 +14,9 @@ from flax import linen
 from studies import read
 
 import cl_theory as cl
+from cl_theory._compare.curricula import tuning
 from cl_theory._compare.saved.model import fit_model
-from cl_theory._compare.training import networks
+from cl_theory._compare.tables import neural
 
 STUDY = {"label": "y", "stage": "week", "n_target": 30, "seeds": 3}
 
@@ -54,8 +55,8 @@ def test_trees_are_never_the_best_arm():
 
 
 def test_every_arm_makes_as_many_updates(monkeypatch):
-    """The optimiser itself counts them, for every candidate of every stage."""
-    made, adam = collections.Counter(), optax.adam
+    """The optimiser itself counts them, for every run of every stage."""
+    made, offered, adam = collections.Counter(), {}, optax.adam
 
     def counting(learning_rate):
         def count(updates, params):
@@ -66,12 +67,26 @@ def test_every_arm_makes_as_many_updates(monkeypatch):
         return optax.chain(adam(learning_rate), optax.stateless(count))
 
     monkeypatch.setattr(optax, "adam", counting)
+
+    def tune(variants, seeds, scouts, run, tunable):
+        (curve,) = run([tuning.Trial("", variants[""] - 1, 0, 0)])
+        offered[arm] = variants[""], curve.shape[1]
+        return {"": tuning.Tuned([tuning.Choice(0, 0, curve.shape[1] - 1)], {}, False)}
+
+    monkeypatch.setattr(tuning, "tune", tune)
     data = read(curved([100, 100, 100]), stage="week").data
     arms = ("curriculum", "target_only", "pooled", "recency_pooled", "reversed", "shuffled")
     for arm in arms:
-        fit_model(data, arm, neural=networks.Neural((16,), None, 5, 0.01))
+        fit_model(data, arm, neural=neural.Neural((16,), None, 5, 0.01))
         jax.effects_barrier()
-    assert made == dict.fromkeys(arms, 3 * 5 * len(networks.MUS))
+    assert made == dict.fromkeys(arms, 2 * 3 * 5)  # One run to validate, and the last one.
+    assert len(set(offered.values())) == 1
+
+
+def test_a_rate_that_is_far_too_low_is_tuned_for_every_arm(study):
+    slow = cl.compare_table(curved([100, 100, 100]), hidden=[16], steps=200, learning_rate=5e-5, **STUDY)
+    assert min(slow.chosen[arm]["factor"] for arm in ("curriculum", "target_only", "pooled")) >= 27
+    assert slow.arms["pooled"].mean < 2 * study.arms["pooled"].mean < slow.arms["constant"].mean / 2
 
 
 def test_a_saved_network_predicts_and_learns_a_new_category(study, tmp_path):

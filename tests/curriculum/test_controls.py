@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cl_theory as cl
-from cl_theory._curriculum.controls import source_order
+from cl_theory._core.arms import source_order
 
 KEY = jax.random.key(0)
 ONES = np.ones(10, np.float32)

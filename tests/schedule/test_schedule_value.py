@@ -84,18 +84,17 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, old, new, message):
 
 def test_controls_have_equal_updates_and_other_orders_have_the_very_same_rows():
     controls = SCHEDULE.controls()
-    replays = ["replay_0", "replay_0.05", "replay_0.25", "replay_0.5"]
-    assert list(controls) == ["target_only", "mixed", "reversed", "shuffled", "unanchored", *replays]
-    assert len({SCHEDULE, *controls.values()}) == 10
+    replays = ["replay_0", "replay_0.1", "replay_0.3", "replay_0.6"]
+    assert list(controls) == ["target_only", "mixed", "reversed", "unanchored", *replays]
+    assert len({SCHEDULE, *controls.values()}) == 9
     assert {each.rows(0)[0].shape for each in controls.values()} == {(15, 6)}
     assert (controls["target_only"].rows(0)[0] == 2).all()
     source, row = SCHEDULE.rows(1)
-    for name in ("mixed", "reversed", "shuffled", "unanchored"):
+    for name in ("mixed", "reversed", "unanchored"):
         other_source, other_row = controls[name].rows(1)
         for i in range(3):
             np.testing.assert_array_equal(other_row[other_source == i], row[source == i])
-    assert (controls["reversed"].steps, controls["reversed"].mu) == ((3, 5, 7), (0, 0.1, 2))
-    assert controls["shuffled"].steps == (5, 7, 3)
+    assert (controls["reversed"].steps, controls["reversed"].mu) == ((5, 7, 3), (0, 0.1, 2))
 
 
 def test_replay_keeps_the_proportions_of_the_earlier_sources():
@@ -115,9 +114,10 @@ def test_replay_keeps_the_proportions_of_the_earlier_sources():
         ([[0, 1]], 1, []),
         ([[0, 1]], 4, ["replay_0"]),
         ([[0.5, 0.5]] * 3, [1, 2, 3], ["replay_0"]),
-        ([[1, 0], [0, 1]], 4, ["reversed"]),
-        ([[1, 0], [1, 0], [0, 1]], 4, ["reversed", "shuffled"]),
-        ([[1, 0], [0, 1], [1, 0]], 4, ["shuffled", "replay_0"]),
+        ([[1, 0], [0, 1]], 4, []),
+        ([[1, 0], [1, 0], [0, 1]], 4, []),
+        ([[1, 0], [0, 1], [1, 0]], 4, ["reversed", "replay_0"]),
+        ([[1, 0], [0.5, 0.5], [0, 1], [1, 0]], 4, ["reversed", "shuffled", "replay_0"]),
     ],
 )
 def test_a_control_that_is_the_schedule_itself_is_left_out(shares, steps, others):

@@ -14,6 +14,7 @@ from cl_theory._compare.curricula.running import Runner
 from cl_theory._compare.curricula.trials import Trials
 from cl_theory._compare.runs import Runs
 from cl_theory._core import checks
+from cl_theory._core.holdout import VALIDATION
 from cl_theory._core.parameters import Params
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
@@ -21,21 +22,23 @@ from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 from cl_theory._curriculum.run import check_run
 from cl_theory._curriculum.step import Step
 from cl_theory._runtime import hosts
+from cl_theory._runtime.pool import Workers
 from cl_theory._runtime.progress import progress_bar
-from cl_theory._runtime.sharding import is_spread
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._train import identity as run_identity
 from cl_theory._train.stage_run import started
+from cl_theory.tasks import Task
 from cl_theory.tasks._base import frozen_in, params_like
 from cl_theory.tasks._mixture import members
-from cl_theory.tasks._tables import available_rows
+from cl_theory.tasks._tables import available_rows, scored_rows
 
 if TYPE_CHECKING:
     import xarray as xr
 
 SEEDS = 8
-_MARKS = 20
+_MARKS, _FEWEST_MARKS = 20, 4
+_FREE_WORK = 1 << 30  # Scoring so many rows times bytes of weights takes no time to speak of.
 _MIN_TARGET_ROWS = 10
 
 
@@ -63,11 +66,9 @@ def run_arms(
         Arms(curriculum, solver, init is not None),
         prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0],
     )
-    weights = init, params_like(target), frozen_in(steps)
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights[1:]))
-    runner = Runner(
-        solver, init, _marks(steps) if arms.stepwise else np.zeros(0, int), size, is_spread(weights)
-    )
+    workers = Workers.of((params_like(target) if init is None else init, frozen_in(steps)))
+    marks = _marks(steps, curriculum, target, workers) if arms.stepwise else np.zeros(0, int)
+    runner = Runner(solver, init, marks, workers)
 
     hosts.meet()
     with contextlib.ExitStack() as stack:
@@ -102,8 +103,18 @@ def run_arms(
     return trials.runs(tuned, records, steps, level)
 
 
-def _marks(steps: Sequence[Step]) -> np.ndarray:
-    ends = curves.ends_of(steps)
-    marks = np.linspace(0, ends[-1], _MARKS + 1).round().astype(int)
+def _marks(steps: Sequence[Step], curriculum: Curriculum, target: Task, workers: Workers) -> np.ndarray:
+    """So few that scoring costs about as much as training at most. A row costs a third as much to score."""
+    ends, held = curves.ends_of(steps), VALIDATION * (available_rows(target) or 0)
+    trained = sum(
+        step.updates * (step.feed.batch_sizes[-1] or stage.examples)
+        for step, stage in zip(steps, curriculum, strict=True)
+        if step.feed is not None
+    )
+    scored = max(scored_rows(target), min(held, tuning.MAX_VALIDATION), 1)
+    count = int(
+        np.clip(max(3 * trained, _FREE_WORK // workers.weight_bytes) // scored, _FEWEST_MARKS, _MARKS)
+    )
+    marks = np.linspace(0, ends[-1], count + 1).round().astype(int)
     marks = np.union1d(marks, ends) if len(ends) <= _MARKS else marks
     return np.unique(marks[marks > 0])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cl_theory._core.arms import REPLAY, replayed, third_order
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.curriculum import Curriculum
@@ -19,19 +20,6 @@ from cl_theory.tasks import Task
 from cl_theory.tasks._base import innermost
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._tables import available_rows
-
-REPLAY = (0.1, 0.0, 0.3, 0.6)  # The rate is tuned for an arm's first variant.
-MEANINGS = {
-    "curriculum": "the stages as you gave them",
-    "target_only": "the target alone, with as many of its rows and as many updates",
-    "mixed": "all the stages at once, each with its share of the updates",
-    "replay": "the sources mixed, then the target with a tuned share of them replayed",
-    "reversed": "the curriculum, with the sources in reverse order",
-    "shuffled": "the curriculum, with the sources in another order",
-    "unanchored": "the curriculum with μ = 0, and no sampler or weights",
-    "no_sampler": "the curriculum, with every row drawn and weighed alike",
-}
-PLAIN = ("target_only", "mixed", "replay")
 
 
 class Variant(NamedTuple):
@@ -64,6 +52,14 @@ class Arms:
             for is_target in own
         )
         self._anchored = self.stepwise and any(not isinstance(s.mu, float) or s.mu for s in trained)
+        # Stages that differ only in their shares have controls that do too, so all compile as one program.
+        self._by_shares = (
+            self.stepwise
+            and len({(identity(own), stage.n) for own, stage in zip(tasks, curriculum, strict=True)}) == 1
+            and all(
+                getattr(stage.task, "shares", None) is not None and all(stage.sizes) for stage in curriculum
+            )
+        )
         self._sampled = any(stage.sampler is not None or stage.weights is not None for stage in trained)
         applies = {
             "curriculum": True,
@@ -76,9 +72,7 @@ class Arms:
             # Where the sampler is all that there is, this arm would be the target alone again.
             "no_sampler": self._sampled and (sources >= 1 or others or self._anchored),
         }
-        self.names = [
-            name for name in MEANINGS if applies[name] and self._can_run(name, curriculum, has_init)
-        ]
+        self.names = [name for name in applies if applies[name] and self._can_run(name, curriculum, has_init)]
 
     def build(self, name: str, curriculum: Curriculum) -> list[Variant]:
         plain = Curriculum(dataclasses.replace(stage, sampler=None, weights=None) for stage in curriculum)
@@ -91,9 +85,9 @@ class Arms:
             return [Variant(self._replay(free, share), {"replay": share}) for share in REPLAY]
         makers: dict[str, Callable[[], Curriculum]] = {
             "curriculum": lambda: curriculum,
-            "mixed": free.mixed,
+            "mixed": lambda: self._mixed(free),
             "reversed": curriculum.reversed,
-            "shuffled": lambda: _shuffled(curriculum),
+            "shuffled": lambda: Curriculum(controls.reordered(curriculum.stages, third_order)),
             "unanchored": lambda: free,
             "no_sampler": lambda: plain,
         }
@@ -138,6 +132,8 @@ class Arms:
 
     def _target_only(self, curriculum: Curriculum) -> Curriculum:
         """It gets as many of the target's rows as all the stages draw, so no arm has more labels."""
+        if self._by_shares:
+            return self._reshared(curriculum, lambda used, _: replayed(used, self._is_target[0], 0.0))
         last, rows = (
             controls.target(curriculum.stages[-1]),
             available_rows(members(curriculum.stages[-1].task)[-1]),
@@ -154,22 +150,37 @@ class Arms:
             )
         return Curriculum(controls.merged(curriculum.stages, last, True, None))
 
+    def _mixed(self, curriculum: Curriculum) -> Curriculum:
+        return self._reshared(curriculum, lambda used, _: used) if self._by_shares else curriculum.mixed()
+
+    def _reshared(
+        self, curriculum: Curriculum, shares: Callable[[np.ndarray, bool], np.ndarray]
+    ) -> Curriculum:
+        """`shares` takes the curriculum's overall shares, and whether a stage is the last."""
+        given = np.stack([stage.task.shares for stage in curriculum])  # type: ignore[attr-defined]
+        steps = [trainer_of(stage.solver, self.solver).steps for stage in curriculum]
+        used = np.average(given / given.sum(axis=1, keepdims=True), axis=0, weights=steps)
+        rows = [shares(used, index == len(steps) - 1) for index in range(len(steps))]
+        return Curriculum(controls.with_shares(curriculum.stages, np.array(rows)))
+
     def _replay(self, curriculum: Curriculum, share: float) -> Curriculum:
         """Every stage draws from the same tables, by other shares, so all compile as one."""
+        if self._by_shares:
+            own = self._is_target[0]
+            return self._reshared(curriculum, lambda used, last: replayed(used, own, share if last else 1.0))
         pooled = controls.pool(curriculum.stages, by_updates=True)
         pool = pooled.task
         assert isinstance(pool, controls.Pool)
         used = [
-            own
-            for i, own in enumerate(self._is_target)
+            flags
+            for i, flags in enumerate(self._is_target)
             if curriculum.stages[i].examples or i == len(curriculum) - 1
         ]
         steps = np.array([trainer_of(solver, self.solver).steps for solver in pool.solvers])
         updates, is_target = np.asarray(pool.shares) * steps, np.concatenate(used)
-        sources, target = (updates * mask / max(updates @ mask, 1e-30) for mask in (~is_target, is_target))
 
-        def stage(own: Stage, replayed: float) -> Stage:
-            shares = (replayed * sources + (1 - replayed) * target) / steps
+        def stage(own: Stage, share: float) -> Stage:
+            shares = replayed(updates, is_target, share) / steps
             task = controls.Pool(pool.tasks, shares, pool.solvers, by_updates=True)
             return dataclasses.replace(pooled, task=task, mu=own.mu, solver=own.solver, anchor=own.anchor)
 
@@ -177,14 +188,6 @@ class Arms:
         return Curriculum(
             [*(stage(own, 1.0) if own.examples else own for own in earlier), stage(last, share)]
         )
-
-
-def _shuffled(curriculum: Curriculum) -> Curriculum:
-    """The reverse order has an arm of its own."""
-    backwards = [stage.position for stage in curriculum.reversed()]
-    return next(
-        each for each in map(curriculum.shuffled, range(100)) if [s.position for s in each] != backwards
-    )
 
 
 class _Sameness:

@@ -9,17 +9,20 @@ import jax
 import numpy as np
 
 from cl_theory._compare.curricula import tuning
-from cl_theory._compare.curricula.arms import MEANINGS, PLAIN, Arms, Variant, is_tunable, with_factor
+from cl_theory._compare.curricula.arms import Arms, Variant, is_tunable, with_factor
 from cl_theory._compare.curricula.running import Job, Record, Runner
 from cl_theory._compare.curricula.tuning import STEP, Choice, Trial, Tuned
 from cl_theory._compare.runs import Arm, Runs, StageRuns
+from cl_theory._core.arms import MEANINGS, PLAIN
+from cl_theory._core.holdout import VALIDATION
 from cl_theory._core.pytree import identity
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.scores import Guided
 from cl_theory._curriculum.step import Step
 from cl_theory._runtime.versions import versions
 from cl_theory._store.fingerprint import plain_repr
-from cl_theory.design._pilot import VALIDATION, for_validation, validation_task
+from cl_theory.design._pilot import for_validation, validation_task
 from cl_theory.samplers import Mixer
 from cl_theory.tasks import FromLoss, GaussianMixture, Task
 from cl_theory.tasks._base import innermost
@@ -31,7 +34,6 @@ from cl_theory.tasks._tables import available_rows, table_of
 if TYPE_CHECKING:
     import xarray as xr
 
-_MAX_VALIDATION = 1024  # Every run scores its validation rows at every mark.
 _SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
 
 
@@ -53,7 +55,7 @@ class Trials:
         )
         self.target = members(curriculum.stages[-1].task)[-1]
         rows = available_rows(self.target)
-        self.held = None if rows is None else min(round(VALIDATION * rows), _MAX_VALIDATION)
+        self.held = None if rows is None else min(round(VALIDATION * rows), tuning.MAX_VALIDATION)
         self.whole = {name: arms.build(name, curriculum) for name in arms.names}
         self.variants = {name: len(each) for name, each in self.whole.items()}
         self.tunable = is_tunable(curriculum, runner.solver)
@@ -70,9 +72,8 @@ class Trials:
             Job("validation/{}/variant-{}-power-{}-seed-{}".format(*t), t.seed, functools.partial(make, t))
             for t in trials
         ]
-        return [
-            np.array([record["error"], record["risk"]]) for record in self._run(jobs, trials, "validation")
-        ]
+        records = self._run(jobs, trials, "validation")
+        return [np.array([record[name] for name in Guided._fields]) for record in records]
 
     def test(self, tuned: dict[str, Tuned]) -> dict[str, list[Record]]:
         scored = [members(stage.task)[-1] for stage in self.curriculum]
@@ -139,7 +140,7 @@ class Trials:
         )
 
     def _split_of(self, seed: int) -> tuple[dict[str, list[Variant]], Task]:
-        reduced = for_validation(self.curriculum, seed, _MAX_VALIDATION)
+        reduced = for_validation(self.curriculum, seed, tuning.MAX_VALIDATION)
         return {name: self.arms.build(name, reduced) for name in self.arms.names}, validation_task(reduced)
 
     def _at(self, variant: Variant, power: int) -> Curriculum:
@@ -218,7 +219,7 @@ class Trials:
     def _how_tuned(self, what: str) -> str:
         chosen = " and ".join([f"its {what}"] * self.tunable + ["its stopping point"] * self.arms.stepwise)
         if table_of(self.target) is not None:
-            where = f"on {self.held:,} of the target's training rows, drawn anew for each seed"
+            where = f"on {self.held:,} of the target's training rows, another part for each seed"
             where += ", and then trained on all of them"
         else:
             where = "on a draw of its own" if is_scored_by_row(self.target) else "by the target's own scores"

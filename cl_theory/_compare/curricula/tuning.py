@@ -1,19 +1,19 @@
 """Choosing each arm's rate, variant and stopping point on validation rows, in the same way for every arm.
 
 The first seeds find the range of an arm's rates, and its best variant. Then every seed chooses its own rate
-and stopping point, by the splits of half of the seeds. One small split would choose badly, and all of them
-would give every seed one choice, whose luck would not show in the spread over the seeds.
+and stopping point, by its own validation rows and those of the next seeds. One small split would choose
+badly, and all of them would give every seed one choice, whose luck would not show in the spread over seeds.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
 
 STEP = 3.0  # Between neighbouring factors.
 MAX_POWER, SHORTLIST = 7, 3
-_MIN_SCOUTS, _SCOUTED_ROWS, _MIN_SPLITS = 2, 40, 4
+MAX_VALIDATION = 1024  # Every run scores its validation rows at every mark.
+_MIN_SCOUTS, _SCOUTED_ROWS, _MAX_SPLITS = 2, 40, 3
 
 
 class Trial(NamedTuple):
@@ -39,7 +39,8 @@ class Tuned(NamedTuple):
     at_the_limit: bool
 
 
-Run = Callable[[list[Trial]], list[np.ndarray]]  # Gives each trial's validation error and risk, (2, marks).
+# Gives each trial's validation scores, (3, marks): those of `scores.Guided`.
+Run = Callable[[list[Trial]], list[np.ndarray]]
 
 
 def scout_count(seeds: int, held: int | None) -> int:
@@ -48,8 +49,8 @@ def scout_count(seeds: int, held: int | None) -> int:
 
 
 def split_count(seeds: int) -> int:
-    """The seeds whose validation rows make each seed's choice."""
-    return max(-(-seeds // 2), min(seeds - 1, _MIN_SPLITS))
+    """The seeds whose validation rows make each seed's choice. Three see nearly all of the target's rows."""
+    return min(max(seeds // 2, 1), _MAX_SPLITS)
 
 
 def planned_runs(variants: dict[str, int], seeds: int, scouts: int, tunable: bool) -> int:
@@ -70,19 +71,19 @@ def tune(
         )
 
     def scouted(arm: str, variant: int, power: int) -> np.ndarray:
-        """The least error and the least risk along the mean curve."""
+        """The least of each score along the mean curve."""
         return np.mean([known[Trial(arm, variant, power, seed)] for seed in scouts], axis=0).min(axis=1)
 
     def ranking(scores: list[np.ndarray]) -> np.ndarray:
-        """The error of a few rows is coarse and noisy, so the risk has an equal say."""
-        errors, risks = np.transpose(scores)
-        return np.lexsort((errors, rankdata(errors) + rankdata(risks)))
+        guides, risks, _ = np.transpose(scores)
+        return np.lexsort((risks, guides))
 
     def widened(arm: str, variant: int, powers: list[int]) -> list[int]:
-        scores = np.array([scouted(arm, variant, power) for power in powers])
-        lower = (scores[0] < scores[1:].min(axis=0)).any() or not np.isfinite(scores).any()
-        higher = (scores[-1] < scores[:-1].min(axis=0)).any()
-        return list(range(powers[0] - lower, powers[-1] + 1 + higher))
+        scores = [scouted(arm, variant, power) for power in powers]
+        first, second, *_ = ranking(scores)
+        clear = (scores[first] != scores[second]).any()
+        lower = (clear and first == 0) or not np.isfinite(scores).any()
+        return list(range(powers[0] - lower, powers[-1] + 1 + (clear and first == len(powers) - 1)))
 
     def find_ranges() -> None:
         """Widen each range for as long as its best factor is at an edge."""
@@ -128,7 +129,7 @@ def tune(
     return {
         arm: Tuned(
             [choice(arm, index) for index in range(len(seeds))],
-            {STEP**power: float(scouted(arm, best[arm], power)[0]) for power in ranges[arm]},
+            {STEP**power: float(scouted(arm, best[arm], power)[2]) for power in ranges[arm]},
             arm in limited,
         )
         for arm in variants

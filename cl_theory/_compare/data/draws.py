@@ -8,9 +8,9 @@ import numpy as np
 from cl_theory._compare.data.features import Scaling, fit_scaling, float_type
 from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.data.splits import Data, Sizes, Split
-from cl_theory._convex.folds import FOLDS, deal
+from cl_theory._core.arms import source_order
+from cl_theory._core.holdout import FOLDS, deal
 from cl_theory._core.padding import padded_sizes, round_up
-from cl_theory._curriculum.controls import source_order
 from cl_theory._solvers.tuning import Rows
 
 MIN_WIDTH = 16

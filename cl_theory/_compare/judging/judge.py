@@ -11,10 +11,13 @@ from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.labels_saved import curve_sizes, labels_saved, learning_curve
 from cl_theory._compare.judging.measure import Design, measure
 from cl_theory._compare.judging.outcome import PARTS, Outcome, StageFacts
-from cl_theory._compare.training import linear, networks
-from cl_theory._compare.training.arms import YARDSTICKS, Trained
-from cl_theory._compare.training.trees import check_trees
+from cl_theory._compare.tables import linear, networks
+from cl_theory._compare.tables.arms import YARDSTICKS
+from cl_theory._compare.tables.fits import Trained
+from cl_theory._compare.tables.neural import read_network
+from cl_theory._compare.tables.trees import check_trees
 from cl_theory._core import checks
+from cl_theory._curriculum.anchors import SCALES
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.versions import versions
 
@@ -47,9 +50,7 @@ def make_design(data: Data, options: Options) -> Design:
     checks.coverage(level)
     data = with_longer_test(data, plan_sizes(data, n, n_target))
     sizes = plan_sizes(data, n, n_target)
-    neural = networks.read_network(
-        options.hidden, options.model, options.steps, options.learning_rate, sizes.stages
-    )
+    neural = read_network(options.hidden, options.model, options.steps, options.learning_rate, sizes.stages)
     if seeds is None:  # The splits of a large table barely differ.
         same_rows = data.times is not None and data.groups is None and n is None and n_target is None
         usual = _USUAL_SEEDS if neural is None and not trees and not same_rows else _FEW_SEEDS
@@ -119,7 +120,7 @@ def _settings(design: Design, tested: int) -> dict[str, object]:
     if neural is None:
         model: dict[str, object] = {}
         candidates = {
-            "scale": list(linear.SCALES),
+            "scale": list(SCALES),
             "decay": list(linear.DECAYS),
             "ridge": list(linear.RIDGES),
         }

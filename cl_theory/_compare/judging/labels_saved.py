@@ -9,7 +9,7 @@ from cl_theory._compare.data.draws import capacities, draw
 from cl_theory._compare.data.splits import split
 from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.measure import Design, Measured, outputs
-from cl_theory._compare.training.choose import make_trainer
+from cl_theory._compare.tables.choose import trainer
 
 MAX_POINTS = 7
 _SMALLEST_STEP = 1.2
@@ -36,7 +36,7 @@ def learning_curve(
         for seeds in design.batches(design.seeds[: len(measured.unseen)]):
             splits = [split(data, sizes, seed) for seed in seeds]
             draws = [draw(data, [rows.pool[:size]], rows.rng, most=most) for rows in splits]
-            arms = make_trainer(data, design.neural, draws).target_only(len(sizes.stages))
+            arms = trainer(data, design.neural, draws, stages=len(sizes.stages))("target_only")
             for rows, drawn, arm in zip(splits, draws, arms, strict=True):
                 alone = drawn.labels.errors(outputs(data, drawn, rows.unseen, [arm]), data.y[rows.unseen])
                 evidence.add(np.hstack([alone, next(errors)]), rows.unseen)

@@ -9,11 +9,11 @@ from cl_theory._compare.data.draws import Draw, draw_split, padded_rows
 from cl_theory._compare.data.features import float_type
 from cl_theory._compare.data.splits import Data, Sizes, split, tested_rows
 from cl_theory._compare.judging.evidence import Evidence
-from cl_theory._compare.training.arms import Fitted, Trained
-from cl_theory._compare.training.choose import arms_of, make_trainer
-from cl_theory._compare.training.linear import DECAYS, RIDGES, SCALES, curvature_size, keeps_rows
-from cl_theory._compare.training.networks import Neural
-from cl_theory._compare.training.trees import train_trees
+from cl_theory._compare.tables.choose import arms_of, trainer
+from cl_theory._compare.tables.fits import Fitted, Trained
+from cl_theory._compare.tables.linear import DECAYS, RIDGES, curvature_size, keeps_rows
+from cl_theory._compare.tables.neural import Neural
+from cl_theory._curriculum.anchors import SCALES
 
 CURVE_SEEDS = 32
 _BATCH_BYTES, _MAX_BATCH = 256 << 20, 32
@@ -79,15 +79,10 @@ def measure(design: Design, advance: Callable[[float], None]) -> Measured:
     for seeds in design.batches(design.seeds):
         splits = [split(data, sizes, seed) for seed in seeds]
         draws, results = [draw_split(data, sizes, each) for each in splits], dict[str | int, list[Trained]]()
-        trainer = make_trainer(data, design.neural, draws, advance=trained)
+        train = trainer(data, design.neural, draws, advance=trained)
         for arm, cost in costs.items():
             goal += len(seeds) * cost / a_seed
-            if isinstance(arm, int):
-                results[arm] = trainer.without(arm)
-            elif arm.startswith("trees"):
-                results[arm] = [train_trees(arm, draw, data.features.width) for draw in draws]
-            else:
-                results[arm] = getattr(trainer, arm)()
+            results[arm] = train(arm)
             tell(goal)
         for rows, draw, arms in zip(splits, draws, zip(*results.values(), strict=True), strict=True):
             scores = outputs(data, draw, rows.test, arms)

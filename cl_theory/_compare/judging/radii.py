@@ -6,7 +6,7 @@ from cl_theory import transfer
 from cl_theory._compare.data.draws import draw_split, padded_rows
 from cl_theory._compare.data.splits import split
 from cl_theory._compare.judging.measure import Design
-from cl_theory._compare.training.choose import make_trainer
+from cl_theory._compare.tables.choose import trainer
 from cl_theory._core.losses import get_loss
 from cl_theory.tasks import Dataset
 from cl_theory.tasks._dataset import pad_rows
@@ -21,7 +21,7 @@ def measure_radii(design: Design, alpha: float) -> list[tuple[float, float]]:
     """
     data, sizes, seed = design.data, design.sizes, min(design.seeds)
     drawn = draw_split(data, sizes, split(data, sizes, seed))
-    (trained,) = make_trainer(data, None, [drawn]).curriculum()
+    (trained,) = trainer(data, None, [drawn])("curriculum")
     labels, rng = drawn.labels, np.random.default_rng(seed)
     flat = labels.loss != "squared"
     classes = labels.outputs if get_loss(labels.loss).labels == "classes" else None

@@ -12,6 +12,7 @@ from cl_theory._compare.logs.log import Log, Wanted, words
 from cl_theory._compare.runs import Arm, Runs
 from cl_theory._compare.study import Study, study_of
 from cl_theory._core import checks
+from cl_theory._core.arms import MEANINGS
 from cl_theory._core.text import listed
 from cl_theory._version import __version__
 
@@ -48,13 +49,6 @@ _HIGHER = {
     *("miou", "map", "ndcg", "mrr", "psnr", "ssim", "dice"),
 }
 # The names that `Schedule.controls` gives.
-_MEANINGS = {
-    "target_only": "the target's rows alone",
-    "mixed": "the same rows, at one fixed mixture",
-    "reversed": "the stages in reverse order",
-    "shuffled": "the stages in another order",
-    "unanchored": "the same stages without an anchor",
-}
 _UNSEEN = (
     "A log cannot show the test rows' own noise: the intervals allow for the seeds alone, so a gain may hold "
     "only on these test rows. Nor can it show whether the arms were tuned alike, had the same labelled "
@@ -181,7 +175,7 @@ def _is_higher(metric: str, log: Log) -> bool:
 def _meaning(arm: str) -> str:
     if arm.startswith("replay_"):
         return f"fine-tuning with a replay share of {arm.removeprefix('replay_')}"
-    return _MEANINGS.get(arm, "")
+    return MEANINGS.get(arm, "")
 
 
 def _parts(arms: dict[str, Arm], wanted: Wanted) -> dict[str, tuple[str, str, str]]:

@@ -15,7 +15,7 @@ from cl_theory._compare.data.metrics import METRICS
 from cl_theory._compare.data.missing import Ranges
 from cl_theory._compare.data.splits import MAX_WIDTH
 from cl_theory._compare.data.text import Encoder
-from cl_theory._compare.training.networks import Neural, Weights, make_task, read_network
+from cl_theory._compare.tables.neural import Neural, Weights, make_task, read_network
 from cl_theory._convex import hessian
 from cl_theory._core.checks import readable_format, whole
 from cl_theory._core.losses import get_loss

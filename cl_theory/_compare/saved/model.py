@@ -30,11 +30,11 @@ from cl_theory._compare.data.splits import MIN_ROWS, Data, check_size
 from cl_theory._compare.data.stages import Where, read_conditions
 from cl_theory._compare.data.table import column_clues
 from cl_theory._compare.saved import file, inputs
-from cl_theory._compare.training import networks
-from cl_theory._compare.training.arms import ARMS, YARDSTICKS, Fitted, Trained, aged
-from cl_theory._compare.training.choose import make_trainer
-from cl_theory._compare.training.linear import MAX_CURVATURE_SIZE, curvature_size
-from cl_theory._compare.training.networks import Neural
+from cl_theory._compare.tables.arms import ARMS, YARDSTICKS
+from cl_theory._compare.tables.choose import trainer
+from cl_theory._compare.tables.fits import Fitted, Trained, aged
+from cl_theory._compare.tables.linear import MAX_CURVATURE_SIZE, curvature_size
+from cl_theory._compare.tables.neural import Neural, make_task, outputs, widened
 from cl_theory._core.losses import SmoothLoss, get_loss
 from cl_theory._core.text import count, listed
 from cl_theory._solvers.tuning import summed_hessian
@@ -235,8 +235,8 @@ class Model:
         )
         if self._neural is None:
             return np.concatenate([block @ self._params.astype(float) for block in encoded]), notes
-        task = networks.make_task(self._neural, self._labels, features.width - 1)
-        return np.concatenate([networks.outputs(task, self._params, block) for block in encoded]), notes
+        task = make_task(self._neural, self._labels, features.width - 1)
+        return np.concatenate([outputs(task, self._params, block) for block in encoded]), notes
 
     def _array_features(self, x: Any) -> Features:
         if is_file(x):
@@ -285,7 +285,7 @@ class Model:
             notes.append("The file does not hold your own metric, so this stage was tuned by its loss.")
         drawn = draw(data, [rows], np.random.default_rng(0), scaling=self._scaling)
         start = self._start(columns, padded_width(features.width), arm == "curvature")
-        (trained,) = getattr(make_trainer(data, self._neural, [drawn], start=start, alone=True), arm)()
+        (trained,) = trainer(data, self._neural, [drawn], start=start, alone=True)(arm)
         stages = (*self.stages, str(len(self.stages)) if name is None else str(name))
         model = _model(arm, trained, drawn, features.width, stages, self.label, columns, self._neural)
         ranges = self._ranges and self._ranges.widened(Ranges.of(data))
@@ -328,16 +328,16 @@ class Model:
                 places[first:] += len(new.levels) - len(old.levels)
         if self._neural is not None:
             wide = len(columns.names) if columns else len(places) - 1
-            return Fitted(networks.widened(self._params, places[1:] - 1, wide), np.nan, np.nan, True)
+            return Fitted.given(widened(self._params, places[1:] - 1, wide))
         params = np.zeros((width, self._params.shape[1]), float_type())
         params[places] = self._params
         if not curved or self._curvature is None:
-            return Fitted(params, np.nan, np.nan, True)
+            return Fitted.given(params)
         each = len(self._curvature) // len(places)
         places = (each * places[:, None] + np.arange(each)).ravel()
         curvature = np.zeros((width * each, width * each), float_type())
         curvature[np.ix_(places, places)] = self._curvature
-        return Fitted(params, np.nan, np.nan, True, curvature)
+        return Fitted.given(params)._replace(curvature=curvature)
 
 
 def _warned(value: T, notes: list[str]) -> T:
@@ -378,7 +378,7 @@ def fit_model(
     drawn = draw(data, stages, np.random.default_rng(0))
     # With one stage there is no source to use.
     method = arm if len(stages) > 1 or arm == "constant" else "pooled"
-    (trained,) = getattr(make_trainer(data, neural, [drawn], alone=True), method)()
+    (trained,) = trainer(data, neural, [drawn], alone=True)(method)
     if curved and arm in ("curvature", "pooled", "recency_pooled") and trained.fit.curvature is None:
         rows = aged(drawn, trained.chosen.get("decay", 1.0))
         curvature = np.asarray(summed_hessian(get_loss(data.labels.loss), rows, trained.fit.params))

@@ -10,8 +10,8 @@ from cl_theory._compare.judging.outcome import PARTS, Outcome
 from cl_theory._compare.judging.radii import MAX_ROWS, measure_radii
 from cl_theory._compare.judging.wording import PART_NAMES, Units, reasons, verdict_of
 from cl_theory._compare.runs import Runs
-from cl_theory._compare.training.arms import ARMS
 from cl_theory._compare.views import charts
+from cl_theory._core.arms import MEANINGS
 
 _ALPHA = 0.5
 
@@ -61,7 +61,7 @@ def _of_table(study: Outcome, design: Design) -> dict[str, object]:
     largest = max(arm.mean for arm in study.arms.values())
     top = min(max(arm.high for arm in study.arms.values()), 2 * largest) or 1
     return {
-        "meanings": ARMS,
+        "meanings": MEANINGS,
         "axis": _ArmsAxis(
             "from zero; lower is better", lambda value: f"{100 * min(value / top, 1):.2f}%", True
         ),

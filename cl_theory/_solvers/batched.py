@@ -1,4 +1,4 @@
-"""Run many independent jobs as a few vectorised calls."""
+"""The exact solver on many independent stages, as a few vectorised calls."""
 
 import functools
 from collections import defaultdict

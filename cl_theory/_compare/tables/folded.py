@@ -1,25 +1,30 @@
 """A linear model validated fold by fold from the host: for groups, for time, and for tuning by a metric."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cl_theory._compare.data.draws import Draw
-from cl_theory._compare.training.arms import Fitted, Request, Trained, best_candidate, in_fold
-from cl_theory._compare.training.linear import LinearTrainer, mu_grid, unvalidated
-from cl_theory._convex.folds import FOLDS
+from cl_theory._compare.data.labels import Labels
+from cl_theory._compare.data.metrics import METRICS
+from cl_theory._compare.tables.fits import Fitted, Trained, in_fold
+from cl_theory._compare.tables.linear import Carried, Linear, Request, mu_grid, unvalidated
+from cl_theory._core.holdout import FOLDS
 from cl_theory._core.losses import get_loss
 from cl_theory._solvers.tuning import Path, Rows, fold_scores
 
 
-class FoldedTrainer(LinearTrainer):
+@dataclasses.dataclass(eq=False)
+class FoldedLinear(Linear):
     """With `grouped`, a fold's groups are also left out of the anchor that is validated on them."""
 
-    def __init__(self, *arguments: Any, grouped: bool = False, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.grouped, advance = grouped, self.advance
+    grouped: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        advance = self.advance
         self.advance = lambda rows: advance(rows / FOLDS)
 
     def fit(self, requests: Sequence[Request]) -> list[Fitted]:
@@ -35,8 +40,8 @@ class FoldedTrainer(LinearTrainer):
             fits.append(Fitted(*chosen, by_fold=by_fold))
         return fits
 
-    def curvature(self) -> list[Trained]:
-        def target(number: int) -> Any:
+    def _curvature(self) -> list[Trained]:
+        def target(number: int) -> list[Carried]:
             kept = functools.partial(self._kept, number=number)
             before = self._through_sources(kept) if self.grouped and number < FOLDS else sources
             return self._curved_stage(
@@ -48,7 +53,9 @@ class FoldedTrainer(LinearTrainer):
         for draw, params, last in zip(self.draws, folds.swapaxes(0, 1), target(FOLDS), strict=True):
             losses = self._losses(draw.stages[-1], params)
 
-            def best(group: np.ndarray, draw: Draw = draw, losses: Any = losses, params: Any = params) -> int:
+            def best(
+                group: np.ndarray, draw: Draw = draw, losses: np.ndarray = losses, params: np.ndarray = params
+            ) -> int:
                 return self._best(draw, draw.stages[-1], losses[group], params[:, group])
 
             results.append(self._blend_decays(draw, last._replace(fit=last.fit._replace(score=losses)), best))
@@ -76,4 +83,16 @@ class FoldedTrainer(LinearTrainer):
                 outputs[rows.fold == number] = np.tensordot(rows.x[rows.fold == number], fits, (1, 1))
             return outputs[rows.fold >= 0]
 
-        return best_candidate(draw.labels, rows, losses, held_out)
+        return _best_candidate(draw.labels, rows, losses, held_out)
+
+
+def _best_candidate(labels: Labels, rows: Rows, losses: np.ndarray, outputs: Callable[[], np.ndarray]) -> int:
+    """By the metric, with the loss to break ties. `outputs` gives the scored rows', held out."""
+    losses, scored = np.nan_to_num(losses, nan=np.inf), rows.fold >= 0
+    if not labels.metric.steers or not scored.any() or not np.isfinite(scores := outputs()).all():
+        return int(np.argmin(losses))
+    if labels.metric is METRICS["auc"]:  # Each fold's fit has its own intercept, which must not rank rows.
+        for number in np.unique(folds := rows.fold[scored]):
+            scores[folds == number] -= scores[folds == number].mean(axis=0)
+    errors = labels.errors(scores, labels.unencode(rows.y[scored])).mean(axis=0)
+    return int(np.lexsort((losses, np.nan_to_num(errors).astype(np.float32)))[0])

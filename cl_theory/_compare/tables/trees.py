@@ -7,7 +7,7 @@ import numpy as np
 
 from cl_theory._compare.data.draws import Draw
 from cl_theory._compare.data.labels import Labels
-from cl_theory._compare.training.arms import Fitted, Trained, aged, in_fold
+from cl_theory._compare.tables.fits import Fitted, Trained, aged, in_fold
 from cl_theory._solvers.tuning import Rows
 
 MAX_ROUNDS = 200
@@ -27,9 +27,7 @@ def train_trees(arm: str, draw: Draw, width: int) -> Trained:
     columns = rows.y.T if draw.labels.classes is None else [draw.labels.unencode(rows.y)]
     models = [_boosted(draw, rows, y) for y in columns]
     rounds = {"rounds": float(np.median([model.n_iter_ for model in models]))}
-    return Trained(
-        Fitted(models, np.nan, np.nan, True), rounds, (), scaling, functools.partial(_outputs, draw.labels)
-    )
+    return Trained(Fitted.given(models), rounds, (), scaling, functools.partial(_outputs, draw.labels))
 
 
 def _boosted(draw: Draw, rows: Rows, y: np.ndarray) -> Any:
