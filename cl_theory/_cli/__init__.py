@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cl_theory as cl
-from cl_theory._cli import experiments, judge, sweeps, tables
+from cl_theory._cli import experiments, judge, search, sweeps, tables
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,6 +33,7 @@ def main(
     gc.set_threshold(100_000)
 
 
+app.command(rich_help_panel="Your own text")(search.search)
 for command in (tables.compare, tables.predict, tables.update):
     app.command(rich_help_panel="Your own table")(command)
 app.command(rich_help_panel="Your own runs")(judge.judge)

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from cl_theory._compare.study import Study
 
 
-def print_study(study: "Study", as_json: bool) -> None:
+def print_study(study: "Study", as_json: bool, more: dict[str, object] | None = None) -> None:
     from cl_theory._compare.views.terminal import show
 
     if as_json:
-        typer.echo(json.dumps(study.to_dict(), indent=2, allow_nan=False))
+        typer.echo(json.dumps(study.to_dict() | (more or {}), indent=2, allow_nan=False))
     else:
         show(study, Console(markup=False, highlight=False, emoji=False))
     remark(study.notes, study.warnings)

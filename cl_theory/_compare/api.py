@@ -1,5 +1,6 @@
 """`compare` and `compare_table`: prepare the data, design the study, and judge it."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._core.text import listed
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._solvers.one_piece import AnySolver
+from cl_theory.design._search.found import Found
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -29,7 +31,7 @@ _FOR_CURRICULA = ("solver", "init", "store", "callback")
 
 
 def compare(
-    stages: Curriculum | Iterable[tuple[ArrayLike, ArrayLike]],
+    stages: Curriculum | Found | Iterable[tuple[ArrayLike, ArrayLike]],
     loss: str | None = None,
     seeds: int | Iterable[int] | None = None,
     *,
@@ -66,9 +68,9 @@ def compare(
     training rows alone.
 
     Args:
-        stages: A `Curriculum`. Or one (x, y) a stage, the target last. NaN in x is a missing value. y holds
-            numbers, rows of numbers, classes of any type, or one-hot rows. DataFrames are matched to the
-            target's by name.
+        stages: A `Curriculum`, or what `cl.design.search` found. Or one (x, y) a stage, the target last.
+            NaN in x is a missing value. y holds numbers, rows of numbers, classes of any type, or one-hot
+            rows. DataFrames are matched to the target's by name.
         loss: Any of `cl.solve`'s. None is squared for a regression, and logistic or softmax for classes.
         seeds: A count, or the seeds themselves. None is 32, or 8 with a curriculum, with a network, with
             trees, or if `times` leaves no rows to draw. It falls to 5 for a very large table.
@@ -112,14 +114,21 @@ def compare(
         'helps'
     """
     given = {name: value for name, value in locals().items() if value is not _DEFAULTS[name]}
-    if isinstance(stages, Curriculum):
+    if isinstance(stages, Curriculum | Found):
         if extra := [
             name for name in given if name not in (*_FOR_CURRICULA, "stages", "seeds", "level", "progress")
         ]:
             raise ValueError(
                 f"{extra[0]} is for arrays. A curriculum's own tasks and solver settle that, so leave it out."
             )
-        return study_of(run_arms(stages, solver, seeds, level, init, store, callback, progress))
+        if isinstance(stages, Curriculum):
+            return study_of(run_arms(stages, solver, seeds, level, init, store, callback, progress))
+        if solver is not None or init is not None:
+            raise ValueError(
+                "What a search found has its own solver and init. Leave them out, or pass its .curriculum."
+            )
+        own = stages.curriculum, stages.solver, seeds, level, stages.init, store, callback, progress
+        return study_of(dataclasses.replace(run_arms(*own, list(stages.schedule.sources)), search=stages))
     if extra := [name for name in given if name in _FOR_CURRICULA]:
         raise ValueError(
             f"{extra[0]} is for a cl.Curriculum. Make one of your arrays with cl.tasks.Dataset, or leave it "

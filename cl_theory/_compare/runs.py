@@ -5,6 +5,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from cl_theory.design._search.found import Found
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arm:
@@ -75,6 +77,8 @@ class Runs:
         resolution: The step to which the scores were rounded.
         unit: What the steps count.
         withheld: Why these runs can give no interval, as a sentence, if their numbers do not show it.
+        bits: The bits a byte for each unit of the metric, if that is a loss on text.
+        search: What found the curriculum, if a search did.
     """
 
     arms: dict[str, Arm]
@@ -97,3 +101,5 @@ class Runs:
     resolution: float = 0.0
     unit: str = "updates"
     withheld: str = ""
+    bits: float | None = None
+    search: Found | None = None

@@ -1,11 +1,13 @@
 """Which rows are copies of one another, and not merely equal by chance.
 
 With a few coarse columns nearly every row equals another, and that is no leak. So the rows that are equal
-are counted against two estimates of how many chance would give, and the larger one stands:
+are counted against three estimates of how many chance would give, and the largest stands:
 
 - The shares of the features' values multiplied together, each block of columns given the one before.
 - The near misses. Where rows are equal by chance, others are equal in all but one part, such as the label.
   This holds however the columns within a part are correlated.
+- The near misses at both ends. Short windows of text recur far more often than their letters suggest, but
+  then others agree except at the start, or except at the end.
 
 Numbers are compared as float32 holds them, so a change of type hides no copy. Whole numbers are compared
 exactly, and NaN equals NaN.
@@ -89,9 +91,22 @@ def _beyond_chance(
         part * rest / np.maximum(total - part - rest - counts, 1)
         for part, rest in zip(in_part, in_rest, strict=True)
     ]
+    ends = [
+        (in_rest[0] > 0, in_rest[last] > 0, others(whole - parts[0] - parts[last]) > 0)
+        for last in (blocks - 1, blocks)
+        if blocks == _PARTS
+    ]
+
+    def by_ends(lone: np.ndarray) -> float:
+        """Among rows with no equal whose middle recurs, the fourth cell of such a table again."""
+        cells = ([np.sum(lone & each) for each in (a, b, middle & ~a & ~b)] for a, b, middle in ends)
+        return max((a * b / max(neither, a, b, 1) for a, b, neither in cells), default=0.0)
+
     for rarity in _RARITIES:
         rare = judged & (share * by_shares < rarity)
-        expected = share * max(each[rare].sum() for each in (by_shares, *near_misses))
+        expected = share * max(
+            by_ends(rare & ~repeated), *(each[rare].sum() for each in (by_shares, *near_misses))
+        )
         observed = np.sum(rare & repeated)
         if observed > _EXCESS * expected and special.gammainc(observed, expected) < _LEVEL:  # Poisson's tail.
             return rare & repeated

@@ -17,11 +17,12 @@ def deal(order: Numbers, classes: Numbers | None = None, folds: int = FOLDS) -> 
 
 
 def split_rows(
-    rows: int, held_out: float, seed: int, turn: int = 0, most: int | None = None
+    rows: int, held_out: float, seed: int | None, turn: int = 0, most: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on, and at most `most` to hold out.
 
     Each `turn` holds out the next rows of the same shuffle, so a few turns together see every row once.
+    With no `seed` the rows keep their order, and so neighbours stay together.
     """
     count = round(float(checks.size("held_out", held_out)) * rows)
     if not 0 < count < rows:
@@ -30,6 +31,8 @@ def split_rows(
             "Pass more rows, a share between 0 and 1, or x_test and y_test."
         )
     count = min(count, most or count)
-    order = np.random.default_rng(checks.whole("seed", seed, 0, 2**128)).permutation(rows)
+    order = np.arange(rows)
+    if seed is not None:
+        order = np.random.default_rng(seed).permutation(rows)
     order = np.roll(order, -(turn * count % rows))
     return order[count:], order[:count]

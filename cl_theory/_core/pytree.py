@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 T = TypeVar("T")
@@ -106,6 +107,33 @@ def identity(tree: Any) -> Hashable:
     """Equal for pytrees that hold the same Python numbers and the very same arrays."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(leaf if isinstance(leaf, int | float) else (id(leaf),) for leaf in leaves)
+
+
+@pytree
+class Distinct(Generic[T]):
+    """A pytree as a program's argument, with each array once and all its Python numbers static.
+
+    `jit` would give an array that the tree holds twice two tracers, and nothing could tell they are one.
+    """
+
+    arrays: list[jax.Array | np.ndarray]
+    places: tuple[int | tuple[type, Hashable], ...] = static()
+    structure: PyTreeDef = static()
+
+    @property
+    def tree(self) -> T:
+        return self.structure.unflatten(
+            [self.arrays[at] if isinstance(at, int) else at[1] for at in self.places]
+        )
+
+
+def distinct(tree: T) -> Distinct[T]:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray)}
+    places = {name: place for place, name in enumerate(arrays)}
+    return Distinct(
+        list(arrays.values()), tuple(places.get(id(leaf), (type(leaf), leaf)) for leaf in leaves), structure
+    )
 
 
 @pytree

@@ -12,9 +12,9 @@ import numpy as np
 from cl_theory._core import checks
 from cl_theory._core.copies import copies_of_test_rows
 from cl_theory._core.losses import get_loss
-from cl_theory._core.pytree import unchecked
+from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.stage import Stage, by_row
-from cl_theory.tasks import Dataset, Mixture, Task
+from cl_theory.tasks import Dataset, Mixture, Task, Text
 from cl_theory.tasks._base import with_innermost
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import Rows
@@ -23,6 +23,7 @@ from cl_theory.tasks._tables import TableTask, available_rows, subset, table_of,
 
 _BLOCK_ENTRIES = 1 << 18
 _ENTRIES_AT_ONCE = 1 << 24  # Of rows on the host, so many are judged against chance together.
+_FEW_ROWS, _TOKENS_AT_ONCE = 20_000, 1 << 22
 _KNOWN: dict[Hashable, np.ndarray] = {}
 
 
@@ -30,8 +31,12 @@ class CopiedRowsWarning(UserWarning):
     pass
 
 
-def without_test_rows(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
-    """Traced tables pass. They were checked when they were put in a curriculum, before it was traced."""
+def without_test_rows(stages: tuple[Stage, ...], whole: TableTask | None = None) -> tuple[Stage, ...]:
+    """Traced tables pass. They were checked when they were put in a curriculum, before it was traced.
+
+    If the test rows are a part of `whole`'s, a large table with no copy of those needs no search for each
+    part.
+    """
     target = table_of(members(stages[-1].task)[-1])
     if target is None or checks.is_traced(_all_rows(target)) or _is_in_sample(target):
         return stages
@@ -40,10 +45,12 @@ def without_test_rows(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
         table = table_of(task)
         if table is None or checks.is_traced(_all_rows(table)):
             return None
-        found = _remembered(
-            "copies", (training_rows(table), _test_rows(target)), lambda: _copies(table, target)
+        is_large = (available_rows(table) or 0) > _FEW_ROWS and identity(_test_rows(table)) != identity(
+            _test_rows(target)
         )
-        return found if len(found) else None
+        if whole is not None and is_large and not len(_known_copies(table, whole)):
+            return None
+        return found if len(found := _known_copies(table, target)) else None
 
     found = [[copies(task) if stage.examples else None for task in members(stage.task)] for stage in stages]
     if leaking := [index for index, own in enumerate(found) if any(each is not None for each in own)]:
@@ -106,9 +113,15 @@ def _is_in_sample(target: TableTask) -> bool:
     return _shapes(train) == _shapes(test) and bool(np.isin(_hashes(test), _hashes(train)).mean() > 0.5)
 
 
+def _known_copies(table: TableTask, target: TableTask) -> np.ndarray:
+    return _remembered("copies", (training_rows(table), _test_rows(target)), lambda: _copies(table, target))
+
+
 def _copies(table: TableTask, target: TableTask) -> np.ndarray:
     """The numbers of the table's rows that are copies of test rows."""
     train, test = training_rows(table), _test_rows(target)
+    if isinstance(table, Text) and isinstance(target, Text):
+        return np.flatnonzero(target._copied_rows(_blocks(train, _TOKENS_AT_ONCE)))
     # Most tables share no inputs at all, which a quick hash shows.
     if type(table) is not type(target) and not (isinstance(table, Dataset) and isinstance(target, Dataset)):
         return np.zeros(0, int)

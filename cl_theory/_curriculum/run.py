@@ -12,7 +12,7 @@ from cl_theory._core import checks, loops
 from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params
 from cl_theory._core.programs import DRAWING, is_eager, program
-from cl_theory._core.pytree import Stack, identity, signature, stack
+from cl_theory._core.pytree import Stack, identity, signature, stack, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.draws import first_anchor, threefry
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, check_first, prepare
@@ -68,6 +68,15 @@ def run(
     if is_spread(jax.tree.map(lambda leaf: jax.typeof(leaf) if checks.is_traced(leaf) else leaf, weights)):
         return _scan.jitted(*_stacked(steps), init, key, width=width)
     return _scan(*_stacked(steps), init, key, width=width, tuned=is_linear(steps[0].task))
+
+
+def trained_params(
+    curriculum: Curriculum, key: Array, solver: AnySolver | None, init: Params | None
+) -> Params:
+    """`run`'s parameters, within a trace. A share of zero gets no derivative, which spares compiling one."""
+    steps = prepare([curriculum.stages], solver, _TRACED)[0]
+    steps = [unchecked(step, feed=step.feed and unchecked(step.feed, traced_shares=False)) for step in steps]
+    return _scan.jitted(*_stacked(steps), init, key, width=max(step.width for step in steps)).params
 
 
 def _stacked(steps: list[Step]) -> tuple[list[Stack[Step]], np.ndarray]:

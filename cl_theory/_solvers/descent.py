@@ -208,7 +208,7 @@ class Descent:
         """Its updates go by the problem's number of steps, so its own can stay out of a program."""
         return unchecked(self, steps=0)
 
-    def _faster(self, factor: float) -> "Descent":
+    def _faster(self, factor: ArrayLike) -> "Descent":
         """By its own setting if it has one, since an optimiser may also use that for more than its step."""
         if "learning_rate" in self.settings:
             return unchecked(

@@ -22,7 +22,7 @@ import numpy as np
 from cl_theory._core.losses import Loss
 from cl_theory._runtime.behaviour import bytes_of
 from cl_theory._solvers.descent import Descent
-from cl_theory.tasks import Dataset, Mixture, Network
+from cl_theory.tasks import Dataset, FromLoss, Mixture, Network, Text
 from cl_theory.tasks._rows import HostRows
 
 # Arguments that stored digests are without while they have their defaults. Any new one whose default is not
@@ -148,7 +148,8 @@ class _Walk:
 
 def _arguments(value: Any) -> dict[str, Any]:
     """What a dataclass was made from. Defaults are left out, so that a later release can add an argument."""
-    named = _parameters(type(value))  # type: ignore[arg-type]
+    # A Text keeps the rows that it has read, and not the arguments that it read them by.
+    named = _parameters(FromLoss if isinstance(value, Text) else type(value))  # type: ignore[arg-type]
     found = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name in named}
     if not _is_ours(type(value)):
         return {name: each for name, each in found.items() if not _same(each, named[name].default)}

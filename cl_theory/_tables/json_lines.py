@@ -30,7 +30,7 @@ def is_json(start: str) -> bool:
 def read_json(stream: IO[str], notes: list[str], format: Format) -> Table:
     columns: dict[str, list[Cell]] = collections.defaultdict(list)
     rows: list[int] = []
-    for number, record in _records(stream, remarks := list[int]()):
+    for number, record in records(stream, remarks := list[int]()):
         for name, cell in _flat(record, ""):
             column = columns[name]
             if len(column) > len(rows):
@@ -50,7 +50,7 @@ def read_json(stream: IO[str], notes: list[str], format: Format) -> Table:
     return Table(list(columns), list(map(_array, cells)), np.array(rows), written, format, notes)
 
 
-def _records(stream: IO[str], remarks: list[int]) -> Iterator[tuple[int, dict[str, object]]]:
+def records(stream: IO[str], remarks: list[int]) -> Iterator[tuple[int, dict[str, object]]]:
     """Each object, with the number of its line, or its place in an array."""
     first = True
     for number, line in enumerate(stream, 1):
@@ -86,16 +86,19 @@ def _object(value: object, number: int) -> dict[str, object]:
 def _flat(record: dict[str, object], prefix: str) -> Iterator[tuple[str, Cell]]:
     """A nested field is the column parent.child, and a list stays JSON text."""
     for key, value in record.items():
-        name = prefix + _whole(key)
+        name = prefix + whole_characters(key)
         if isinstance(value, dict):
             yield from _flat(value, f"{name}.")
         elif value is None or isinstance(value, int | float):
             yield name, value
         else:
-            yield name, _whole(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            yield (
+                name,
+                whole_characters(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)),
+            )
 
 
-def _whole(text: str) -> str:
+def whole_characters(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 

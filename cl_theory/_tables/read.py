@@ -3,7 +3,6 @@
 import gzip
 import io
 import itertools
-import math
 import os
 import re
 import tempfile
@@ -12,13 +11,13 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
 from cl_theory._tables import frames, layout
+from cl_theory._tables.decoding import guess_encoding
 from cl_theory._tables.delimited import read_delimited
 from cl_theory._tables.format import MAX_BYTES, MAX_LINE, Format, check_size
 from cl_theory._tables.json_lines import is_json, read_json
@@ -26,7 +25,6 @@ from cl_theory._tables.table import Table
 
 _PIECE = 2**25
 _START = 4096  # So many characters tell what kind of text a file holds.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _FORMATS = "CSV, JSON Lines, .xlsx or Parquet"
 
 
@@ -89,32 +87,12 @@ def _read(stream: IO[bytes], format: Format) -> Table:
 def _decode(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
     """The text, and a note if its encoding is a guess."""
     check_size(size=len(content))
-    if encoding:
-        try:
-            return content.decode(encoding).removeprefix("\ufeff"), []
-        except UnicodeError:
-            raise ValueError(f"The file is not valid {encoding} text. Give another --encoding.") from None
-    # With a sample of one byte, validity alone decides. The library's usual guesses misread some tables.
-    found = charset_normalizer.from_bytes(
-        content,
-        cp_isolation=_ENCODINGS,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
-    if found is None or _is_binary(str(found)[:_START]):
-        raise ValueError(
-            "The file is not text in UTF-8, Windows-1252 or UTF-16 with its mark. Name its encoding with "
-            f"--encoding, such as shift_jis or utf-16-le, or save the table as {_FORMATS}."
-        )
-    note = "The file is not UTF-8, so it was read as Windows-1252. If names look wrong, pass --encoding."
-    return str(found), [note] if found.encoding == "cp1252" else []
-
-
-def _is_binary(start: str) -> bool:
-    """Text may have a stray NUL. UTF-16 without its mark has one beside every ASCII character."""
-    return start.count("\0") > 1 + len(start) // 100
+    notes: list[str] = []
+    encoding = encoding or guess_encoding(content, notes, f", or save the table as {_FORMATS}")
+    try:
+        return content.decode(encoding).removeprefix("\ufeff"), notes
+    except UnicodeError:
+        raise ValueError(f"The file is not valid {encoding} text. Give another --encoding.") from None
 
 
 def _spooled(text: str) -> IO[str]:

@@ -15,13 +15,13 @@ from cl_theory._core.holdout import VALIDATION, split_rows
 from cl_theory._core.losses import get_loss
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
-from cl_theory._curriculum.leaks import CopiedRowsWarning, without_rows
+from cl_theory._curriculum.leaks import CopiedRowsWarning, without_rows, without_test_rows
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS
 from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._sweep.api import labelled
 from cl_theory._sweep.experiment import compute, make_experiment
-from cl_theory.tasks import Dataset, FromLoss, Mixture, Task
+from cl_theory.tasks import Dataset, FromLoss, Mixture, Task, Text
 from cl_theory.tasks._base import Wrapper, innermost, params_like, with_innermost
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import Rows
@@ -29,7 +29,7 @@ from cl_theory.tasks._rows import HostRows, take
 from cl_theory.tasks._scoring import is_scored_by_row
 from cl_theory.tasks._tables import available_rows, subset, table_of, training_rows, with_rows
 
-_FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
+FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
 _DRAWN_ROWS = 4096
 
@@ -38,7 +38,7 @@ def pilot_sweep(
     build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: AnySolver | None = None
 ) -> Any:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
-    chosen = _FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
+    chosen = FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
     experiment = make_experiment(build, grid, solver, None, keep_params, FOR_SHORT_RUNS)
     return labelled(experiment, chosen, compute(experiment, chosen, chunk_size=None, progress=None))
 
@@ -53,7 +53,9 @@ def for_validation(curriculum: Curriculum, turn: int = 0, most: int | None = Non
     if (target := table_of(scored)) is None:
         return curriculum
     rows, made = training_rows(target), dict[Hashable, Rows]()
-    held = split_rows(available_rows(target) or 0, VALIDATION, 0, turn, most)[1]
+    # A Text has shuffled its documents, and each one's rows lie together.
+    seed = None if isinstance(target, Text) else 0
+    held = split_rows(available_rows(target) or 0, VALIDATION, seed, turn, most)[1]
     test = subset(rows, held)
     test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
 
@@ -76,7 +78,8 @@ def for_validation(curriculum: Curriculum, turn: int = 0, most: int | None = Non
         )
 
     with warnings.catch_warnings(action="ignore", category=CopiedRowsWarning):
-        return Curriculum(map(without_held, curriculum))
+        whole = None if isinstance(rows, HostRows) else with_rows(target, rows, target.rows, rows)
+        return unchecked(curriculum, stages=without_test_rows(tuple(map(without_held, curriculum)), whole))
 
 
 def validation_task(reduced: Curriculum) -> Task:
@@ -85,7 +88,7 @@ def validation_task(reduced: Curriculum) -> Task:
     if table_of(target) is not None or not isinstance(target, Wrapper) or not is_scored_by_row(target):
         return target
     law = innermost(target)
-    x, y = law.sample(jax.random.key(_FIRST_SEED), _DRAWN_ROWS)
+    x, y = law.sample(jax.random.key(FIRST_SEED), _DRAWN_ROWS)
     classes = params_like(law).shape[1] if get_loss(law.loss).labels == "classes" else None
     return with_innermost(target, Dataset(x[:1], y[:1], x, y, loss=law.loss, classes=classes))
 
@@ -98,7 +101,7 @@ def input_square(task: Task) -> float:
     """The mean square of one feature, which sets the scale of a sensible μ."""
     if isinstance(task := members(task)[-1], FromLoss):
         return 1.0
-    return float(np.mean(np.square(task.sample(jax.random.key(_FIRST_SEED), 256)[0], dtype=float))) or 1.0
+    return float(np.mean(np.square(task.sample(jax.random.key(FIRST_SEED), 256)[0], dtype=float))) or 1.0
 
 
 def choose_mu(

@@ -1,7 +1,7 @@
 """The networks that the experiments use."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,13 @@ _WAYS = {"patches": pooled_by_patches, "stock": pooled_by_stock}
 
 
 class MLP(nnx.Module):
-    """Dense layers with ReLU between them, on flattened inputs.
+    """Dense layers with an activation between them, on flattened inputs.
 
     Args:
         sizes: The widths, from the input's to the output's.
         dropout: The share of hidden units dropped in training.
         batch_norm: Whether to normalise each hidden layer by batch statistics.
+        activation: A smooth one, such as `jax.nn.gelu`, gives better gradients through training.
         rngs: The random streams for the first weights and for dropout.
 
     Example:
@@ -36,6 +37,7 @@ class MLP(nnx.Module):
         *,
         dropout: float = 0.0,
         batch_norm: bool = False,
+        activation: Callable[[Array], Array] = jax.nn.relu,
         rngs: nnx.Rngs,
     ) -> None:
         sizes = [checks.whole("Each of sizes", size, 1) for size in sizes]
@@ -49,12 +51,13 @@ class MLP(nnx.Module):
             [nnx.BatchNorm(size, momentum=0.9, rngs=rngs) for size in sizes[1:-1] if batch_norm]
         )
         self.dropout = nnx.Dropout(dropout, rngs=rngs if dropout else None)
+        self.activation = activation
 
     def __call__(self, x: Array) -> Array:
         x = x.reshape(len(x), -1)
         *hidden, last = self.layers
         for layer, norm in itertools.zip_longest(hidden, self.norms):
-            x = self.dropout(jax.nn.relu(layer(x) if norm is None else norm(layer(x))))
+            x = self.dropout(self.activation(layer(x) if norm is None else norm(layer(x))))
         return last(x)
 
 

@@ -12,6 +12,7 @@ from cl_theory.tasks._network import Network
 from cl_theory.tasks._scoring import RowScores
 from cl_theory.tasks._self_labelled import SelfLabelled
 from cl_theory.tasks._sphere_regression import SphereRegression
+from cl_theory.tasks._text.task import Text
 
 __all__ = [
     "Adversarial",
@@ -26,5 +27,6 @@ __all__ = [
     "SelfLabelled",
     "SphereRegression",
     "Task",
+    "Text",
     "Variables",
 ]

@@ -174,7 +174,7 @@ def _as_integers(x: Array | np.ndarray) -> Array:
 
 
 def _split(x: Array | np.ndarray, y: Array | np.ndarray, held_out: float, seed: int) -> list[Rows]:
-    kept, held = split_rows(len(x), held_out, seed)
+    kept, held = split_rows(len(x), held_out, checks.whole("seed", seed, 0, 2**128))
     if not checks.is_traced((x, y)):
         x, y = np.asarray(x), np.asarray(y)
         first = originals(x, y)

@@ -82,3 +82,22 @@ def test_the_same_features_with_other_labels_are_no_copies():
     x[::3, 0] = np.nan
     assert copies_of_test_rows(x, None, x[:60], None).sum() == 60
     assert not copies_of_test_rows(x[:, :1], y, x, y).any()
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_windows_of_text_that_recur_are_no_copies_but_a_copied_passage_is(labelled):
+    rng = np.random.default_rng(0)
+    words = [bytes(rng.integers(97, 123, rng.integers(2, 8), np.uint8)) for _ in range(2000)]
+
+    def windows(count):
+        text = b" ".join(words[min(rank, 2000) - 1] for rank in rng.zipf(1.15, 3 * count) if rank <= 2000)
+        return np.lib.stride_tricks.sliding_window_view(np.frombuffer(text, np.uint8), 9)
+
+    def copies(train, test):
+        parts = [(rows[:, :-1], rows[:, -1]) if labelled else (rows, None) for rows in (train, test)]
+        return copies_of_test_rows(*parts[0], *parts[1])
+
+    train, test = windows(2000), windows(1000)
+    assert len({*map(bytes, train)} & {*map(bytes, test)}) > 1000
+    assert not copies(train, test).any()
+    assert copies(np.vstack([train, test]), test)[len(train) :].mean() > 0.5

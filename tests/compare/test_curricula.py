@@ -10,13 +10,14 @@ import pytest
 from commands import finish, free_address, start
 
 import cl_theory as cl
-from cl_theory._compare.curricula import running, tuning
+from cl_theory._compare.curricula import running
 from cl_theory._compare.curricula.arms import Arms
 from cl_theory._compare.judging.runs.evidence import RunEvidence
 from cl_theory._compare.runs import Arm, Runs
 from cl_theory._core.holdout import split_rows
 from cl_theory._curriculum.curves import ends_of
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
+from cl_theory._train import tuning
 
 RNG = np.random.default_rng(0)
 LAW = RNG.normal(size=10)
@@ -61,7 +62,7 @@ def test_a_runs_curve_is_the_one_that_train_gives(stored):
 
 
 def test_a_store_spares_every_run_and_refuses_another_study(stored, monkeypatch):
-    monkeypatch.setattr(running.Runner, "_run", lambda *_: pytest.fail("It trained again."))
+    monkeypatch.setattr(running.Runner, "run", lambda *_: pytest.fail("It trained again."))
     again = cl.compare(USEFUL, seeds=4, solver=sgd(0.002), store=stored[1])
     assert again.to_dict() == stored[0].to_dict()
     with pytest.raises(ValueError, match="differ in the solver"):

@@ -14,9 +14,9 @@ from flax import linen
 from studies import read
 
 import cl_theory as cl
-from cl_theory._compare.curricula import tuning
 from cl_theory._compare.saved.model import fit_model
 from cl_theory._compare.tables import neural
+from cl_theory._train import tuning
 
 STUDY = {"label": "y", "stage": "week", "n_target": 30, "seeds": 3}
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from cl_theory._compare.curricula import tuning
 from cl_theory._compare.curricula.arms import Arms
 from cl_theory._compare.curricula.running import Runner
 from cl_theory._compare.curricula.trials import Trials
@@ -21,15 +20,13 @@ from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 from cl_theory._curriculum.run import check_run
 from cl_theory._curriculum.step import Step
-from cl_theory._runtime import hosts
 from cl_theory._runtime.pool import Workers
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.one_piece import AnySolver
-from cl_theory._train import identity as run_identity
-from cl_theory._train.stage_run import started
+from cl_theory._train import tuning
+from cl_theory._train.jobs import open_jobs
 from cl_theory.tasks import Task
-from cl_theory.tasks._base import frozen_in, params_like
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._tables import available_rows, scored_rows
 
@@ -51,12 +48,13 @@ def run_arms(
     store: str | os.PathLike[str] | None,
     callback: "Callable[[xr.DataArray], object] | None",
     progress: bool | None,
+    names: Sequence[str] = (),
 ) -> Runs:
     checks.coverage(level)
     chosen = checks.study_seeds(SEEDS if seeds is None else seeds).tolist()
     if callback is not None and not callable(callback):
         raise ValueError("callback must be a function of one run's curve.")
-    key, init = check_run(curriculum, jax.random.key(0), init)
+    _, init = check_run(curriculum, jax.random.key(0), init)
     solver, target = Exact() if solver is None else solver, members(curriculum.stages[-1].task)[-1]
     if (available_rows(target) or _MIN_TARGET_ROWS) < _MIN_TARGET_ROWS:
         raise ValueError(
@@ -66,34 +64,17 @@ def run_arms(
         Arms(curriculum, solver, init is not None),
         prepare([curriculum.stages], solver, FOR_SHORT_RUNS)[0],
     )
-    workers = Workers.of((params_like(target) if init is None else init, frozen_in(steps)))
-    marks = _marks(steps, curriculum, target, workers) if arms.stepwise else np.zeros(0, int)
-    runner = Runner(solver, init, marks, workers)
-
-    hosts.meet()
+    trained = sum(
+        step.updates * (step.feed.batch_sizes[-1] or stage.examples)
+        for step, stage in zip(steps, curriculum, strict=True)
+        if step.feed is not None
+    )
+    parts = {"the stages": curriculum, "the solver": solver, "the kind": "study"}
     with contextlib.ExitStack() as stack:
-        if store is not None:
-            # Each process keeps its own runs, so that none waits for another's lock.
-            folder = checks.folder("store", store) / (
-                f"process-{jax.process_index()}" if jax.process_count() > 1 else ""
-            )
-            programs = run_identity.programs(steps)
-            runner = runner._replace(code=object() if programs is None else programs)
-
-            def first() -> Params:
-                return started(steps[0].scored_task, key, runner.code) if init is None else init
-
-            parts = {
-                "the stages": curriculum,
-                "the solver": solver,
-                "init": jax.tree.leaves(init),
-                "the kind": "study",
-            }
-            opened = run_identity.opened(
-                folder, parts, programs, lambda: run_identity.probe(steps, first(), key, runner.code)
-            )
-            runner = runner._replace(store=hosts.together(lambda: stack.enter_context(opened)))
-        trials = Trials(curriculum, arms, runner, chosen, callback)
+        jobs = stack.enter_context(open_jobs(steps, init, store, parts))
+        marks = _marks(steps, target, trained, jobs.workers) if arms.stepwise else np.zeros(0, int)
+        runner = Runner(solver, init, marks, jobs.code)
+        trials = Trials(curriculum, arms, runner, jobs, chosen, tuning.most_held(trained), callback, names)
         scouts = chosen[: tuning.scout_count(len(chosen), trials.held)]
         total = tuning.planned_runs(trials.variants, len(chosen), len(scouts), trials.tunable)
         total += len(chosen) * len(arms.names)
@@ -103,15 +84,10 @@ def run_arms(
     return trials.runs(tuned, records, steps, level)
 
 
-def _marks(steps: Sequence[Step], curriculum: Curriculum, target: Task, workers: Workers) -> np.ndarray:
+def _marks(steps: Sequence[Step], target: Task, trained: int, workers: Workers) -> np.ndarray:
     """So few that scoring costs about as much as training at most. A row costs a third as much to score."""
     ends, held = curves.ends_of(steps), VALIDATION * (available_rows(target) or 0)
-    trained = sum(
-        step.updates * (step.feed.batch_sizes[-1] or stage.examples)
-        for step, stage in zip(steps, curriculum, strict=True)
-        if step.feed is not None
-    )
-    scored = max(scored_rows(target), min(held, tuning.MAX_VALIDATION), 1)
+    scored = max(scored_rows(target), min(held, tuning.most_held(trained)), 1)
     count = int(
         np.clip(max(3 * trained, _FREE_WORK // workers.weight_bytes) // scored, _FEWEST_MARKS, _MARKS)
     )

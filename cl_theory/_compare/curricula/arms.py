@@ -1,19 +1,18 @@
 """The arms that a curriculum is set against, made from its own controls."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from cl_theory._core.arms import REPLAY, replayed, third_order
-from cl_theory._core.pytree import identity, unchecked
+from cl_theory._core.pytree import identity
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.lending import planned, trainer_of
 from cl_theory._curriculum.prepare import check_first, check_stage
 from cl_theory._curriculum.stage import Stage
-from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.one_piece import AnySolver, takes_steps
 from cl_theory._store.fingerprint import fingerprint
 from cl_theory.tasks import Task
@@ -64,10 +63,10 @@ class Arms:
         applies = {
             "curriculum": True,
             "target_only": True,
-            "mixed": sources >= 1,
+            "mixed": sources >= 1 and self._varies(curriculum.stages),
             "replay": sources >= 1 and others,
-            "reversed": sources >= 2,
-            "shuffled": sources >= 3,
+            "reversed": sources >= 2 and self._varies(curriculum.stages[:-1]),
+            "shuffled": sources >= 3 and self._varies(curriculum.stages[:-1]),
             "unanchored": self._anchored,
             # Where the sampler is all that there is, this arm would be the target alone again.
             "no_sampler": self._sampled and (sources >= 1 or others or self._anchored),
@@ -115,6 +114,12 @@ class Arms:
             {"sampler": ("the sampler or weights", "curriculum", plain)} if plain != "curriculum" else {}
         )
 
+    def _varies(self, stages: Sequence[Stage]) -> bool:
+        """Otherwise there is no order for a control to change."""
+        if not self._by_shares or len({identity((s.solver, s.weights, s.sampler)) for s in stages}) > 1:
+            return True
+        return bool(np.ptp(_shares(stages), axis=0).max() > 1e-6)
+
     def _can_run(self, name: str, curriculum: Curriculum, has_init: bool) -> bool:
         try:
             stages = self.build(name, curriculum)[0].curriculum.stages
@@ -157,9 +162,8 @@ class Arms:
         self, curriculum: Curriculum, shares: Callable[[np.ndarray, bool], np.ndarray]
     ) -> Curriculum:
         """`shares` takes the curriculum's overall shares, and whether a stage is the last."""
-        given = np.stack([stage.task.shares for stage in curriculum])  # type: ignore[attr-defined]
         steps = [trainer_of(stage.solver, self.solver).steps for stage in curriculum]
-        used = np.average(given / given.sum(axis=1, keepdims=True), axis=0, weights=steps)
+        used = np.average(_shares(curriculum.stages), axis=0, weights=steps)
         rows = [shares(used, index == len(steps) - 1) for index in range(len(steps))]
         return Curriculum(controls.with_shares(curriculum.stages, np.array(rows)))
 
@@ -190,6 +194,11 @@ class Arms:
         )
 
 
+def _shares(stages: Sequence[Stage]) -> np.ndarray:
+    given = np.stack([stage.task.shares for stage in stages])  # type: ignore[attr-defined]
+    return given / given.sum(axis=1, keepdims=True)
+
+
 class _Sameness:
     """Whether two tasks are equal, though they may have been made apart."""
 
@@ -203,22 +212,3 @@ class _Sameness:
         if (name := identity(task)) not in self._digests:
             self._digests[name] = fingerprint({"task": task})["data"]
         return self._digests[name]
-
-
-def with_factor(curriculum: Curriculum, solver: AnySolver, factor: float) -> Curriculum:
-    """Multiply each stage's learning rate, or its μ if it is solved in one piece."""
-
-    def changed(stage: Stage) -> Stage:
-        own = solver if stage.solver is None else stage.solver
-        if not takes_steps(trainer_of(own, own)):
-            return unchecked(stage, mu=factor * stage.mu) if isinstance(stage.mu, float) else stage
-        if isinstance(own, Descent):
-            return unchecked(stage, solver=own._faster(factor))
-        rate = getattr(own, "learning_rate", None) if dataclasses.is_dataclass(own) else None
-        return stage if rate is None else unchecked(stage, solver=unchecked(own, learning_rate=factor * rate))
-
-    return unchecked(curriculum, stages=tuple(map(changed, curriculum)))
-
-
-def is_tunable(curriculum: Curriculum, solver: AnySolver) -> bool:
-    return identity(with_factor(curriculum, solver, 1.0)) != identity(with_factor(curriculum, solver, 2.0))

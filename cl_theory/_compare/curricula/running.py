@@ -1,9 +1,7 @@
-"""A study's runs: one at a time on each core or device, shared among processes, and kept in a store."""
+"""One of a study's runs, with its curve and what it drew."""
 
-import functools
-import json
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,27 +12,21 @@ from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.draws import threefry
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
 from cl_theory._curriculum.scores import Guided, Scores
-from cl_theory._runtime import hosts
-from cl_theory._runtime.pool import Workers, moved
+from cl_theory._runtime.pool import moved
 from cl_theory._solvers.one_piece import AnySolver
+from cl_theory._train.jobs import Record
 from cl_theory._train.stage_run import StageRun, started
 from cl_theory._train.walk import walk
 from cl_theory.tasks import RowScores, Task
 from cl_theory.tasks._scoring import is_scored_by_row
 
-if TYPE_CHECKING:
-    from cl_theory._runtime.checkpoints import Checkpoints
 
-Record = dict[str, list]  # What a run leaves, as JSON holds it. Its keys are part of the stored format.
-
-
-class Job(NamedTuple):
+class Wanted(NamedTuple):
     """`make` gives the curriculum and the task that scores it. With `stop`, that mark has the result.
 
     `followed` has a task for each stage whose forgetting is wanted.
     """
 
-    name: str
     seed: int
     make: Callable[[], tuple[Curriculum, Task]]
     stop: int | None = None
@@ -47,30 +39,9 @@ class Runner(NamedTuple):
     solver: AnySolver
     init: Params | None
     marks: np.ndarray
-    workers: Workers
     code: Hashable = ""
-    store: "Checkpoints | None" = None
 
-    def all(self, jobs: Sequence[Job], done: Callable[[Job, Record], None]) -> list[Record]:
-        """`done` hears of this process's own runs, in this thread."""
-        own = [jobs[index] for index in hosts.own_share(np.arange(len(jobs)))]
-        records = hosts.together(lambda: self._local(own, done))
-        return [
-            record for part in hosts.gather_bytes(json.dumps(records).encode()) for record in json.loads(part)
-        ]
-
-    def _local(self, jobs: Sequence[Job], done: Callable[[Job, Record], None]) -> list[Record]:
-        records = []
-        for job, record in zip(jobs, self.workers.map(self._remembered, jobs), strict=True):
-            done(job, record)
-            records.append(record)
-        return records
-
-    def _remembered(self, job: Job, device: jax.Device | None) -> Record:
-        compute = functools.partial(self._run, job, device)
-        return compute() if self.store is None else self.store.remember(job.name, compute)
-
-    def _run(self, job: Job, device: jax.Device | None) -> Record:
+    def run(self, job: Wanted, device: jax.Device | None) -> Record:
         curriculum, task = job.make()
         steps, key = (
             prepare([curriculum.stages], self.solver, FOR_SHORT_RUNS)[0],

@@ -1,30 +1,34 @@
 """Every arm's runs, first on validation rows and then on test rows, and what they leave to be judged."""
 
+import dataclasses
 import functools
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from cl_theory._compare.curricula import tuning
-from cl_theory._compare.curricula.arms import Arms, Variant, is_tunable, with_factor
-from cl_theory._compare.curricula.running import Job, Record, Runner
-from cl_theory._compare.curricula.tuning import STEP, Choice, Trial, Tuned
+from cl_theory._compare.curricula.arms import Arms, Variant
+from cl_theory._compare.curricula.running import Runner, Wanted
 from cl_theory._compare.runs import Arm, Runs, StageRuns
 from cl_theory._core.arms import MEANINGS, PLAIN
 from cl_theory._core.holdout import VALIDATION
 from cl_theory._core.pytree import identity
 from cl_theory._curriculum import curves
 from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.factors import is_tunable, with_factor
 from cl_theory._curriculum.scores import Guided
 from cl_theory._curriculum.step import Step
 from cl_theory._runtime.versions import versions
 from cl_theory._store.fingerprint import plain_repr
+from cl_theory._train import tuning
+from cl_theory._train.jobs import Job, Jobs, Record
+from cl_theory._train.tuning import STEP, Choice, Trial, Tuned
 from cl_theory.design._pilot import for_validation, validation_task
 from cl_theory.samplers import Mixer
-from cl_theory.tasks import FromLoss, GaussianMixture, Task
+from cl_theory.tasks import FromLoss, GaussianMixture, Task, Text
 from cl_theory.tasks._base import innermost
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import objective_of
@@ -37,25 +41,24 @@ if TYPE_CHECKING:
 _SPLITS_KEPT = 3  # Jobs come seed by seed, so few splits of the tables are needed at a time.
 
 
+@dataclasses.dataclass(eq=False)
 class Trials:
-    def __init__(
-        self,
-        curriculum: Curriculum,
-        arms: Arms,
-        runner: Runner,
-        seeds: list[int],
-        callback: "Callable[[xr.DataArray], object] | None",
-    ) -> None:
-        self.curriculum, self.arms, self.runner, self.seeds, self.callback = (
-            curriculum,
-            arms,
-            runner,
-            seeds,
-            callback,
-        )
+    """`most_held` caps the validation rows. `names` has a name for each task of a mixture."""
+
+    curriculum: Curriculum
+    arms: Arms
+    runner: Runner
+    jobs: Jobs
+    seeds: list[int]
+    most_held: int
+    callback: "Callable[[xr.DataArray], object] | None" = None
+    names: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        curriculum, arms, runner = self.curriculum, self.arms, self.runner
         self.target = members(curriculum.stages[-1].task)[-1]
         rows = available_rows(self.target)
-        self.held = None if rows is None else min(round(VALIDATION * rows), tuning.MAX_VALIDATION)
+        self.held = None if rows is None else min(round(VALIDATION * rows), self.most_held)
         self.whole = {name: arms.build(name, curriculum) for name in arms.names}
         self.variants = {name: len(each) for name, each in self.whole.items()}
         self.tunable = is_tunable(curriculum, runner.solver)
@@ -69,7 +72,10 @@ class Trials:
             return self._at(arms[trial.arm][trial.variant], trial.power), task
 
         jobs = [
-            Job("validation/{}/variant-{}-power-{}-seed-{}".format(*t), t.seed, functools.partial(make, t))
+            self._job(
+                "validation/{}/variant-{}-power-{}-seed-{}".format(*t),
+                Wanted(t.seed, functools.partial(make, t)),
+            )
             for t in trials
         ]
         records = self._run(jobs, trials, "validation")
@@ -80,13 +86,13 @@ class Trials:
         followed = tuple(None if identity(task) == identity(self.target) else task for task in scored)
 
         def job(trial: Trial, stop: int) -> Job:
-            return Job(
-                "test/{}/variant-{}-power-{}-seed-{}-stop-{}".format(*trial, stop),
+            wanted = Wanted(
                 trial.seed,
                 lambda: (self._at(self.whole[trial.arm][trial.variant], trial.power), self.target),
                 stop,
                 followed if trial.arm == "curriculum" else (),
             )
+            return self._job("test/{}/variant-{}-power-{}-seed-{}-stop-{}".format(*trial, stop), wanted)
 
         pairs = [
             (Trial(arm, choice.variant, choice.power, seed), choice.stop)
@@ -124,6 +130,7 @@ class Trials:
             parts=self.arms.parts(),
             plain=tuple(arm for arm in PLAIN if arm in self.arms.names),
             tuned=what if self.tunable else "",
+            bits=1 / self.target.bytes_per_token / math.log(2) if isinstance(self.target, Text) else None,
             splits=tuning.split_count(len(self.seeds)),
             stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
             notes=[self._how_tuned(what), *self.arms.notes],
@@ -140,21 +147,22 @@ class Trials:
         )
 
     def _split_of(self, seed: int) -> tuple[dict[str, list[Variant]], Task]:
-        reduced = for_validation(self.curriculum, seed, tuning.MAX_VALIDATION)
+        reduced = for_validation(self.curriculum, seed, self.most_held)
         return {name: self.arms.build(name, reduced) for name in self.arms.names}, validation_task(reduced)
 
     def _at(self, variant: Variant, power: int) -> Curriculum:
         return with_factor(variant.curriculum, self.runner.solver, STEP**power)
 
-    def _run(self, jobs: list[Job], trials: list[Trial], rows: str) -> list[Record]:
-        by_name = {job.name: trial for job, trial in zip(jobs, trials, strict=True)}
+    def _job(self, name: str, wanted: Wanted) -> Job:
+        return Job(name, functools.partial(self.runner.run, wanted))
 
-        def done(job: Job, record: Record) -> None:
+    def _run(self, jobs: list[Job], trials: list[Trial], rows: str) -> list[Record]:
+        def done(place: int, record: Record) -> None:
             self.advance(jax.process_count())
             if self.callback is not None:
                 import xarray as xr
 
-                arm, variant, power, seed = by_name[job.name]
+                arm, variant, power, seed = trials[place]
                 coords = {
                     "arm": arm,
                     "seed": seed,
@@ -165,7 +173,7 @@ class Trials:
                 steps = self.runner.marks if len(self.runner.marks) else [1]
                 self.callback(xr.DataArray(record["error"], coords | {"step": steps}, "step", "error"))
 
-        return self.runner.all(jobs, done) if jobs else []
+        return self.jobs.all(jobs, done)
 
     def _arm(self, name: str, tuned: Tuned, records: list[Record]) -> Arm:
         errors, marks = np.array([record["error"] for record in records]), self.runner.marks
@@ -195,6 +203,7 @@ class Trials:
         stops = self.runner.marks[[choice.stop for choice in choices]] if len(self.runner.marks) else ends[-1]
         for index, (stage, step) in enumerate(zip(self.curriculum, steps, strict=True)):
             own = [names[identity(task)] for task in members(stage.task)]
+            own = list(self.names) or own
             if isinstance(stage.sampler, Mixer):
                 own = [f"group {group}" for group in range(stage.sampler.groups.count)]
             shares = dict.fromkeys(own, 0.0)

@@ -127,6 +127,11 @@ class Outcome:
             },
             "sooner": self.sooner and self.sooner._asdict() | {"difference": _plain(self.sooner.difference)},
             "forgetting": {name: _plain(rise) for name, rise in self.forgetting.items()},
+            "bits_per_byte": runs.bits
+            and {
+                name: _plain(Estimate(*(runs.bits * end for end in arm))) for name, arm in self.arms.items()
+            },
+            "search": runs.search and runs.search.to_dict(),
         }
 
 

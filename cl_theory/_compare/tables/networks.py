@@ -10,8 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cl_theory._compare.curricula import tuning
-from cl_theory._compare.curricula.arms import Variant, with_factor
+from cl_theory._compare.curricula.arms import Variant
 from cl_theory._compare.data.draws import Alone, Draw
 from cl_theory._compare.data.features import float_type
 from cl_theory._compare.data.splits import Data
@@ -24,12 +23,14 @@ from cl_theory._core.padding import padded, round_up
 from cl_theory._core.parameters import Variables
 from cl_theory._core.pytree import pytree, unchecked
 from cl_theory._curriculum.curriculum import Curriculum
+from cl_theory._curriculum.factors import with_factor
 from cl_theory._curriculum.prepare import Sharing, prepare
 from cl_theory._curriculum.scores import gives_chances, softened
 from cl_theory._runtime.pool import Workers, moved
 from cl_theory._solvers.descent import Descent
 from cl_theory._solvers.sources import Sample
 from cl_theory._solvers.tuning import Rows
+from cl_theory._train import tuning
 from cl_theory._train.stage_run import StageRun
 from cl_theory._train.walk import walk
 from cl_theory.tasks import Network

@@ -10,6 +10,7 @@ import numpy as np
 from cl_theory._compare.judging.evidence import Estimate
 from cl_theory._compare.judging.outcome import Outcome
 from cl_theory._compare.runs import Runs
+from cl_theory.design._search.found import Found
 
 _MAX_POINTS, _COLOURS = 200, 8
 _START = 0.1  # So much of training may lie off the chart, or its first scores would flatten all the rest.
@@ -132,6 +133,22 @@ def shares(runs: Runs) -> tuple[dict[str, int], list[Block], Ticks]:
             )
             top += height
     return colours, blocks, across.ticks() if timed else []
+
+
+def progress(found: Found) -> Chart:
+    """The search's runs by their cost. The worst quarter may lie off the chart."""
+    costs, kinds, risks = (
+        each.values for each in (found.history["cost"], found.history["kind"], found.history)
+    )
+    finite = risks[np.isfinite(risks)]
+    top = finite.min() + 2 * (np.quantile(finite, 0.75) - finite.min())
+    across, up = Axis(0, 1.02 * costs[-1]), Axis.upwards(finite[finite <= top].tolist())
+    dots = tuple(
+        (across(cost), max(up(risk), 0) if math.isfinite(risk) else 0, kind == "gradient")
+        for cost, kind, risk in zip(costs, kinds, risks, strict=True)
+    )
+    ends = costs[kinds == "recipe"][-1:] + 0.5, costs[kinds == "choice"][:1] - 0.5
+    return Chart("", [], across.ticks(), up.ticks(), tuple(across(end) for end in np.concatenate(ends)), dots)
 
 
 def tuning(runs: Runs, factor: float) -> list[Chart]:

@@ -12,6 +12,8 @@ from cl_theory._compare.judging.wording import PART_NAMES, Units, reasons, verdi
 from cl_theory._compare.runs import Runs
 from cl_theory._compare.views import charts
 from cl_theory._core.arms import MEANINGS
+from cl_theory.design._search.found import Found
+from cl_theory.design._search.rows import Row, notable_rows
 
 _ALPHA = 0.5
 
@@ -90,7 +92,13 @@ def _of_runs(study: Outcome, runs: Runs) -> dict[str, object]:
         "learning": charts.learning(study, runs, factor),
         "tuning": charts.tuning(runs, factor),
         "shares": charts.shares(runs),
+        "search": runs.search and _of_search(runs.search),
     }
+
+
+def _of_search(found: Found) -> tuple[Found, charts.Chart, list[Row]]:
+    solver = found._sound_solver
+    return found, charts.progress(found), [] if solver is None else notable_rows(found, solver)
 
 
 def _axis(estimates: list[Estimate], zero: bool = True) -> Callable[[float], float]:

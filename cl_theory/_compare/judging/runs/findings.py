@@ -26,6 +26,7 @@ def findings(outcome: Outcome, evidence: RunEvidence) -> list[str]:
         return [first, f"There is no verdict. {_why_no_interval(runs)}"]
     return [
         first,
+        *_in_bits(outcome, runs),
         *_plain_control(outcome, evidence),
         *[best_arm(outcome, evidence.between)] * (len(runs.arms) > 2),
         *_what_would_settle(outcome, evidence),
@@ -100,6 +101,13 @@ def _why_no_interval(runs: Runs) -> str:
                 "from seed to seed. Run each arm with at least three seeds."
             )
     return "Fewer than two seeds finished in both arms. Run the others again."
+
+
+def _in_bits(outcome: Outcome, runs: Runs) -> list[str]:
+    if runs.bits is None:
+        return []
+    ours, base = (runs.bits * outcome.arms[name].mean for name in outcome._pair)
+    return [f"The loss is in nats a token. In bits a byte it is {ours:.3f}, against {base:.3f}."]
 
 
 def _plain_control(outcome: Outcome, evidence: RunEvidence) -> list[str]:

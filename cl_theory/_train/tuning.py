@@ -13,6 +13,7 @@ import numpy as np
 STEP = 3.0  # Between neighbouring factors.
 MAX_POWER, SHORTLIST = 7, 3
 MAX_VALIDATION = 1024  # Every run scores its validation rows at every mark.
+_FEW_ROWS = 32
 _MIN_SCOUTS, _SCOUTED_ROWS, _MAX_SPLITS = 2, 40, 3
 
 
@@ -41,6 +42,11 @@ class Tuned(NamedTuple):
 
 # Gives each trial's validation scores, (3, marks): those of `scores.Guided`.
 Run = Callable[[list[Trial]], list[np.ndarray]]
+
+
+def most_held(trained: int) -> int:
+    """The validation rows for a run that trains on so many, counting repeats."""
+    return min(max(trained // 2, _FEW_ROWS), MAX_VALIDATION)
 
 
 def scout_count(seeds: int, held: int | None) -> int:

@@ -1,0 +1,1 @@
+"""Searching for a schedule of shares, by gradients through training."""

@@ -1,0 +1,109 @@
+"""Descent on a schedule by gradients through training, once they have been checked against real changes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cl_theory.design._search.limits import Limits
+from cl_theory.design._search.space import Point
+from cl_theory.design._search.trials import GRADIENT_COST, Trials
+
+CHECK_COST = GRADIENT_COST + 2
+FIRST_STEP, LAST_STEP, MOMENTUM, MEMORY = 0.5, 0.17, 0.5, 0.9  # Adam's, on the logarithms of the shares.
+RATE_STEP, MU_STEP = 0.5, 1.5  # As multiples of that step.
+AVERAGED, ROUNDS = 0.3, 16
+# Below this share of the predicted change, pairs of whole runs tell more for their cost than gradients do.
+_LEAST_AGREEMENT, _CHECK_STEP = 0.1, 0.7
+# The best rate often lies at the edge of chaos, where gradients are useless. So they are tried below it.
+SLOWER = (0.5, 0.15)
+EXPLODED = 8.0  # Times the usual size of a stage's gradient.
+
+
+class Checked(NamedTuple):
+    """The real change in risk as a share of the predicted one, and if that is enough, the gradient there."""
+
+    agreement: float
+    point: Point
+    slope: Point | None = None
+
+
+class Descended(NamedTuple):
+    """`worth` is the fall in risk for a unit of share."""
+
+    point: Point
+    worth: np.ndarray
+
+
+def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Checked:
+    """The shares really are moved, each way along the gradient, so the draws change as they will later."""
+    agreement = 0.0
+    for slower in SLOWER:
+        if trials.left - reserve < CHECK_COST:
+            break
+        turn, point = trials.turn(), start._replace(factor=start.factor * slower**trials.space.takes_steps)
+        (slope,) = trials.gradients(point, [turn])
+        if not np.isfinite(sizes := _sizes(slope, point)).all() or not sizes.any():
+            continue
+        way = _CHECK_STEP * np.clip(slope.shares / np.maximum(sizes, 1e-30), -1, 1)
+        up, down = (
+            point._replace(shares=limits.nearest(point.shares * np.exp(each))) for each in (way, -way)
+        )
+        (above,), (below,) = trials.risks([up, down], [turn], "check").tolist()
+        predicted = float(np.sum(slope.shares * (up.shares - down.shares)))
+        agreement = (above - below) / predicted if predicted else 1.0  # The limits may leave nothing to move.
+        if _LEAST_AGREEMENT <= agreement <= 1 / _LEAST_AGREEMENT:
+            return Checked(agreement, point, slope)
+    return Checked(agreement, start)
+
+
+def descend(trials: Trials, first: Checked, limits: Limits, reserve: float, with_mu: bool) -> Descended:
+    """A large budget averages more gradients in each round, and takes them side by side."""
+    assert first.slope is not None
+    count, point = int((trials.left - reserve) // GRADIENT_COST), first.point
+    batches = np.array_split(np.arange(count), min(count, ROUNDS)) if count else []
+    adam, path, worths, sizes, ceiling = _Adam(), [], [], [_sizes(first.slope, point)], np.inf
+    for step, batch in zip(
+        np.geomspace(FIRST_STEP, LAST_STEP, len(batches) + 1), [None, *batches], strict=True
+    ):
+        slopes = [first.slope] if batch is None else trials.gradients(point, [trials.turn() for _ in batch])
+        own, usual = np.array([_sizes(each, point) for each in slopes]), np.median(sizes, axis=0)
+        sizes += list(np.nan_to_num(own, nan=np.inf))
+        # Chaos spoils the gradients of the stages before it, and leaves the later ones sound.
+        sound = (own <= EXPLODED * usual) & np.isfinite(own)
+        shares = np.where(sound, [each.shares for each in slopes], 0).mean(axis=0)
+        factor, mu = (np.where(sound.all(), np.mean([each[i] for each in slopes], axis=0), 0) for i in (1, 2))
+        if not sound.all() and trials.space.takes_steps:
+            ceiling = point.factor * np.exp(-step * RATE_STEP)
+        way = adam.way(Point(point.shares * shares, point.factor * factor, point.mu * mu))
+        point = Point(
+            limits.nearest(point.shares * np.exp(-step * way.shares)),
+            np.minimum(point.factor * np.exp(-step * RATE_STEP * way.factor), ceiling),
+            point.mu * np.exp(-step * MU_STEP * with_mu * way.mu),
+        )
+        path.append(point)
+        worths.append(-shares)
+    last = path[-max(round(AVERAGED * len(path)), 1) :]
+    mean = Point(*(np.mean(each, axis=0) for each in zip(*last, strict=True)))
+    return Descended(mean, np.mean(worths, axis=0))
+
+
+def _sizes(slope: Point, point: Point) -> np.ndarray:
+    """Of each stage's gradient, (stages, 1)."""
+    return np.sqrt(np.sum(point.shares * slope.shares**2, axis=1, keepdims=True))
+
+
+class _Adam:
+    """On the host in float64. optax's would compile its every operation, for a few dozen numbers."""
+
+    def __init__(self) -> None:
+        self.slopes: list[Point] = []
+
+    def way(self, slope: Point) -> Point:
+        self.slopes.append(slope)
+        ages = np.arange(len(self.slopes))[::-1]
+
+        def way(own: tuple[np.ndarray, ...]) -> np.ndarray:
+            spread = np.sqrt(np.average(np.square(own), axis=0, weights=MEMORY**ages))
+            return np.average(own, axis=0, weights=MOMENTUM**ages) / np.maximum(spread, 1e-30)
+
+        return Point(*map(way, zip(*self.slopes, strict=True)))
