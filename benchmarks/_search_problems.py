@@ -119,3 +119,29 @@ def parity(draw: int = 0) -> Problem:
 
     sources = {f"chance {chance}": task(chance, 4000) for chance in (0.05, 0.15, 0.3)}
     return Problem(sources, task(0.5, 1000), adam(400, 64, 1e-2))
+
+
+_TRANSFORMER = cl.models.byte_model(32)
+
+
+def _text_loss(params: dict[str, jax.Array], rows: jax.Array, key: jax.Array | None) -> jax.Array:
+    logits, labels = _TRANSFORMER.logits(params, rows[:, :-1]), rows[:, 1:].astype(int)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(axis=1)
+
+
+def transformer(domain: str, draw: int = 0) -> Problem:
+    """The target has 8 blocks of 512 bytes from one domain, and 24 to test on. The others are sources."""
+
+    def windows(codes: np.ndarray) -> np.ndarray:
+        return sliding_window_view(codes, 17, axis=-1)[..., ::16, :].reshape(-1, 17)
+
+    blocks = np.random.default_rng(draw).permutation(_codes(domain)[: 900 * 513].reshape(-1, 513))
+    task = functools.partial(cl.tasks.FromLoss, _text_loss, _TRANSFORMER.init, test=windows(blocks[8:32]))
+    names = [name for name in ("shakespeare", *DOMAINS) if name != domain]
+    sources = {name: task(windows(_codes(name)[:100_000]).copy()) for name in names}
+    return Problem(sources, task(windows(blocks[:8])), adam(240, 8, 1e-2))
+
+
+PROBLEMS = {"digits": digits, "bytes": next_byte, "parity": parity} | {
+    domain: functools.partial(transformer, domain) for domain in DOMAINS
+}

@@ -19,8 +19,8 @@ from pathlib import Path
 from _report import HERE, LEGEND, RECORDS, Record, describe, probe_machine, table, with_ratios
 
 FORMAT_VERSION = 1
-# The slowest comes last, so that a run cut short has all the others.
-NAMES = sorted({p.stem for p in HERE.glob("[!_]*.py")} - {"run"}, key=lambda n: (n == "attack_strength", n))
+# The slowest come last, so that a run cut short has all the others.
+NAMES = sorted({p.stem for p in HERE.glob("[!_]*.py")} - {"run"}, key=lambda n: (n in ("attack_strength", "search"), n))
 
 
 def execute(command: list[str], folder: Path, timeout: float | None) -> tuple[str, str]:

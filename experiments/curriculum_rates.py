@@ -24,10 +24,12 @@ def task(rng: np.random.Generator, law: np.ndarray, rows: int) -> cl.tasks.Netwo
     return cl.tasks.Network(cl.tasks.Dataset(x[:rows], y[:rows], x[rows:], y[rows:], loss="softmax"), MODEL)
 
 
-def verdict(problem: int, real: bool) -> str:
+def verdict(problem: int, real: bool, crossed: bool = False) -> str:
     """The user's rate is from 30 times too low to 10 times too high."""
     rng = np.random.default_rng([problem, real])
     law, rate = rng.normal(size=(4, 2)), GOOD_RATE * np.exp(rng.uniform(np.log(1 / 30), np.log(10)))
+    # A random law may be weak, or give nearly all rows one class. This one is as strong in every problem.
+    law = 2 * np.linalg.qr(law)[0] if crossed else law
     target = task(rng, law, 32)
     curriculum = cl.Curriculum(map(cl.Stage, [task(rng, law, 500) if real else target, target]))
     solver = cl.Descent(optax.adam, 100, batch_size=32, learning_rate=rate)
@@ -49,8 +51,9 @@ def misses_zero(table: int) -> bool:
 
 missed = sum(map(misses_zero, range(given.tables)))
 print(f"Coin tosses: {missed} of {given.tables} intervals miss zero.", flush=True)
-for name, real in {"Identical stages": False, "A real source": True}.items():
+kinds = {"Identical stages": [False], "A real source": [True], "The same, at right angles": [True, True]}
+for name, kind in kinds.items():
     counts = collections.Counter(
-        verdict(problem, real) for problem in range(given.first, given.first + given.problems)
+        verdict(problem, *kind) for problem in range(given.first, given.first + given.problems)
     )
     print(f"{name}: {dict(counts)}", flush=True)

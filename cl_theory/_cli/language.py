@@ -133,9 +133,9 @@ def fine_tune(given: Settings) -> None:
 
 def _sizes(given: Settings) -> Sizes:
     """On a CPU they make a search take minutes."""
-    rate = 1e-4 if given.lora is None else 1e-3
+    rate = 1e-4 if given.lora is None else 2e-3
     if given.model is None:
-        usual = Sizes(32, 8, 300, 60, 0.01)
+        usual = Sizes(32, 8, 250, 60, 0.015)
     elif jax.default_backend() == "cpu":
         usual = Sizes(64, 4, 6, 40, rate)
     else:
@@ -197,7 +197,7 @@ def _solver(sizes: Sizes, stages: int) -> cl.Descent:
     rate, updates = sizes.learning_rate, max(stages * sizes.steps, 2)
     warm = max(updates // 10, 1)
     schedule = optax.warmup_cosine_decay_schedule(rate / (warm + 1), rate, warm, updates, rate / 10)
-    optimizer = optax.adam(schedule, b2=0.99, eps_root=1e-8)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99, eps_root=1e-8))
     return cl.Descent(optimizer, sizes.steps, batch_size=sizes.batch_size, carry_state=True)
 
 

@@ -77,6 +77,7 @@ class Runs:
         resolution: The step to which the scores were rounded.
         unit: What the steps count.
         withheld: Why these runs can give no interval, as a sentence, if their numbers do not show it.
+        same: Whether the curriculum is the baseline itself.
         bits: The bits a byte for each unit of the metric, if that is a loss on text.
         search: What found the curriculum, if a search did.
     """
@@ -101,5 +102,6 @@ class Runs:
     resolution: float = 0.0
     unit: str = "updates"
     withheld: str = ""
+    same: bool = False
     bits: float | None = None
     search: Found | None = None

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 SEEDS = 8
-_MARKS, _FEWEST_MARKS = 20, 4
+_MARKS, _FEWEST_MARKS = 20, 3
 _FREE_WORK = 1 << 30  # Scoring so many rows times bytes of weights takes no time to speak of.
 _MIN_TARGET_ROWS = 10
 
@@ -77,7 +77,7 @@ def run_arms(
         trials = Trials(curriculum, arms, runner, jobs, chosen, tuning.most_held(trained), callback, names)
         scouts = chosen[: tuning.scout_count(len(chosen), trials.held)]
         total = tuning.planned_runs(trials.variants, len(chosen), len(scouts), trials.tunable)
-        total += len(chosen) * len(arms.names)
+        total += len(chosen) * len(trials.variants)
         trials.advance = stack.enter_context(progress_bar("Comparing", total, progress))
         tuned = tuning.tune(trials.variants, chosen, scouts, trials.validate, trials.tunable)
         records = trials.test(tuned)
@@ -85,12 +85,13 @@ def run_arms(
 
 
 def _marks(steps: Sequence[Step], target: Task, trained: int, workers: Workers) -> np.ndarray:
-    """So few that scoring costs about as much as training at most. A row costs a third as much to score."""
+    """So few that scoring costs less than training. A row costs a third as much to score."""
     ends, held = curves.ends_of(steps), VALIDATION * (available_rows(target) or 0)
     scored = max(scored_rows(target), min(held, tuning.most_held(trained)), 1)
     count = int(
-        np.clip(max(3 * trained, _FREE_WORK // workers.weight_bytes) // scored, _FEWEST_MARKS, _MARKS)
+        np.clip(max(2 * trained, _FREE_WORK // workers.weight_bytes) // scored, _FEWEST_MARKS, _MARKS)
     )
+    count -= count % len(ends) * (len(ends) < count < _MARKS)  # Equal stages then end at marks.
     marks = np.linspace(0, ends[-1], count + 1).round().astype(int)
     marks = np.union1d(marks, ends) if len(ends) <= _MARKS else marks
     return np.unique(marks[marks > 0])

@@ -60,6 +60,11 @@ class Arms:
             )
         )
         self._sampled = any(stage.sampler is not None or stage.weights is not None for stage in trained)
+        self.is_target_alone = (
+            self._by_shares
+            and not (self._anchored or self._sampled)
+            and not _shares(curriculum.stages)[:, :-1].any()
+        )
         applies = {
             "curriculum": True,
             "target_only": True,

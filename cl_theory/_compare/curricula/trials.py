@@ -61,6 +61,8 @@ class Trials:
         self.held = None if rows is None else min(round(VALIDATION * rows), self.most_held)
         self.whole = {name: arms.build(name, curriculum) for name in arms.names}
         self.variants = {name: len(each) for name, each in self.whole.items()}
+        if arms.is_target_alone:  # The same runs serve both arms.
+            del self.variants["target_only"]
         self.tunable = is_tunable(curriculum, runner.solver)
         self.advance: Callable[[float], None] = lambda runs: None
         self._lock, self._split = threading.Lock(), functools.lru_cache(_SPLITS_KEPT)(self._split_of)
@@ -96,7 +98,7 @@ class Trials:
 
         pairs = [
             (Trial(arm, choice.variant, choice.power, seed), choice.stop)
-            for arm in self.arms.names
+            for arm in self.variants
             for seed, choice in zip(self.seeds, tuned[arm].choices, strict=True)
         ]
         records, count = (
@@ -104,13 +106,14 @@ class Trials:
             len(self.seeds),
         )
         return {
-            arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.arms.names)
+            arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.variants)
         }
 
     def runs(
         self, tuned: dict[str, Tuned], records: dict[str, list[Record]], steps: list[Step], level: float
     ) -> Runs:
         rows = _first_rows(self.target)
+        tuned, records = {"target_only": tuned["curriculum"]} | tuned, {"target_only": records["curriculum"]} | records
         loss, table = objective_of(self.target).loss, innermost(self.target)
         share = loss is not None and (
             loss.labels != "real"
@@ -134,6 +137,7 @@ class Trials:
             splits=tuning.split_count(len(self.seeds)),
             stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
             notes=[self._how_tuned(what), *self.arms.notes],
+            same=self.arms.is_target_alone,
             warnings=[f"The best {what} is at the end of its range for {', '.join(limited)}."]
             * bool(limited),
             settings={

@@ -9,7 +9,7 @@ from cl_theory.design._search.space import Point
 from cl_theory.design._search.trials import GRADIENT_COST, Trials
 
 CHECK_COST = GRADIENT_COST + 2
-FIRST_STEP, LAST_STEP, MOMENTUM, MEMORY = 0.5, 0.17, 0.5, 0.9  # Adam's, on the logarithms of the shares.
+FIRST_STEP, LAST_STEP, MOMENTUM, MEMORY = 0.6, 0.2, 0.5, 0.9  # Adam's, on the logarithms of the shares.
 RATE_STEP, MU_STEP = 0.5, 1.5  # As multiples of that step.
 AVERAGED, ROUNDS = 0.3, 16
 # Below this share of the predicted change, pairs of whole runs tell more for their cost than gradients do.
@@ -35,7 +35,7 @@ class Descended(NamedTuple):
 
 
 def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Checked:
-    """The shares really are moved, each way along the gradient, so the draws change as they will later."""
+    """The shares and the rate really are moved, each way along the gradient, so the draws change too."""
     agreement = 0.0
     for slower in SLOWER:
         if trials.left - reserve < CHECK_COST:
@@ -45,11 +45,13 @@ def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Che
         if not np.isfinite(sizes := _sizes(slope, point)).all() or not sizes.any():
             continue
         way = _CHECK_STEP * np.clip(slope.shares / np.maximum(sizes, 1e-30), -1, 1)
+        faster = _CHECK_STEP * RATE_STEP * np.sign(np.nan_to_num(slope.factor))
         up, down = (
-            point._replace(shares=limits.nearest(point.shares * np.exp(each))) for each in (way, -way)
+            Point(limits.nearest(point.shares * np.exp(sign * way)), point.factor * np.exp(sign * faster), point.mu)
+            for sign in (1, -1)
         )
         (above,), (below,) = trials.risks([up, down], [turn], "check").tolist()
-        predicted = float(np.sum(slope.shares * (up.shares - down.shares)))
+        predicted = float(np.sum(slope.shares * (up.shares - down.shares)) + slope.factor * (up.factor - down.factor))
         agreement = (above - below) / predicted if predicted else 1.0  # The limits may leave nothing to move.
         if _LEAST_AGREEMENT <= agreement <= 1 / _LEAST_AGREEMENT:
             return Checked(agreement, point, slope)

@@ -11,7 +11,7 @@ from cl_theory.design._search.space import Point
 from cl_theory.design._search.trials import Trials
 
 MIN_BUDGET = 3
-FLOOR, PRUNED = 0.05, 2.0  # Of an equal share. What ends within so many floors is not worth drawing.
+FLOOR, PRUNED = 0.1, 1.5  # Of an equal share. What ends within so many floors is not worth drawing.
 FROM_RECIPE = 0.1
 _FASTER = (1.0, 1.8)
 _FOR_RECIPES, _MOST_FOR_RECIPES, _MOST_TURNS = 0.13, 24, 6

@@ -166,7 +166,7 @@ def pretrained(
     )
 
 
-def byte_model(width: int = 32, layers: int = 1) -> LanguageModel:
+def byte_model(width: int = 48, layers: int = 1) -> LanguageModel:
     """A small transformer of the Llama family that reads UTF-8 bytes, and starts at random.
 
     It needs no download and no extra.
@@ -180,7 +180,7 @@ def byte_model(width: int = 32, layers: int = 1) -> LanguageModel:
 
     Example:
         >>> cl.models.byte_model()
-        LanguageModel('bytes', 26,784 weights, lora=None)
+        LanguageModel('bytes', 47,856 weights, lora=None)
     """
     if checks.whole("width", width, 16, 8192) % 16:
         raise ValueError(f"width is {width}. Choose a multiple of 16.")

@@ -88,7 +88,7 @@ class Text(FromLoss):
         reading = Reading(field, prompt, encoding)
         corpus = _read(source, model, context, reading)
         if test is None:
-            kept, held = _split(corpus, held_out, test_tokens, seed)
+            kept, held = _split(source, corpus, held_out, test_tokens, seed)
             self._fill(model, context, corpus, kept, corpus, held)
         else:
             own = _read(test, model, context, reading)
@@ -110,13 +110,13 @@ class Text(FromLoss):
         encoding: str | None = None,
         seed: int = 0,
     ) -> list["Text"]:
-        """The training documents of such a task in `levels` equal parts, the easiest first. All have its test.
+        """Such a task's training documents in `levels` parts, the easiest first. All have its test.
 
         `by` is "length", "loss" for that of the untrained model, or the name of a field of numbers.
         """
         reading = Reading(field, prompt, encoding, None if by in ("length", "loss") else by)
         corpus = _read(source, model, context, reading)
-        kept, held = _split(corpus, held_out, test_tokens, seed)
+        kept, held = _split(source, corpus, held_out, test_tokens, seed)
         levels = checks.whole("levels", levels, 2, min(MAX_LEVELS, max(len(kept), 2)))
         scores = (
             _losses(model, corpus, kept, context)
@@ -190,8 +190,11 @@ def _read(source: TextSource, model: LanguageModel, context: int, reading: Readi
     try:
         return corpus_of(source, reading, tokenizer, shape.vocabulary)
     except (ValueError, OSError) as error:
-        name = os.fspath(source)[:200] if isinstance(source, str | os.PathLike) else "the text"
-        raise ValueError(f"Cannot read {name}. {getattr(error, 'strerror', None) or error}") from None
+        raise ValueError(f"Cannot read {_name(source)}. {getattr(error, 'strerror', None) or error}") from None
+
+
+def _name(source: TextSource) -> str:
+    return os.fspath(source)[:200] if isinstance(source, str | os.PathLike) else "the list"
 
 
 def _shuffled(corpus: Corpus, seed: int) -> np.ndarray:
@@ -200,7 +203,7 @@ def _shuffled(corpus: Corpus, seed: int) -> np.ndarray:
     return np.argsort(corpus.documents["hash"] * (salt | np.uint64(1)), stable=True)
 
 
-def _split(corpus: Corpus, held_out: float, test_tokens: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _split(source: TextSource, corpus: Corpus, held_out: float, test_tokens: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     if not 0 < checks.size("held_out", held_out) < 1:
         raise ValueError(f"held_out is {held_out}. Pass a share between 0 and 1.")
     entries = corpus.documents[order := _shuffled(corpus, seed)]
@@ -208,7 +211,7 @@ def _split(corpus: Corpus, held_out: float, test_tokens: int, seed: int) -> tupl
     # The test ends where a new text begins.
     cuts = np.flatnonzero(np.diff(entries["hash"])) + 1
     if not len(cuts):
-        raise ValueError("The text is too short to hold any of it out. Give it more, or pass test=.")
+        raise ValueError(f"The text of {_name(source)} is too short to hold any of it out. Give it more, or pass test=.")
     cut = cuts[np.abs(cuts - min(held_out * len(order), float(enough))).argmin()]
     return order[cut:], order[:cut]
 

@@ -22,6 +22,10 @@ def findings(outcome: Outcome, evidence: RunEvidence) -> list[str]:
     first = headline(outcome, "These runs")
     if runs.negated:
         first += f" Higher {outcome._title} is better, so the difference is reversed: below zero is a gain."
+    if runs.same:
+        level = Units(outcome).value(outcome.arms[runs.curriculum].mean)
+        first = f"The curriculum is the target alone, so it gains nothing. Its {outcome._title} is {level}."
+        return [first, *_in_bits(outcome, runs), *_plain_control(outcome, evidence)]
     if math.isinf(outcome.effect.low):
         return [first, f"There is no verdict. {_why_no_interval(runs)}"]
     return [
