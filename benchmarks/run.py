@@ -20,7 +20,9 @@ from _report import HERE, LEGEND, RECORDS, Record, describe, probe_machine, tabl
 
 FORMAT_VERSION = 1
 # The slowest come last, so that a run cut short has all the others.
-NAMES = sorted({p.stem for p in HERE.glob("[!_]*.py")} - {"run"}, key=lambda n: (n in ("attack_strength", "search"), n))
+NAMES = sorted(
+    {p.stem for p in HERE.glob("[!_]*.py")} - {"run"}, key=lambda n: (n in ("attack_strength", "search"), n)
+)
 
 
 def execute(command: list[str], folder: Path, timeout: float | None) -> tuple[str, str]:

@@ -28,7 +28,11 @@ with needs():
 FORMAT_VERSION, OURS, BUDGET, SEEDS = 1, "cl.design.search", 100, 3
 OUT = Path(os.environ.get("CL_THEORY_SEARCH_RESULTS", "results/search"), "quick" * QUICK)
 # How often the search is made, and how often its peers are. A run on the bytes costs eight of the others.
-REPEATS = {"digits": (1, 1)} if QUICK else dict.fromkeys(PROBLEMS, (3, 3)) | {"digits": (5, 5), "bytes": (5, 2), "parity": (5, 5)}
+REPEATS = (
+    {"digits": (1, 1)}
+    if QUICK
+    else dict.fromkeys(PROBLEMS, (3, 3)) | {"digits": (5, 5), "bytes": (5, 2), "parity": (5, 5)}
+)
 BUDGETS = (33, BUDGET) if QUICK else (33, BUDGET, 300)
 
 
@@ -47,7 +51,10 @@ def searched(name, repeat):
 
 def test_loss(space, point, repeat):
     """After training on all the rows, over seeds that no method has used."""
-    point, fixed = Point(*(np.asarray(each, np.float32) for each in point)), distinct((space.stage, [space.tasks[-1]], space.solver, None))
+    point, fixed = (
+        Point(*(np.asarray(each, np.float32) for each in point)),
+        distinct((space.stage, [space.tasks[-1]], space.solver, None)),
+    )
     keys = (jax.random.key(SEEDS * repeat + seed) for seed in range(SEEDS))
     return float(np.mean([trials._program(False, False, "")(point, fixed, key)[0] for key in keys]))
 
@@ -64,7 +71,13 @@ def part(name, repeat, kind):
             "doge": peers.doge(tuner),
         }[kind]
         rows = [
-            {"method": method, "cost": cost, "loss": test_loss(space, point, repeat), "factor": float(point.factor), "shares": point.shares.round(4).tolist()}
+            {
+                "method": method,
+                "cost": cost,
+                "loss": test_loss(space, point, repeat),
+                "factor": float(point.factor),
+                "shares": point.shares.round(4).tolist(),
+            }
             for method, cost, point in answers
         ]
         write_file(path, json.dumps({"format_version": FORMAT_VERSION, "rows": rows}).encode())
@@ -73,14 +86,25 @@ def part(name, repeat, kind):
 
 
 def standing(own):
-    """Whether the search is within the interval of the best at its budget, and who matches it for less than 3 times that."""
+    """The search's place at its own budget, and what it costs whole runs to match it."""
     losses = {key: group["loss"] for key, group in own.groupby(["method", "cost"])}
     ours, means = losses[OURS, BUDGET], own[own["method"] != OURS].groupby(["method", "cost"])["loss"].mean()
     rival = means[means.index.get_level_values("cost") <= BUDGET].idxmin()
-    beaten = len(ours) > 1 and stats.ttest_ind(ours, losses[rival], equal_var=False).confidence_interval().low > 0
+    beaten = (
+        len(ours) > 1 and stats.ttest_ind(ours, losses[rival], equal_var=False).confidence_interval().low > 0
+    )
     place = "best" if ours.mean() <= means[rival] else "beaten" if beaten else "within the interval"
-    matched = min((cost for (method, cost), loss in means.items() if method in ("CMA-ES", "RegMix", "a mixing law") and loss <= ours.mean()), default=None)
-    return f"{place} (rival: {rival[0]}); whole runs " + (f"match it at {matched}" if matched else f"do not match it at {BUDGETS[-1]}")
+    matched = min(
+        (
+            cost
+            for (method, cost), loss in means.items()
+            if method in ("CMA-ES", "RegMix", "a mixing law") and loss <= ours.mean()
+        ),
+        default=None,
+    )
+    return f"{place} (rival: {rival[0]}); whole runs " + (
+        f"match it at {matched}" if matched else f"do not match it at {BUDGETS[-1]}"
+    )
 
 
 def draw(table):
@@ -94,12 +118,35 @@ def draw(table):
         top += 0.5 * (top - low)
         for index, method in enumerate(methods):
             own, ours = means.loc[method], method == OURS
-            style = {"color": "k" if ours else f"C{index - 1}", "marker": "oDsPv^<>X"[index], "lw": 1 + 1.5 * ours, "ms": 5}
-            ax.errorbar(own.index, own["mean"].clip(upper=top), own["sem"].where(own["mean"] < top, 0), label=method, elinewidth=0.7, **style)
-        ax.set(title=name, xscale="log", xlabel="cost in runs", ylabel="test loss", ylim=(low - 0.2 * (top - low), top + 0.04 * (top - low)))
+            style = {
+                "color": "k" if ours else f"C{index - 1}",
+                "marker": "oDsPv^<>X"[index],
+                "lw": 1 + 1.5 * ours,
+                "ms": 5,
+            }
+            ax.errorbar(
+                own.index,
+                own["mean"].clip(upper=top),
+                own["sem"].where(own["mean"] < top, 0),
+                label=method,
+                elinewidth=0.7,
+                **style,
+            )
+        ax.set(
+            title=name,
+            xscale="log",
+            xlabel="cost in runs",
+            ylabel="test loss",
+            ylim=(low - 0.2 * (top - low), top + 0.04 * (top - low)),
+        )
     for ax in axes.flat[len(names) :]:
         ax.axis("off")
-    axes.flat[-1].legend(*axes.flat[0].get_legend_handles_labels(), loc="center", frameon=False, title="A point at the top is off the chart.")
+    axes.flat[-1].legend(
+        *axes.flat[0].get_legend_handles_labels(),
+        loc="center",
+        frameon=False,
+        title="A point at the top is off the chart.",
+    )
     figure.savefig(OUT / "search.png", dpi=110)
 
 
@@ -118,7 +165,14 @@ def main():
     table = pd.DataFrame([row for each in parts for row in part(*each)])
     for (name, method, cost), group in table.groupby(["problem", "method", "cost"], sort=False):
         accuracy = "test loss", group["loss"].mean()
-        record(f"Searching: {name}", method, peer=method != OURS, accuracy=accuracy, runs=cost, repeats=len(group))
+        record(
+            f"Searching: {name}",
+            method,
+            peer=method != OURS,
+            accuracy=accuracy,
+            runs=cost,
+            repeats=len(group),
+        )
     for name, own in table.groupby("problem", sort=False):
         print(f"{name}: {standing(own)}")
     return draw(table)

@@ -33,7 +33,9 @@ def searched(problem, seed, **more):
 
 
 def tuner(problem, seed):
-    return peers.Tuner(api._space(problem.sources, problem.target, None, problems.STAGES, problem.solver)[1], 1000 * seed)
+    return peers.Tuner(
+        api._space(problem.sources, problem.target, None, problems.STAGES, problem.solver)[1], 1000 * seed
+    )
 
 
 def scores_at(problem, point):
@@ -41,7 +43,10 @@ def scores_at(problem, point):
 
 
 def recipe_losses(problem):
-    table = [{name: scores_at(problem, point)[1] for name, _, point in peers.recipes(tuner(problem, seed))} for seed in SEEDS]
+    table = [
+        {name: scores_at(problem, point)[1] for name, _, point in peers.recipes(tuner(problem, seed))}
+        for seed in SEEDS
+    ]
     return {name: round(float(np.mean([row[name] for row in table])), 3) for name in table[0]}
 
 
@@ -55,18 +60,29 @@ def noise():
         def task(rows, real, rng=rng, law=law):
             x = rng.normal(size=(rows + 500, 4))
             y = (real * (x @ law).prod(axis=1) + 0.3 * rng.normal(size=len(x)) > 0).astype(int)
-            return cl.tasks.Network(cl.tasks.Dataset(x[:rows], y[:rows], x[rows:], y[rows:], loss="softmax"), problems.mlp(4, 16, 2))
+            return cl.tasks.Network(
+                cl.tasks.Dataset(x[:rows], y[:rows], x[rows:], y[rows:], loss="softmax"),
+                problems.mlp(4, 16, 2),
+            )
 
-        found = searched(([task(500, False), task(500, False)], task(100, True), problems.adam(200, 32, 0.03)), number)
+        found = searched(
+            ([task(500, False), task(500, False)], task(100, True), problems.adam(200, 32, 0.03)), number
+        )
         study = cl.compare(found, progress=False)
         verdicts.update([study.verdict, found.kind])
         effects.append(100 * study.effect.mean)
-    print(dict(verdicts), f"The error less the target alone's: {np.mean(effects):+.2f} ± {2 * stats.sem(effects):.2f} points")
+    print(
+        dict(verdicts),
+        f"The error less the target alone's: {np.mean(effects):+.2f} ± {2 * stats.sem(effects):.2f} points",
+    )
 
 
 def chaos():
     """The digits with three ReLU layers, batches of 8 and 2,000 updates of Adam at a constant rate."""
-    model, (sources, target, _) = (lambda rngs: cl.models.MLP([196, 32, 32, 32, 10], rngs=rngs)), problems.digits()
+    model, (sources, target, _) = (
+        (lambda rngs: cl.models.MLP([196, 32, 32, 32, 10], rngs=rngs)),
+        problems.digits(),
+    )
     sources = {name: cl.tasks.Network(task.task, model) for name, task in sources.items()}
     solver = cl.Descent(optax.adam(3e-3), 500, batch_size=8, carry_state=True)
     problem = problems.Problem(sources, cl.tasks.Network(target.task, model), solver)
@@ -81,13 +97,21 @@ def influence():
     labels = np.where(rng.random(2000) < 0.3, (y[:2000] + rng.integers(1, 10, 2000)) % 10, y[:2000])
     data = cl.tasks.Dataset(x[:2000], labels, x[2000:], y[2000:], loss="softmax")
     solver = cl.Descent(problems.adam(600, 64).optimizer, 600, batch_size=64)
-    for name, model in {"GELU": problems.mlp(196, 64, 10), "ReLU": lambda rngs: cl.models.MLP([196, 64, 10], rngs=rngs)}.items():
+    for name, model in {
+        "GELU": problems.mlp(196, 64, 10),
+        "ReLU": lambda rngs: cl.models.MLP([196, 64, 10], rngs=rngs),
+    }.items():
         task = cl.tasks.Network(data, model)
         (effect,) = cl.design.influence(cl.Curriculum([cl.Stage(task)]), (x[2000:], y[2000:]), key, solver)
         for share in (0.01, 0.1):
             kept = [rng.permutation(2000) >= share * 2000 for _ in range(30)]
-            real = [cl.run(cl.Curriculum([cl.Stage(task, weights=each)]), key, solver).risk[0] for each in kept]
-            print(f"{name}, {share:.0%} dropped: {stats.spearmanr(np.array(kept) @ np.asarray(effect), real)[0]:.3f}")
+            real = [
+                cl.run(cl.Curriculum([cl.Stage(task, weights=each)]), key, solver).risk[0] for each in kept
+            ]
+            print(
+                f"{name}, {share:.0%} dropped: "
+                f"{stats.spearmanr(np.array(kept) @ np.asarray(effect), real)[0]:.3f}"
+            )
 
 
 def proxy():
@@ -95,7 +119,9 @@ def proxy():
     full, small = problems.digits(), problems.digits(hidden=16)
     for name, more in {"itself": {}, "a quarter of it": {"proxy": small[:2]}}.items():
         found = [searched(full, seed, **more) for seed in SEEDS]
-        print(f"Searched on {name}: {np.mean([scores(each.curriculum, each.solver)[1] for each in found]):.3f}")
+        print(
+            f"Searched on {name}: {np.mean([scores(each.curriculum, each.solver)[1] for each in found]):.3f}"
+        )
     print(recipe_losses(full))
 
 
@@ -106,23 +132,46 @@ def radii():
         found, key = searched(problem, seed), jax.random.key(seed)
         *_, (_, _, replay) = peers.recipes(tuner(problem, seed))
         tuned = space.at(found.curriculum.stages[0], replay), problem.solver._faster(float(replay.factor))
-        for name, (curriculum, solver) in {"searched": (found.curriculum, found.solver), "fine-tuning": tuned}.items():
-            result, samples = cl.run(curriculum, key, solver), [each.task.sample(key, 2000) for each in curriculum]
-            tasks = [cl.tasks.Network(cl.tasks.Dataset(*rows, *rows, loss="softmax", classes=10), problems.mlp(196, 64, 10)) for rows in samples]
+        for name, (curriculum, solver) in {
+            "searched": (found.curriculum, found.solver),
+            "fine-tuning": tuned,
+        }.items():
+            result, samples = (
+                cl.run(curriculum, key, solver),
+                [each.task.sample(key, 2000) for each in curriculum],
+            )
+            tasks = [
+                cl.tasks.Network(
+                    cl.tasks.Dataset(*rows, *rows, loss="softmax", classes=10), problems.mlp(196, 64, 10)
+                )
+                for rows in samples
+            ]
             anchors = [jax.tree.map(lambda leaf, at=at: leaf[at], result.stage_params) for at in range(3)]
             steps = zip(itertools.pairwise(tasks), anchors, strict=True)
-            radius = [cl.transfer.estimate_radius(*pair, anchor, key).upper_estimate for pair, anchor in steps]
-            moved = np.abs(np.diff([np.asarray(each.task.shares) for each in curriculum], axis=0)).sum(axis=1) / 2
+            radius = [
+                cl.transfer.estimate_radius(*pair, anchor, key).upper_estimate for pair, anchor in steps
+            ]
+            moved = (
+                np.abs(np.diff([np.asarray(each.task.shares) for each in curriculum], axis=0)).sum(axis=1) / 2
+            )
             table[name].append([radius, result.anchor_distance[1:], moved])
     for name, rows in table.items():
-        print(name, "r, the distance moved, and the share of rows that changed:", np.mean(rows, axis=0).round(2).tolist())
+        print(
+            name,
+            "r, the distance moved, and the share of rows that changed:",
+            np.mean(rows, axis=0).round(2).tolist(),
+        )
 
 
 def ramp():
     """Upright digits under an ℓ∞ attack of 0.2. The sources are the same rows under weaker attacks."""
     x, y = problems.turned(0, 4000, 0)
-    network = cl.tasks.Network(cl.tasks.Dataset(x[:3000], y[:3000], x[3000:], y[3000:], loss="softmax"), problems.mlp(196, 64, 10))
-    *sources, target = (cl.tasks.Adversarial(network, budget, bounds=(0, 1), steps=4) for budget in (0.05, 0.1, 0.15, 0.2))
+    network = cl.tasks.Network(
+        cl.tasks.Dataset(x[:3000], y[:3000], x[3000:], y[3000:], loss="softmax"), problems.mlp(196, 64, 10)
+    )
+    *sources, target = (
+        cl.tasks.Adversarial(network, budget, bounds=(0, 1), steps=4) for budget in (0.05, 0.1, 0.15, 0.2)
+    )
     problem, table = problems.Problem(sources, target, problems.adam(400, 32)), collections.defaultdict(list)
     for seed in SEEDS:
         print(found := searched(problem, seed))
@@ -130,7 +179,10 @@ def ramp():
         for name, shares in {"the even ramp": np.eye(4), "no ramp": np.eye(4)[-1]}.items():
             table[name].append(scores_at(problem, tuner(problem, seed).with_rate(shares)))
     for name, rows in table.items():
-        print(f"{name}: the error and the loss under attack are {np.mean(rows, axis=0).round(3)} ± {2 * stats.sem(rows).round(3)}")
+        print(
+            f"{name}: the error and the loss under attack are {np.mean(rows, axis=0).round(3)} ± "
+            f"{2 * stats.sem(rows).round(3)}"
+        )
 
 
 cl.enable_compile_cache()

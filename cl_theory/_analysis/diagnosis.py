@@ -156,7 +156,7 @@ def _envelope(target: Landscape, anchors: Array, mu: Array) -> Array:
 
 def _guarantees(
     stage: Stage, alpha: float, radius: float, previous: float, envelope: float
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The best of the guarantees that apply to a stage."""
     nothing = dict.fromkeys(("bound", "envelope", "theorem", "theorem_mu"), np.nan)
     if stage.n == 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -55,7 +55,7 @@ def adversarial_mnist(
     """Adversarial training at once, by a ramp, and by an anchored ramp. Run it again to resume."""
     folder = out or Path("results", f"adversarial-{dataset}", preset)
     given = {"seeds": seeds, "short_runs": short_runs, "steps": steps, "budgets": budget or None}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    changes: dict[str, object] = {name: value for name, value in given.items() if value is not None}
     _resumable(
         lambda: cl.experiments.adversarial_mnist(preset, dataset, out=folder, progress=True, **changes),
         folder,

@@ -50,7 +50,7 @@ class ExperimentFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.settings = path, _read(path)
-        self._made: dict[str, Any] = {}
+        self._made: dict[str, object] = {}
         _known(self.settings, _KEYS, "the file")
         # A file that names no version is of the first, whatever the latest is.
         checks.readable_format(path, self._typed("format_version", int, 1), FORMAT_VERSION)
@@ -78,7 +78,7 @@ class ExperimentFile:
                 f'No setting uses the axis {unused[0]!r}. Write "${unused[0]}" as a value, or remove it.'
             )
 
-    def build(self, /, **point: Any) -> cl.Curriculum:
+    def build(self, /, **point: object) -> cl.Curriculum:
         filled = _filled(self._template, point.__getitem__)
         shared = {"solver": filled["solver"]} if "solver" in filled else {}
         stages = (
@@ -100,7 +100,7 @@ class ExperimentFile:
             )
         )
 
-    def _typed(self, key: str, kind: type, default: Any) -> Any:
+    def _typed(self, key: str, kind: type, default: object) -> Any:
         value = self.settings.get(key, default)
         if key in self.settings and type(value) is not kind:
             wanted = {int: "a whole number", str: "text", bool: "true or false", dict: f"a [{key}] table"}
@@ -109,7 +109,7 @@ class ExperimentFile:
             )
         return value
 
-    def _object(self, table: Any, kinds: dict[str, Callable[..., Any]], where: str) -> Any:
+    def _object(self, table: object, kinds: dict[str, Callable[..., object]], where: str) -> Any:
         """Equal tables give one object, so a file is read once and grid points can share their work."""
         if not isinstance(table, dict) or "kind" not in table:
             raise ValueError(
@@ -186,7 +186,7 @@ class ExperimentFile:
         return cl.tasks.Dataset(x, y, *test, loss=loss, classes=classes, held_out=held_out, seed=seed)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
@@ -199,7 +199,7 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _filled(value: Any, look_up: Callable[[str], Any]) -> Any:
+def _filled(value: object, look_up: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         return {key: _filled(each, look_up) for key, each in value.items()}
     if isinstance(value, list):
@@ -207,12 +207,12 @@ def _filled(value: Any, look_up: Callable[[str], Any]) -> Any:
     return look_up(value[1:]) if isinstance(value, str) and value.startswith("$") else value
 
 
-def _known(table: dict[str, Any], keys: Collection[str], where: str) -> None:
+def _known(table: dict[str, object], keys: Collection[str], where: str) -> None:
     for key in table:
         _choose(key, keys, f"key in {where}")
 
 
-def _choose(value: Any, choices: Collection[str], what: str) -> str:
+def _choose(value: object, choices: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in choices:
         hint = did_you_mean(value, choices)
         raise ValueError(
@@ -221,7 +221,7 @@ def _choose(value: Any, choices: Collection[str], what: str) -> str:
     return value
 
 
-def _optimizer(name: Any) -> Callable[..., Any]:
+def _optimizer(name: object) -> Callable[..., object]:
     return getattr(
         optax, _choose(name, ("adam", "adamw", "adagrad", "lbfgs", "lion", "rmsprop", "sgd"), "optimizer")
     )
@@ -249,5 +249,5 @@ def _descent(
     return cl.Descent(_optimizer(optimizer), steps, **options, **settings)
 
 
-def _mlp(sizes: list[int], dropout: float = 0.0, batch_norm: bool = False) -> Callable[..., Any]:
+def _mlp(sizes: list[int], dropout: float = 0.0, batch_norm: bool = False) -> Callable[..., object]:
     return functools.partial(cl.models.MLP, sizes, dropout=dropout, batch_norm=batch_norm)

@@ -106,7 +106,7 @@ def show(
         _print(store, summary)
 
 
-def _summary(store: Path) -> dict[str, Any]:
+def _summary(store: Path) -> dict[str, object]:
     from cl_theory._store.summary import summarize_store
 
     return summarize_store(store)

@@ -49,7 +49,7 @@ def compare(
     times: Sequence[ArrayLike] | None = None,
     metric: MetricChoice = None,
     hidden: Sequence[int] | None = None,
-    model: Any = None,
+    model: object = None,
     steps: int | None = None,
     learning_rate: float | None = None,
     trees: bool = False,
@@ -145,7 +145,7 @@ _DEFAULTS = {name: each.default for name, each in inspect.signature(compare).par
 
 
 def compare_table(
-    table: Any,
+    table: object,
     *,
     label: str,
     stage: str | None = None,
@@ -171,7 +171,7 @@ def compare_table(
     encoder: str | os.PathLike[str] | None = None,
     metric: MetricChoice = None,
     hidden: Sequence[int] | None = None,
-    model: Any = None,
+    model: object = None,
     steps: int | None = None,
     learning_rate: float | None = None,
     trees: bool = False,

@@ -141,7 +141,12 @@ def _gathered(array: T) -> T | np.ndarray:
 
 
 def _stacked(
-    loss: Loss, x: Any, y: Any, weights: Any, anchor: Any, classes: int | None
+    loss: Loss,
+    x: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None,
+    anchor: ArrayLike | None,
+    classes: int | None,
 ) -> tuple[Arrays, int | None]:
     """Check the shapes, and give every array an axis of data sets. The solver checks the values."""
     x, y = checks.numbers("x", x), checks.numbers("y", y)

@@ -16,11 +16,11 @@ MAX_SEEDS = 100_000_000
 MAX_STUDY_SEEDS = 10_000
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def numbers(name: str, value: Any) -> Any:
+def numbers(name: str, value: object) -> Any:
     """`value` as an array of real numbers. It stays concrete if it was, even under jit."""
     if is_traced(value):
         array = jnp.asarray(value)
@@ -41,7 +41,7 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
-def finite(name: str, value: Any) -> Any:
+def finite(name: str, value: object) -> Any:
     """`value` as an array that is finite in the precision JAX will give it."""
     array = numbers(name, value)
     if is_traced(array) or not jnp.issubdtype(array.dtype, jnp.floating):
@@ -61,7 +61,7 @@ def finite(name: str, value: Any) -> Any:
     return array
 
 
-def non_negative(name: str, value: Any) -> Any:
+def non_negative(name: str, value: object) -> Any:
     """`value` as an array with no negative or NaN entry. Infinity is allowed."""
     array = numbers(name, value)
     if not is_traced(array):
@@ -72,7 +72,7 @@ def non_negative(name: str, value: Any) -> Any:
     return array
 
 
-def scalar(name: str, value: Any) -> Any:
+def scalar(name: str, value: object) -> Any:
     array = numbers(name, value)
     if array.ndim:
         raise ValueError(
@@ -112,7 +112,7 @@ def table(x: Any, y: Any, x_name: str = "x", y_name: str = "y", flat: bool = Tru
     return x, y
 
 
-def size(name: str, value: Any) -> Any:
+def size(name: str, value: object) -> Any:
     """One finite number that is not negative."""
     return non_negative(name, finite(name, scalar(name, value)))
 
@@ -145,7 +145,7 @@ def coverage(level: float) -> None:
         raise ValueError(f"level is {level}. Pass a coverage between 0 and 1, such as 0.95.")
 
 
-def member(name: str, value: Any, protocol: type, example: str) -> None:
+def member(name: str, value: object, protocol: type, example: str) -> None:
     """A pytree of numbers that follows a protocol."""
     if isinstance(value, type) or not isinstance(value, protocol):
         raise ValueError(f"{value!r} is not a {name}. Pass one such as {example}.")
@@ -171,7 +171,7 @@ def read_seeds(seeds: int | Iterable[int]) -> np.ndarray:
     return chosen
 
 
-def readable_format(what: object, version: Any, latest: int) -> None:
+def readable_format(what: object, version: object, latest: int) -> None:
     if isinstance(version, int) and version > latest:
         raise ValueError(
             f"{what} has format version {version}, and this release reads up to {latest}. Upgrade cl-theory."

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import GetAttrKey, register_static
+from jax.tree_util import GetAttrKey, KeyPath, register_static
+
+from cl_theory._core.parameters import Params
 
 
 class _Hidden:
@@ -25,7 +27,7 @@ class _Hidden:
 
 @register_static
 class _Object(_Hidden):
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
         return self.value(*arguments, **keywords)
 
 
@@ -34,10 +36,10 @@ _WRAPPERS: dict[type, Any] = {
 }
 
 
-def with_constants_hidden(tree: Any) -> Any:
+def with_constants_hidden(tree: Params) -> Params:
     """A Python float is a parameter in a dict, list or tuple, and a setting as an object's attribute."""
 
-    def hide(path: Any, leaf: Any) -> Any:
+    def hide(path: KeyPath, leaf: Params) -> Params:
         is_attribute = bool(path) and isinstance(path[-1], GetAttrKey) and not isinstance(tree, tuple)
         if isinstance(leaf, jax.Array | np.ndarray | np.generic) or (
             type(leaf) is float and not is_attribute
@@ -50,6 +52,6 @@ def with_constants_hidden(tree: Any) -> Any:
     return jax.tree.map_with_path(hide, tree)
 
 
-def with_constants_shown(tree: Any) -> Any:
+def with_constants_shown(tree: Params) -> Params:
     is_hidden = _Hidden.__instancecheck__
     return jax.tree.map(lambda node: node.value if is_hidden(node) else node, tree, is_leaf=is_hidden)

@@ -5,16 +5,18 @@ If as many batches run at once as there are threads, none can end. So on a CPU a
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+T = TypeVar("T")
 
-def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    def safe(*arrays: Array) -> Any:
+
+def _one_at_a_time(function: Callable[..., T]) -> Callable[..., T]:
+    def safe(*arrays: Array) -> T:
         return lax.platform_dependent(
             *lax.stop_gradient(arrays), cpu=sequential_vmap(function), default=function
         )

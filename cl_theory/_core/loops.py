@@ -16,7 +16,7 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def varying_alike(tree: T, *others: Any) -> T:
+def varying_alike(tree: T, *others: object) -> T:
     """Every leaf, marked as varying over all the axes that any leaf here or in `others` varies over."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -73,13 +73,13 @@ def scan(step: Callable[[T, Any], tuple[T, Any]], state: T, xs: Any) -> tuple[T,
     return lax.scan(lambda state, x: varying_alike(step(state, x), state), varying_alike(state, xs), xs)
 
 
-def cond(holds: Any, then: Callable[..., T], otherwise: Callable[..., T], *operands: Any) -> T:
+def cond(holds: bool | Array, then: Callable[..., T], otherwise: Callable[..., T], *operands: object) -> T:
     return lax.cond(holds, _branch(then, holds), _branch(otherwise, holds), *operands)
 
 
-def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> T:
+def switch(index: int | Array, branches: Sequence[Callable[..., T]], *operands: object) -> T:
     return lax.switch(index, [_branch(each, index) for each in branches], *operands)
 
 
-def _branch(function: Callable[..., T], choice: Any) -> Callable[..., T]:
+def _branch(function: Callable[..., T], choice: object) -> Callable[..., T]:
     return lambda *operands: varying_alike(function(*operands), choice, operands)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+S = TypeVar("S")
 T = TypeVar("T")
 Count = int | Array  # A whole number. It is an array while it is traced.
 
@@ -60,21 +61,21 @@ def per_row(values: Array, like: Array) -> Array:
     return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
-def select(condition: bool | Array, new: Any, old: Any) -> Any:
+def select(condition: bool | Array, new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
-def select_rows(condition: Array, new: Any, old: Any) -> Any:
+def select_rows(condition: Array, new: T, old: T) -> T:
     """`select`, with a condition for each row."""
     return jax.tree.map(lambda a, b: jnp.where(per_row(condition, b), a, b), new, old)
 
 
-def at_index(stacked: Any, index: Any) -> Any:
+def at_index(stacked: T, index: object) -> T:
     """Index every leaf alike."""
     return jax.tree.map(lambda leaf: leaf[index], stacked)
 
 
-def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
+def vectorised(function: Callable[[S], T], stacked: S) -> T:
     """`vmap`, but a batch of one is a plain call, which takes less time to trace and to compile."""
     if len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(function)(stacked)
@@ -82,7 +83,7 @@ def vectorised(function: Callable[[Any], Any], stacked: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], only)
 
 
-def each(function: Callable[[Any], T], stacked: Any, linear: bool) -> T:
+def each(function: Callable[[S], T], stacked: S, linear: bool) -> T:
     """Map over μ or seeds."""
     several = len(jax.tree.leaves(stacked)[0]) > 1
     return lax.map(function, stacked) if several and is_looped(linear) else vectorised(function, stacked)

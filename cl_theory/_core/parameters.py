@@ -25,18 +25,18 @@ class Variables(NamedTuple):
         (['kernel'], ['mean'])
     """
 
-    trainable: Any
-    state: Any
+    trainable: Params
+    state: Params
 
 
-def trainable(params: Params) -> Any:
+def trainable(params: Params) -> Params:
     """In a plain pytree, None takes the place of each array that is not floating-point."""
     if isinstance(params, Variables):
         return params.trainable
     return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, params)
 
 
-def with_trainable(params: Params, new: Any) -> Params:
+def with_trainable(params: Params, new: Params) -> Params:
     if isinstance(params, Variables):
         return params._replace(trainable=new)
     news = iter(jax.tree.leaves(new))
@@ -55,7 +55,7 @@ def is_array(params: Params) -> bool:
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(params))
 
 
-def float_type(params: Params) -> Any:
+def float_type(params: Params) -> jnp.dtype:
     """The precision of losses and scores."""
     return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(trainable(params))))
 
@@ -64,7 +64,7 @@ def count(params: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
-def squared_distance(a: Params, b: Params, strengths: Any = None) -> Array:
+def squared_distance(a: Params, b: Params, strengths: Params = None) -> Array:
     """Over the trainable parameters, each leaf's squares times its strength."""
     a, b = trainable(a), trainable(b)
     squares = jax.tree.map(lambda u, v: _difference(u, v) ** 2, a, b)

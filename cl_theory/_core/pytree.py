@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, dataclass_transform
 
 import jax
@@ -31,11 +31,11 @@ def pytree(cls: type[T]) -> type[T]:
     fixed = [field.name for field in dataclasses.fields(made) if field.metadata.get("static")]
     leaves = [field.name for field in dataclasses.fields(made) if field.name not in fixed]
 
-    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+    def flatten(node: T) -> tuple[list[tuple[object, object]], tuple[Hashable, ...]]:
         children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
         return children, tuple(getattr(node, name) for name in fixed)
 
-    def rebuild(structure: tuple[Any, ...], children: Any) -> T:
+    def rebuild(structure: tuple[Hashable, ...], children: Iterable[object]) -> T:
         node = object.__new__(made)
         assign(node, **dict(zip([*fixed, *leaves], [*structure, *children], strict=True)))
         return node
@@ -44,7 +44,7 @@ def pytree(cls: type[T]) -> type[T]:
     return made
 
 
-def assign(node: Any, **fields: Any) -> None:
+def assign(node: object, **fields: object) -> None:
     """Set fields of a frozen dataclass while it is being made."""
     vars(node).update(fields)
 
@@ -97,13 +97,13 @@ def unchecked(node: T, **fields: object) -> T:
     return node
 
 
-def signature(tree: Any) -> Hashable:
+def signature(tree: object) -> Hashable:
     """What a compiled program depends on: the structure, shapes and dtypes."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
 
 
-def identity(tree: Any) -> Hashable:
+def identity(tree: object) -> Hashable:
     """Equal for pytrees that hold the same Python numbers and the very same arrays."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(leaf if isinstance(leaf, int | float) else (id(leaf),) for leaf in leaves)
@@ -142,7 +142,7 @@ class Stack(Generic[T]):
 
     leaves: list[Any]
     shared: tuple[bool, ...] = static()
-    structure: Any = static()
+    structure: PyTreeDef = static()
     size: int = static()
 
     def at(self, index: ArrayLike) -> T:

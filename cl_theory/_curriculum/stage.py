@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeVar, get_args
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath
 
 from cl_theory._core import checks
-from cl_theory._core.parameters import trainable
+from cl_theory._core.parameters import Params, trainable
 from cl_theory._core.pytree import as_array, as_leaf, assign, pytree, static
 from cl_theory._curriculum.anchors import Curvature, Rescaled
 from cl_theory._solvers.choices import CrossValidated, LeaveOneOut
@@ -74,7 +75,7 @@ class Stage:
     weights: Array | None = _option()
     sampler: Sampler | None = _option()
     source: Source | None = _option()
-    strengths: Any = _option()
+    strengths: Params = _option()
     position: int | tuple[int, ...] | None = static(default=None, kw_only=True)
     lends: Lending | None = static(default=None, kw_only=True)
 
@@ -222,10 +223,10 @@ class Stage:
             )
 
 
-def _for_each_leaf(strengths: Any, task: Task) -> Any:
+def _for_each_leaf(strengths: Params, task: Task) -> Params:
     like = trainable(params_like(task))
 
-    def checked(path: Any, leaf: Any, strength: Any) -> Any:
+    def checked(path: KeyPath, leaf: jax.ShapeDtypeStruct, strength: Any) -> Any:
         name = f"The strength of {_name(path) or 'the parameters'}"
         strength = checks.non_negative(name, checks.finite(name, strength))
         if strength.ndim > leaf.ndim or any(
@@ -247,7 +248,7 @@ def _for_each_leaf(strengths: Any, task: Task) -> Any:
     return jax.tree.map_with_path(checked, like, whole)
 
 
-def _name(path: Any) -> str:
+def _name(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 

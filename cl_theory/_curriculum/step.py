@@ -23,7 +23,7 @@ from cl_theory._curriculum.draws import Draws, Group, solver_key
 from cl_theory._curriculum.feed import Feed, Settled, Tables
 from cl_theory._curriculum.scores import Scores
 from cl_theory._solvers import base
-from cl_theory._solvers.base import Running, Trainer
+from cl_theory._solvers.base import Running, Trainer, TrainerState
 from cl_theory._solvers.choices import CrossValidated, Mu
 from cl_theory._solvers.exact import curvatures_at
 from cl_theory._solvers.judging import Ending
@@ -69,7 +69,7 @@ class Memory(NamedTuple):
     """What a stage passes on besides its solution, if a later one needs it."""
 
     curvature: Array | None = None
-    carry: Any = None
+    carry: TrainerState = None
     anchor: Params = None
 
 

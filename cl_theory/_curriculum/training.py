@@ -93,8 +93,8 @@ class Training:
             memory, previous = Memory(None, previous.optimizer_state, previous.anchor), previous.solution
         start = jax.tree.map(jnp.asarray, first_anchor(self._stage.task, previous, self._key))
         inputs = Inputs(self._sample, start, memory, self._key)
-        *stacked, settled = self._stage.begin(inputs)
-        running, mu, scale = at_index(stacked, 0)
+        stacked = self._stage.begin(inputs)
+        (running, mu, scale), settled = at_index(stacked[:3], 0), stacked.settled
         anchor = self._stage.problem(inputs, settled, mu, scale).anchor
         return State(*running.trainer, running.source, settled, anchor, mu, jnp.int32(0), running.loss)  # type: ignore[call-arg]
 

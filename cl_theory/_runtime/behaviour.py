@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,11 +11,12 @@ from jax.extend.core import ClosedJaxpr
 
 from cl_theory._runtime.versions import versions
 
+T = TypeVar("T")
 _AMPLIFIED = 10
 _LARGE_CONSTANTS = 1 << 20  # Bytes.
 
 
-def program_digest(function: Callable[..., Any], *arguments: Any) -> str | None:
+def program_digest(function: Callable[..., object], *arguments: object) -> str | None:
     """Of the program that JAX would compile, constants included. None if it calls back into Python."""
     # A new function, since JAX would give a known one's old trace though a global has changed.
     traced = jax.jit(lambda *given: function(*given)).trace(*arguments)
@@ -41,12 +42,12 @@ def bytes_of(array: jax.Array | np.ndarray) -> memoryview:
 
 
 @functools.lru_cache(maxsize=256)
-def retraced(function: Callable[..., Any], code: Hashable) -> Callable[..., Any]:
+def retraced(function: Callable[..., T], code: Hashable) -> Callable[..., T]:
     """A copy that JAX traces anew for each digest of the code, since it would not see a changed global."""
     return functools.wraps(function)(lambda *given, **more: function(*given, **more)) if code else function
 
 
-def joined(digests: Iterable[Any]) -> str | None:
+def joined(digests: Iterable[object]) -> str | None:
     digests = list(digests)
     return None if None in digests else hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
 
@@ -66,7 +67,9 @@ class Rounding(NamedTuple):
     max_share: float
     error_rate: float
 
-    def explains(self, old: np.ndarray, new: np.ndarray, moved: Any = 0, more: Any = 0) -> np.ndarray:
+    def explains(
+        self, old: np.ndarray, new: np.ndarray, moved: float | np.ndarray = 0, more: float | np.ndarray = 0
+    ) -> np.ndarray:
         """`moved` is what the perturbation did to these values, and `more` any further allowance."""
         with np.errstate(invalid="ignore"):
             size = np.abs(old) + 0.01

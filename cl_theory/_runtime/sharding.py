@@ -4,7 +4,7 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cl_theory._core.programs import DRAWING, PER_CORE, program
 
-Devices = tuple[Any, ...]
+T = TypeVar("T")
+Devices = tuple[jax.Device, ...]
 _RUNS = "runs"
 _ASSUMED_MEMORY = 8 << 30
 _WORTH_RETURNING = 16 << 20
@@ -50,7 +51,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def sharded(function: Callable[..., Any], devices: Devices, drawing: bool = False) -> Callable[..., Any]:
+def sharded(function: Callable[..., T], devices: Devices, drawing: bool = False) -> Callable[..., T]:
     """Compile `function(common, runs)`, with the first axis of `runs` and of the results cut across devices.
 
     Each device runs the whole function on its share, so loops end when its own runs do, and no device
@@ -80,12 +81,12 @@ def by_rows(devices: Devices) -> NamedSharding | None:
     return NamedSharding(_mesh(devices), PartitionSpec(_RUNS)) if devices != local_devices()[:1] else None
 
 
-def replicator(devices: Devices) -> Callable[[Any], Any]:
+def replicator(devices: Devices) -> Callable[[T], T]:
     """A function that puts a pytree's tables on every device, each once however often it is met."""
     where = NamedSharding(_mesh(devices), PartitionSpec())
-    placed: dict[int, tuple[Any, Any]] = {}
+    placed: dict[int, tuple[jax.Array, jax.Array]] = {}
 
-    def place(leaf: Any) -> Any:
+    def place(leaf: object) -> object:
         if not isinstance(leaf, jax.Array):
             return leaf
         if id(leaf) not in placed:

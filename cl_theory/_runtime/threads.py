@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _MAX_THREADS = 16
 
@@ -17,7 +18,7 @@ def cores() -> int:
     return min(count, _MAX_THREADS)
 
 
-def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:
+def with_this_threads_settings(function: Callable[P, T]) -> Callable[P, T]:
     """Some of JAX's settings can be set for one thread alone, and other threads would not inherit them."""
     known = (
         jax.enable_x64,
@@ -28,7 +29,7 @@ def with_this_threads_settings(function: Callable[..., T]) -> Callable[..., T]:
     )
     settings = [(option, option.value) for option in known]
 
-    def call(*arguments: Any, **options: Any) -> T:
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
         with contextlib.ExitStack() as stack:
             for option, value in settings:
                 stack.enter_context(option(value))

@@ -3,7 +3,6 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -31,23 +30,7 @@ def program(loss: Loss, first_order: bool = False) -> Callable[[None, Job], Tune
 
 
 def solve_all(loss: Loss, jobs: Sequence[Job], alone: bool, advance: Callable[[float], None]) -> list[Tuned]:
-    def solve(devices: Devices, stacked: Job) -> Tuned:
-        def attempt(first_order: bool) -> Tuned:
-            return sharding.sharded(program(loss, first_order), devices)(None, stacked)
-
-        if not has_fallback(loss, jax.tree.map(lambda leaf: leaf[0], stacked)):
-            return jax.device_get(attempt(False))
-        return with_fallback(
-            attempt, lambda fits: fits.converged.reshape(len(stacked.rows.x), -1).all(axis=1)
-        )
-
-    return run_all(solve, jobs, alone, advance)
-
-
-def run_all(
-    call: Callable[[Devices, Any], Any], jobs: Sequence[Any], alone: bool, advance: Callable[[float], None]
-) -> list[Any]:
-    """`call` takes stacked jobs and gives stacked results. `alone` gives it one job at a time.
+    """`alone` solves one job at a time. `advance` hears of the rows that have been trained on.
 
     The lanes on each device follow a job's size, not the count of jobs, so each shape compiles once.
     """
@@ -55,13 +38,13 @@ def run_all(
     for index, job in enumerate(jobs):
         shapes[tuple(np.shape(leaf) for leaf in jax.tree.leaves(job))].append(index)
     devices = sharding.local_devices()[: 1 if alone else None]
-    results: list[Any] = [None] * len(jobs)
+    results: dict[int, Tuned] = {}
 
     def work(indices: list[int], positions: range, length: int) -> None:
         chosen = indices[positions.start : positions.stop]
         filled = [jobs[index] for index in np.resize(chosen, length)]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves) if leaves[1:] else leaves[0][None], *filled)
-        done = call(devices, stacked)
+        done = _solve(loss, devices, stacked)
         for lane, index in enumerate(chosen):
             results[index] = jax.tree.map(lambda leaf, lane=lane: leaf[lane], done)
             advance(int(np.count_nonzero(jobs[index].rows.weights)))
@@ -76,4 +59,13 @@ def run_all(
             -cores() if size > _LARGE_BYTES else 1,
         )
         Executor(len(indices), lanes, devices, spare).run(functools.partial(work, indices))
-    return results
+    return [results[index] for index in range(len(jobs))]
+
+
+def _solve(loss: Loss, devices: Devices, stacked: Job) -> Tuned:
+    def attempt(first_order: bool) -> Tuned:
+        return sharding.sharded(program(loss, first_order), devices)(None, stacked)
+
+    if not has_fallback(loss, jax.tree.map(lambda leaf: leaf[0], stacked)):
+        return jax.device_get(attempt(False))
+    return with_fallback(attempt, lambda fits: fits.converged.reshape(len(stacked.rows.x), -1).all(axis=1))

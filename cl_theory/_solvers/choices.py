@@ -1,7 +1,7 @@
 """Ways to choose a stage's μ from its own examples."""
 
-from typing import Any
-
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._convex.api import check_mu
@@ -27,7 +27,7 @@ class LeaveOneOut:
         [0.5]
     """
 
-    candidates: Any
+    candidates: Array | np.ndarray
 
     def __post_init__(self) -> None:
         assign(self, candidates=_flat(check_mu(self.candidates)))
@@ -52,7 +52,7 @@ class CrossValidated:
         [0.25]
     """
 
-    candidates: Any
+    candidates: Array | np.ndarray
     folds: int = static(default=FOLDS)
     stratified: bool = static(default=False, kw_only=True)
 
@@ -64,7 +64,7 @@ class CrossValidated:
 Mu = ArrayLike | LeaveOneOut | CrossValidated
 
 
-def _flat(candidates: Any) -> Any:
+def _flat(candidates: Array | np.ndarray) -> Array | np.ndarray:
     if candidates.ndim != 1 or candidates.size == 0:
         raise ValueError(f"candidates has shape {candidates.shape}. Pass a flat list of values of mu.")
     return candidates.astype(float)

@@ -126,7 +126,7 @@ class Descent:
         replace: bool = True,
         rate_factor: ArrayLike | None = None,
         checkpoint_levels: int = base.CHECKPOINT_LEVELS,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         radius, steps = as_leaf(check_radius(radius)), checks.whole("steps", steps, 1)
         if restarts and (radius is None or (not checks.is_traced(radius) and radius == jnp.inf)):

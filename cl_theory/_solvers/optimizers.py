@@ -1,7 +1,7 @@
 """What particular optax optimisers need from a training loop. Each is known by the class of its state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -51,11 +51,11 @@ def _scaled(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def state_like(solver: Any, params: Params) -> Any:
+def state_like(solver: "Descent", params: Params) -> Params:
     return jax.eval_shape(lambda solver, params: made(solver, params).init(trainable(params)), solver, params)
 
 
-def share_state(one: Any, other: Any, params: Params) -> bool:
+def share_state(one: "Descent", other: "Descent", params: Params) -> bool:
     if signature(one) == signature(other):
         return True
     if callable(one.optimizer) and callable(other.optimizer) and one.optimizer != other.optimizer:
@@ -75,8 +75,8 @@ def check(state: optax.OptState, in_ball: bool) -> None:
 
 
 def extra_arguments(
-    state: optax.OptState, value: Array, grad: Any, value_fn: Callable[[Any], Array]
-) -> dict[str, Any]:
+    state: optax.OptState, value: Array, grad: Params, value_fn: Callable[[Params], Array]
+) -> dict[str, object]:
     # An anchor of cl.optim refuses the loss, so beside one it goes only to an optimiser that evaluates it.
     if sams := states_in(state, contrib.SAMState):  # It accepts no others, and has no cache in opaque mode.
         opaque = any(sam.cache is None for sam in sams)
@@ -87,7 +87,7 @@ def extra_arguments(
     return {"value": value, "grad": grad} | for_search | for_hessian
 
 
-def differentiable(grad: Any, state: optax.OptState) -> tuple[Any, optax.OptState]:
+def differentiable(grad: Params, state: optax.OptState) -> tuple[Params, optax.OptState]:
     """For Adam and its kin, whose derivative at a gradient of zero is 1/eps, and that of √ν infinite."""
     second = jax.tree_util.GetAttrKey("nu")
     if not any(second in path for path, _ in jax.tree.leaves_with_path(state)):
@@ -97,7 +97,7 @@ def differentiable(grad: Any, state: optax.OptState) -> tuple[Any, optax.OptStat
     )
 
 
-def answer(state: optax.OptState, w: Any) -> Any:
+def answer(state: optax.OptState, w: Params) -> Params:
     """Some optimisers take their gradients at other points than the one that they have found."""
     for sam in states_in(state, contrib.SAMState):
         if sam.cache is not None:
@@ -107,15 +107,19 @@ def answer(state: optax.OptState, w: Any) -> Any:
     return w
 
 
-def resumed(state: optax.OptState, w: Any) -> Any:
+def resumed(state: optax.OptState, w: Params) -> Params:
     """The point to go on from, if the `answer` so far is w."""
     for free in states_in(state, contrib.ScheduleFreeState):
         w = _replaced(free.z, w, lambda z, x, b1=free.b1: b1 * x + (1 - b1) * z)
     return w
 
 
-def _replaced(own: Any, w: Any, change: Callable[..., Array]) -> Any:
+def _replaced(own: Params, w: Params, change: Callable[..., Array]) -> Params:
     # Under optax.partition, an optimiser holds only some of the leaves.
     return jax.tree.map(
         lambda kept, y: y if is_masked(kept) else change(kept, y).astype(y.dtype), own, w, is_leaf=is_masked
     )
+
+
+if TYPE_CHECKING:
+    from cl_theory._solvers.descent import Descent

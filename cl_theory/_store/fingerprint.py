@@ -36,7 +36,7 @@ _LIBRARIES = (
 )
 
 
-def fingerprint(parts: Mapping[str, Any]) -> dict[str, str]:
+def fingerprint(parts: Mapping[str, object]) -> dict[str, str]:
     """A digest of each part without its arrays' contents, and one named "data" of all of them with."""
     outline, whole = _Walk(contents=False), _Walk(contents=True)
     return {name: _digest(outline.text(part)) for name, part in parts.items()} | {"data": whole.text(parts)}
@@ -52,7 +52,7 @@ def is_judged_by_behaviour(part: object, version: int) -> bool:
     return (version == 0 and walk.met_code) or (version < 3 and walk.met_later)
 
 
-def plain_repr(value: Any) -> str:
+def plain_repr(value: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
@@ -65,7 +65,7 @@ class _Walk:
 
     def __init__(self, contents: bool) -> None:
         self._contents, self.met_code, self.met_later = contents, False, False
-        self._seen: dict[int, tuple[Any, str]] = {}
+        self._seen: dict[int, tuple[object, str]] = {}
 
     def text(self, value: Any) -> str:
         if isinstance(value, np.generic):
@@ -90,7 +90,7 @@ class _Walk:
         data = bytes_of(value) if self._contents else b""
         return f"{value.dtype}{value.shape}{hashlib.sha256(data).hexdigest()}"
 
-    def _parts(self, value: Any) -> str:
+    def _parts(self, value: object) -> str:
         if isinstance(value, Mapping):
             return repr(sorted((self.text(key), self.text(each)) for key, each in value.items()))
         if isinstance(value, set | frozenset):
@@ -170,19 +170,19 @@ def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(kind.__init__).parameters  # type: ignore[misc]
 
 
-def _same(value: Any, default: Any) -> bool:
+def _same(value: object, default: object) -> bool:
     return value is default or (isinstance(value, int | float | str) and value == default)
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return isinstance(value, tuple | dict) and not value
 
 
-def _is_ours(thing: Any) -> bool:
+def _is_ours(thing: object) -> bool:
     return (thing.__module__ or "").partition(".")[0] == "cl_theory"
 
 
-def _is_users(value: Any) -> bool:
+def _is_users(value: object) -> bool:
     """Whether its code is the user's own, and so may change between runs without a new version."""
     if isinstance(value, functools.partial | types.MethodType):
         return _is_users(getattr(value, "func", None) or value.__func__)  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """The shape of a sweep's results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         return tuple(map(len, self.axes.values()))
 
     @property
-    def labels(self) -> list[tuple[str, list[Any]]]:
+    def labels(self) -> list[tuple[str, list[object]]]:
         return [(name, labels.tolist()) for name, labels in self.axes.items()]
 
     @property
@@ -75,7 +75,7 @@ class Layout(NamedTuple):
             for name, (dtype, shape) in self.variables.items()
         }
 
-    def dataset(self, seeds: np.ndarray, arrays: dict[str, Any]) -> "xr.Dataset":
+    def dataset(self, seeds: np.ndarray, arrays: Mapping[str, "np.ndarray | xr.Variable"]) -> "xr.Dataset":
         """`arrays` have the grid's axes in place of the points."""
         import xarray as xr
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,12 @@ class _Stored(BackendArray):
         self.name, self.grid, self.places = name, layout.grid, places
         self.dtype, self.shape = np.dtype(dtype), (*layout.grid, len(places.file), *inner)
 
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         if not isinstance(key, indexing.VectorizedIndexer):
             return self._read(key.tuple)  # xarray's adapter fails on an empty slice that runs backwards.
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+    def _read(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
         picks = [
             np.arange(*k.indices(n)) if isinstance(k, slice) else np.atleast_1d(k)
             for k, n in zip(key, self.shape, strict=True)
@@ -90,7 +91,7 @@ class Backend(BackendEntrypoint):
     open_dataset_parameters = ("filename_or_obj", "drop_variables")
 
     def open_dataset(
-        self, filename_or_obj: Any, *, drop_variables: Any = None, **decoders: Any
+        self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, **decoders: object
     ) -> xr.Dataset:
         """A store holds no times, masks or scales, so xarray's options for decoding change nothing."""
         return open_sweep(filename_or_obj).drop_vars(drop_variables or [])

@@ -23,7 +23,7 @@ Manifest = dict[str, Any]
 
 
 def describe(
-    layout: Layout, digests: dict[str, str], programs: str | None, settings: dict[str, Any]
+    layout: Layout, digests: dict[str, str], programs: str | None, settings: dict[str, object]
 ) -> Manifest:
     return {
         "format": FORMAT,
@@ -47,7 +47,7 @@ def describe(
 
 
 def layout_of(manifest: Manifest) -> Layout:
-    def labels(axis: dict[str, Any]) -> np.ndarray:
+    def labels(axis: Manifest) -> np.ndarray:
         if axis["dtype"] == "object":
             return np.fromiter(map(_restored, axis["labels"]), object, len(axis["labels"]))
         return np.array(axis["labels"], axis["dtype"])
@@ -90,7 +90,7 @@ def code_of(manifest: Manifest) -> tuple[str, str | None]:
     return manifest["experiment"], manifest.get("programs", "")
 
 
-def _name(digests: Any) -> str:
+def _name(digests: object) -> str:
     return checksum(json.dumps(digests, sort_keys=True).encode())
 
 
@@ -140,7 +140,7 @@ def note_job(folder: Path, seeds: np.ndarray, programs: str | None = None) -> No
     )
 
 
-def jobs(folder: Path) -> list[dict[str, Any]]:
+def jobs(folder: Path) -> list[Manifest]:
     """Oldest first. No result depends on them, so a damaged one is passed over."""
     found = []
     for path in sorted((folder / JOBS).glob("[!.]*.json")):
@@ -150,11 +150,11 @@ def jobs(folder: Path) -> list[dict[str, Any]]:
     return found
 
 
-def _storable(label: Any) -> Any:
+def _storable(label: object) -> object:
     if isinstance(label, tuple):
         return list(map(_storable, label))
     return label if isinstance(label, int | float | str | None) else plain_repr(label)
 
 
-def _restored(label: Any) -> Any:
+def _restored(label: object) -> object:
     return tuple(map(_restored, label)) if isinstance(label, list) else label

@@ -23,7 +23,7 @@ def summarize_store(folder: str | os.PathLike[str]) -> dict[str, Any]:
     places, axes = store.locate(seeds), store.manifest["axes"]
     moments = {name: _mean_and_interval(store, seeds, places, name) for name in VARIABLES}
 
-    def point(index: int, labels: tuple[Any, ...]) -> dict[str, Any]:
+    def point(index: int, labels: tuple[object, ...]) -> dict[str, Any]:
         ends = {
             name: dict(zip(("mean", "low", "high"), map(_finite, each[index]), strict=True))
             for name, each in moments.items()

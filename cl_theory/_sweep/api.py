@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -40,7 +40,7 @@ class ConvergenceWarning(UserWarning):
 
 def sweep(
     build: Callable[..., Curriculum] | Curriculum,
-    grid: Mapping[str, Iterable[Any]] | None = None,
+    grid: Mapping[str, Iterable[object]] | None = None,
     seeds: int | Iterable[int] = 256,
     *,
     store: str | os.PathLike[str] | None = None,

@@ -49,7 +49,7 @@ def execute(
     total = sum(costs.values())
     code = object() if plan.programs is None else plan.programs
 
-    def run(function: Any, common: Any, runs: Any, drawing: bool = False) -> Any:
+    def run(function: Callable[..., object], common: object, runs: object, drawing: bool = False) -> Any:
         compiled = sharding.sharded(retraced(function, code), devices, drawing)
         return compiled(replicate(common), runs, tuned=linear or drawing)
 
@@ -180,7 +180,7 @@ def _samples(
     for part in (part for source, _ in level if source for part in source.parts):
         if (name := stream(part)) is not None:
             longest[name] = max(longest.get(name, 0), part.capacity)
-    made: dict[Any, Array] = {
+    made: dict[Hashable, Array] = {
         name: run(programs.normals(rows, name[1]), name[0], keys, drawing=True)
         for name, rows in longest.items()
     }

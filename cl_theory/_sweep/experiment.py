@@ -1,11 +1,13 @@
 """A sweep's checked settings: everything that decides a seed's results."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import unchecked
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.curves import ends_of, stage_starts
@@ -32,7 +34,7 @@ class Experiment(NamedTuple):
     layout: Layout
     every: int | None
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, object]:
         """What a store takes a digest of."""
         return {
             "grid": self.layout.labels,
@@ -48,7 +50,7 @@ class Experiment(NamedTuple):
     def digests(self) -> dict[str, str]:
         return fingerprint(self.parts())
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """For people to read. The digests are what is compared."""
         stages = [
             {field.name: _text(getattr(stage, field.name)) for field in dataclasses.fields(stage)}
@@ -62,10 +64,10 @@ class Experiment(NamedTuple):
 
 
 def make_experiment(
-    build: Any,
-    grid: Any,
+    build: Callable[..., Curriculum] | Curriculum,
+    grid: Mapping[str, Iterable[object]] | None,
     solver: AnySolver | None,
-    init: Any,
+    init: Params,
     keep_params: bool,
     sharing: Sharing,
     every: int | None = None,
@@ -127,5 +129,5 @@ def compute(
     return results
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return plain_repr(value)[:_LONGEST_TEXT]

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -32,11 +32,11 @@ _RESERVED = (
 
 
 class Axis(NamedTuple):
-    values: list[Any]  # What `build` is given.
+    values: list[object]  # What `build` is given.
     labels: np.ndarray  # What the result is indexed by.
 
 
-def read_axes(grid: Mapping[str, Iterable[Any]] | None, taken: tuple[str, ...] = ()) -> dict[str, Axis]:
+def read_axes(grid: Mapping[str, Iterable[object]] | None, taken: tuple[str, ...] = ()) -> dict[str, Axis]:
     if not isinstance(grid, Mapping | None):
         raise ValueError("grid must map names to values, as in grid={'mu': [0.1, 1.0]}.")
     axes = {name: _read_axis(name, values, taken) for name, values in (grid or {}).items()}
@@ -46,7 +46,7 @@ def read_axes(grid: Mapping[str, Iterable[Any]] | None, taken: tuple[str, ...] =
     return axes
 
 
-def _read_axis(name: str, given: Any, taken: tuple[str, ...]) -> Axis:
+def _read_axis(name: str, given: Iterable[object], taken: tuple[str, ...]) -> Axis:
     if name in (*_RESERVED, *taken):
         raise ValueError(f"The result already uses the name {name!r}. Give that grid axis another one.")
     if isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
@@ -66,7 +66,7 @@ def _read_axis(name: str, given: Any, taken: tuple[str, ...]) -> Axis:
     return Axis(values, labels)
 
 
-def _label(value: Any) -> Any:
+def _label(value: object) -> object:
     """Labels must be hashable, so lists and arrays become tuples."""
     value = value.tolist() if isinstance(value, np.ndarray | jax.Array) else value
     if isinstance(value, list | tuple):
@@ -107,10 +107,10 @@ class _ArrayPool:
     """Keeps one copy of each array, however often `build` makes it anew."""
 
     def __init__(self) -> None:
-        self._by_content: dict[Hashable, Any] = {}
+        self._by_content: dict[Hashable, object] = {}
         self._kept: set[int] = set()
 
-    def unique(self, leaf: Any) -> Any:
+    def unique(self, leaf: object) -> object:
         if isinstance(leaf, int | float) or id(leaf) in self._kept:
             return leaf
         array = np.asarray(leaf, order="C")

@@ -14,6 +14,7 @@ import numpy as np
 
 from cl_theory._core import parameters
 from cl_theory._core.numerics import is_looped
+from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import identity, signature
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.curves import marks_for
@@ -71,7 +72,7 @@ class Plan(NamedTuple):
 
     roots: list[Task]
     levels: list[list[Draw]]
-    init: Any
+    init: Params
     lengths: np.ndarray
     steps: list[list[Step]]
     marks: np.ndarray
@@ -96,7 +97,7 @@ def make_plan(
     curricula: Sequence[Curriculum],
     solver: AnySolver | None,
     sharing: Sharing,
-    init: Any = None,
+    init: Params = None,
     every: int | None = None,
 ) -> Plan:
     depth = max(map(len, curricula))

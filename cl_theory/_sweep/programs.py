@@ -5,7 +5,6 @@ They are apart so that each is compiled once, whichever of the others it is used
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +38,10 @@ def draw(draws: Draws, runs: tuple[Array, list[Array | None]]) -> tuple[Group, .
 
 
 @functools.cache
-def over_seeds(method: Callable[..., Any]) -> Callable[..., Any]:
+def over_seeds(method: Callable[..., object]) -> Callable[..., object]:
     """A method of `Step`."""
 
-    def stage(common: tuple[Any, ...], runs: tuple[Inputs, ...]) -> Any:
+    def stage(common: tuple, runs: tuple[Inputs, ...]) -> object:
         step, *shared = common
         return each(lambda run: method(step, *run, *shared), runs, parameters.is_array(runs[0].previous))
 

@@ -1,7 +1,5 @@
 """Judging a sweep's code by its behaviour: today's must give what a store already holds."""
 
-from typing import Any
-
 import numpy as np
 
 from cl_theory._curriculum.digest import Digests
@@ -29,7 +27,7 @@ def programs(plan: Plan) -> str | None:
     if all(_is_ours(job.step) for job in plan.jobs()):
         return ""
     digests = Digests()
-    parts: list[Any] = list(map(digests.of_start, plan.roots))
+    parts: list[object] = list(map(digests.of_start, plan.roots))
     parts += [part for job in plan.jobs() for part in (digests.of_stage(job.step), job.points.tolist())]
     return behaviour.joined(parts)
 
@@ -71,7 +69,9 @@ def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | Non
 
 
 @np.errstate(all="ignore")
-def _moved(stored: Arrays, now: Arrays, perturbed: Arrays, rounding: Rounding) -> tuple[str, Any] | None:
+def _moved(
+    stored: Arrays, now: Arrays, perturbed: Arrays, rounding: Rounding
+) -> tuple[str, tuple[int, ...]] | None:
     """The first result that differs by more than rounding explains, and its point, seed and stage."""
     stage_errors = (
         np.where(run["gap"] <= _CERTIFIED, np.sqrt(2 * run["gap"] / run["stage_mu"]), 0)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from cl_theory.tasks._base import frozen_in
 
 # The path, shape and sharding of each weight that lies on a mesh whose axes XLA assigns.
 Placement = tuple[tuple[KeyPath, tuple[int, ...], NamedSharding], ...]
+T = TypeVar("T")
 _WORTH_DONATING = 16 << 20  # Bytes of weights, from which a carried state is moved and not copied.
 
 
@@ -73,8 +74,8 @@ class StageRun:
         return Scores(*self.evaluate(task, params), self._compiled(distance)(params, self.previous))
 
     def _compiled(
-        self, function: Callable[..., Any], donates: bool = False, brief: bool = False
-    ) -> Callable[..., Any]:
+        self, function: Callable[..., T], donates: bool = False, brief: bool = False
+    ) -> Callable[..., T]:
         """A `brief` program runs once a stage, and takes longer to compile well than to run."""
         compiled = _program(function, self._code, donates)
         # `program` would replicate its results on a mesh of explicit axes.
@@ -98,7 +99,7 @@ def untuned(step: Step, previous: Params) -> Choice | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(function: Callable[..., Any], code: Hashable, donates: bool) -> program:
+def _program(function: Callable[..., object], code: Hashable, donates: bool) -> program:
     return program(retraced(function, code), DRAWING, donate_argnums=(0,) if donates else ())
 
 
@@ -107,7 +108,7 @@ def _unstacked(method: Callable[..., Any], placement: Placement) -> Callable[...
     def stage(spent: Any, rest: StageState | None, step: Step, inputs: Inputs, *more: object) -> Any:
         own = []
         if rest is not None:
-            own.append(StageState(*at_index((spent, rest.mu, rest.scale), None), rest.settled))  # type: ignore[call-arg]
+            own.append(StageState(*at_index((spent, rest.mu, rest.scale), None), rest.settled))
         elif method is Step.begin:
             inputs = inputs._replace(memory=inputs.memory._replace(carry=spent))
         found = method(step, inputs, *own, *more)
@@ -129,7 +130,7 @@ def _placement(params: Params) -> Placement:
     )
 
 
-def _placed(tree: Any, placement: Placement) -> Any:
+def _placed(tree: T, placement: Placement) -> T:
     """An optimiser's moments begin as zeros, which XLA would put whole on every device."""
 
     def place(path: KeyPath, leaf: Array) -> Array:

@@ -1,6 +1,6 @@
 """Splitting a budget of examples over stages."""
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -19,7 +19,7 @@ def allocate(
     *,
     prices: ArrayLike | None = None,
     limits: ArrayLike | None = None,
-) -> Any:
+) -> np.ndarray:
     """Whole numbers n ≥ 1 that minimise Σ c/√n while Σ price·n ≤ total.
 
     For the unrolled Lipschitz bound, stage t of T has c = α^(T − t)·2rρ. Without prices this works under
@@ -73,33 +73,35 @@ def allocate(
     return xp.where(valid, n, 0).astype(int)
 
 
-def check_prices(prices: Any, count: int) -> np.ndarray:
+def check_prices(prices: ArrayLike | None, count: int) -> np.ndarray:
     price = np.asarray(checks.finite("prices", prices), float)
     if price.shape != (count,) or (price <= 0).any():
         raise ValueError(f"prices must be {count} positive numbers, one for each task, but got {price}.")
     return price
 
 
-def _gain(c: Any, n: Any) -> Any:
+def _gain(c: np.ndarray, n: np.ndarray) -> np.ndarray:
     """c/√n − c/√(n + 1), without the subtraction."""
     low, high = n**0.5, (n + 1) ** 0.5
     return c / (low * high * (low + high))
 
 
-def _greedy(xp: Any, c: Any, total: Any, price: Any, caps: Any) -> tuple[Any, Any]:
+def _greedy(
+    xp: ModuleType, c: np.ndarray, total: np.ndarray, price: np.ndarray, caps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Buy examples in the order of their gain for the money. With equal prices this is exact.
 
     It also gives the budget's Lagrange multiplier: the gain for the money at which buying first stopped.
     """
 
-    def demand(log_multiplier: Any) -> Any:
+    def demand(log_multiplier: np.ndarray) -> np.ndarray:
         n = xp.clip(xp.floor(xp.exp((xp.log(c / (2 * price)) - log_multiplier) / 1.5)), 1, caps)
         return n + ((_gain(c, n) > xp.exp(log_multiplier) * price) & (n < caps))
 
-    def affordable(log_multiplier: Any) -> Any:
+    def affordable(log_multiplier: np.ndarray) -> np.ndarray:
         return xp.sum(price * demand(log_multiplier)) <= total
 
-    def buy(n: Any) -> Any:
+    def buy(n: np.ndarray) -> np.ndarray:
         allowed = (n < caps) & (price <= total - xp.sum(price * n))
         return n + (allowed & (xp.arange(n.size) == xp.argmax(xp.where(allowed, _gain(c, n) / price, -1))))
 
@@ -108,11 +110,18 @@ def _greedy(xp: Any, c: Any, total: Any, price: Any, caps: Any) -> tuple[Any, An
     return loops.repeat(c.size + (0 if xp is np else 16), buy, demand(log_multiplier)), xp.exp(log_multiplier)
 
 
-def _knapsack(c: Any, total: Any, price: Any, caps: Any, n: Any, multiplier: Any) -> Any:
+def _knapsack(
+    c: np.ndarray,
+    total: np.ndarray,
+    price: np.ndarray,
+    caps: np.ndarray,
+    n: np.ndarray,
+    multiplier: np.ndarray,
+) -> np.ndarray:
     """Unequal prices make a knapsack problem. Solve it stage by stage, among splits that could beat n."""
     centre = np.clip((c / (2 * multiplier * price)) ** (2 / 3), 1, caps)
 
-    def priced(stage: Any, count: Any) -> Any:
+    def priced(stage: int | slice, count: np.ndarray) -> np.ndarray:
         return c[stage] / np.sqrt(count) + multiplier * price[stage] * count
 
     # A split's objective is a Lagrangian lower bound, plus each stage's reduced cost, plus the money left.

@@ -118,7 +118,9 @@ def curriculum(
     orders = best_of_each_length(
         np.cbrt(steps**2 * price), np.cbrt(first**2 * price), alpha ** (2 / 3), in_order
     )
-    splits: set[Any] = {((len(tasks) - 1,), (int(min(total // price[-1], limits[-1])),))}
+    splits: set[tuple[tuple[int, ...], tuple[int, ...]]] = {
+        ((len(tasks) - 1,), (int(min(total // price[-1], limits[-1])),))
+    }
     for order in orders[1:]:
         chosen = list(order.indices)
         if order.bound < np.inf and price[chosen].sum() <= total:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from cl_theory._core import checks
 from cl_theory._core.numerics import select
+from cl_theory._core.parameters import Params
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
 from cl_theory._curriculum.run import run
 from cl_theory._solvers.one_piece import AnySolver
@@ -36,14 +37,14 @@ class Tuned(NamedTuple):
     """
 
     curriculum: Curriculum
-    settings: Any
+    settings: Params
     risks: Array
 
 
 def tune(
-    build: Callable[[Any], Curriculum] | Curriculum,
+    build: Callable[[Params], Curriculum] | Curriculum,
     key: Array,
-    start: Any = None,
+    start: Params = None,
     *,
     steps: int = 200,
     batch_size: int = 16,
@@ -87,11 +88,11 @@ def tune(
     target = validation_task(for_validation(check_curriculum(make(start))))
     descent = optimizer or optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
-    def risk(settings: Any, keys: Array) -> Array:
+    def risk(settings: Params, keys: Array) -> Array:
         curriculum = for_validation(make(settings))
         return jnp.mean(jax.vmap(lambda key: target.evaluate(run(curriculum, key, solver).params).risk)(keys))
 
-    def step(carry: tuple[Any, Any], keys: Array) -> tuple[tuple[Any, Any], tuple[Array, Array]]:
+    def step(carry: tuple[Params, Params], keys: Array) -> tuple[tuple[Params, Params], tuple[Array, Array]]:
         settings, state = carry
         value, gradient = jax.value_and_grad(risk)(settings, keys)
         updates, state = descent.update(gradient, state, settings)
@@ -110,7 +111,7 @@ def tune(
     return Tuned(make(settings), settings, risks)
 
 
-def _by_log_mu(curriculum: Curriculum, start: Any) -> tuple[Callable[[Array], Curriculum], Array]:
+def _by_log_mu(curriculum: Curriculum, start: Params) -> tuple[Callable[[Array], Curriculum], Array]:
     if start is not None:
         raise ValueError(
             "A Curriculum starts from its own values of mu. Leave start out, or pass a function."

@@ -1,7 +1,7 @@
 """A curriculum that admits a table's rows from the easiest to the hardest."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.stage import Stage
+from cl_theory._solvers.choices import Mu
 from cl_theory.design._ramp import MAX_STAGES, strengths
 from cl_theory.samplers._paced import PACINGS, check_pacing
 from cl_theory.tasks import Dataset, Task
@@ -23,13 +24,13 @@ def paced(
     task: Task,
     difficulty: ArrayLike,
     stages: int,
-    mu: Any = None,
+    mu: Mu | Sequence[Mu] | None = None,
     *,
     pacing: str | Callable[[float], float] = "linear",
     start: float = 0.2,
     order: str = "easy_first",
     seed: int = 0,
-    first_mu: Any = None,
+    first_mu: Mu | None = None,
 ) -> Curriculum:
     """Train on a growing share of a `Dataset`'s rows, the easiest first, and on all of them at the end.
 

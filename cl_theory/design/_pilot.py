@@ -2,12 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray as xr
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
@@ -35,8 +35,12 @@ _DRAWN_ROWS = 4096
 
 
 def pilot_sweep(
-    build: Any, grid: Any, seeds: int, keep_params: bool = False, solver: AnySolver | None = None
-) -> Any:
+    build: Callable[..., Curriculum],
+    grid: Mapping[str, Iterable[object]],
+    seeds: int,
+    keep_params: bool = False,
+    solver: AnySolver | None = None,
+) -> xr.Dataset:
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
     experiment = make_experiment(build, grid, solver, None, keep_params, FOR_SHORT_RUNS)
@@ -93,7 +97,7 @@ def validation_task(reduced: Curriculum) -> Task:
     return with_innermost(target, Dataset(x[:1], y[:1], x, y, loss=law.loss, classes=classes))
 
 
-def with_mus(curriculum: Curriculum, mus: Any) -> Curriculum:
+def with_mus(curriculum: Curriculum, mus: Iterable[ArrayLike]) -> Curriculum:
     return Curriculum(dataclasses.replace(stage, mu=mu) for stage, mu in zip(curriculum, mus, strict=True))
 
 
@@ -135,7 +139,7 @@ def choose_mu(
 
 
 def tune_each(
-    curricula: Sequence[Curriculum], candidates: Any, seeds: int, solver: AnySolver | None = None
+    curricula: Sequence[Curriculum], candidates: ArrayLike | None, seeds: int, solver: AnySolver | None = None
 ) -> tuple[list[Curriculum], np.ndarray]:
     """`choose_mu` for several curricula with one target, and the pilot risk of each."""
     if candidates is None:

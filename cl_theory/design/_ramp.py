@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.typing import ArrayLike
 from cl_theory._core import checks
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.stage import Stage
+from cl_theory._solvers.choices import Mu
 from cl_theory.tasks import Task
 from cl_theory.tasks._base import Wrapper, check_task, rewrapped
 
@@ -21,10 +23,10 @@ def ramp(
     parameter: str,
     stages: int,
     n: int,
-    mu: Any = None,
+    mu: Mu | Sequence[Mu] | None = None,
     *,
     start: ArrayLike = 0.0,
-    first_mu: Any = None,
+    first_mu: Mu | None = None,
 ) -> Curriculum:
     """Reach `task` by moving one of its parameters: stage t of T has start + (final − start)·t/T.
 

@@ -1,6 +1,6 @@
 """The slides' Gaussian experiment, with controls. The slides give γ and σ; all other settings are ours."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
@@ -34,7 +34,7 @@ def _build(
     return ARMS[arm](cl.Curriculum([cl.Stage(easy, N, EASY_MU), cl.Stage(hard, n, mu)]))
 
 
-def _errors(seeds: int, **grid: list[Any]) -> xr.DataArray:
+def _errors(seeds: int, **grid: Sequence[object]) -> xr.DataArray:
     """Each arm's error on the hard task, and the best possible as one more arm."""
     errors = percent_error(cl.sweep(_build, {"arm": list(ARMS), **grid}, seeds, chunk_size=_CHUNK))
     best_error = np.vectorize(lambda *task: float(cl.tasks.GaussianMixture(DIM, *task).best_error))

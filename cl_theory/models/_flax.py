@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
+from flax.nnx.filterlib import Filter
 from jax import Array
 from jax.tree_util import Partial
 
@@ -32,12 +33,14 @@ class NnxModel:
     """A module's graph in each mode. Its random streams are no part of its state: each call seeds them."""
 
     # A graph has no hash if its module holds, say, a plain dataclass of settings.
-    training: Any = dataclasses.field(hash=False)
-    evaluating: Any = dataclasses.field(hash=False)
-    streams: tuple[tuple[tuple[Any, ...], tuple[int, ...], Any], ...]  # The path, shape and dtype of each.
-    trainable: Any
+    training: nnx.GraphDef = dataclasses.field(hash=False)
+    evaluating: nnx.GraphDef = dataclasses.field(hash=False)
+    streams: tuple[
+        tuple[tuple[Hashable, ...], tuple[int, ...], jnp.dtype], ...
+    ]  # The path, shape and dtype of each.
+    trainable: Filter
     make: Callable[..., nnx.Module] | None
-    fixed: tuple[tuple[Any, ...], ...] = ()  # The paths of the statistics that training leaves alone.
+    fixed: tuple[tuple[Hashable, ...], ...] = ()  # The paths of the statistics that training leaves alone.
 
     def init(self, key: Array, x: Array) -> Collections:
         assert self.make is not None
@@ -108,7 +111,7 @@ class LinenModel:
 
 
 def adapt(
-    model: Any, trainable: Any = None, update_frozen: bool = False
+    model: Any, trainable: Filter = None, update_frozen: bool = False
 ) -> tuple[NnxModel | LinenModel, Collections | None, Collection]:
     """A model's pure form, its variables if it is already built, and its frozen weights."""
     if isinstance(model, linen.Module):
@@ -145,7 +148,7 @@ def adapt(
     return described[0], None, _frozen_weights(model, frozen_paths)
 
 
-def _frozen_weights(make: Callable[..., nnx.Module], paths: list[tuple[Any, ...]]) -> Collection:
+def _frozen_weights(make: Callable[..., nnx.Module], paths: list[tuple[Hashable, ...]]) -> Collection:
     """Those of the model that a fixed key makes. All the tasks of one model share them."""
     found = {path: _FROZEN.get((make, path)) for path in paths}
     if any(leaf is None for leaf in found.values()):
@@ -176,12 +179,14 @@ def _forward(
     return lambda variables, x: model.apply(*variables, x, None)[0]
 
 
-def _make(make: Any, key: Array) -> nnx.Module:
+def _make(make: Callable[..., nnx.Module], key: Array) -> nnx.Module:
     renamed = inspect.isfunction(make) and "rngs" not in inspect.signature(make).parameters
     return make(nnx.Rngs(key)) if renamed else make(rngs=nnx.Rngs(key))
 
 
-def _describe(module: nnx.Module, trainable: Any, make: Any, update_frozen: bool) -> NnxModel:
+def _describe(
+    module: nnx.Module, trainable: Filter, make: Callable[..., nnx.Module] | None, update_frozen: bool
+) -> NnxModel:
     nnx.pop(module, nnx.Intermediate)
     module.train()
     frozen = _paths(module, _frozen(trainable))
@@ -197,35 +202,37 @@ def _describe(module: nnx.Module, trainable: Any, make: Any, update_frozen: bool
     return NnxModel(training, nnx.graphdef(module), streams, trainable, make, tuple(statistics))
 
 
-def _frozen(trainable: Any) -> nnx.All:
+def _frozen(trainable: nnx.filterlib.Filter) -> nnx.All:
     return nnx.All(nnx.Param, nnx.Not(trainable))
 
 
-def _paths(module: nnx.Module, wanted: Any) -> list[tuple[Any, ...]]:
+def _paths(module: nnx.Module, wanted: nnx.filterlib.Filter) -> list[tuple[Hashable, ...]]:
     return list(nnx.traversals.flatten_mapping(nnx.to_pure_dict(nnx.state(module, wanted))))
 
 
-def _frozen_statistics(module: nnx.Module, trainable: Any) -> list[tuple[Any, ...]]:
+def _frozen_statistics(module: nnx.Module, trainable: nnx.filterlib.Filter) -> list[tuple[Hashable, ...]]:
     """Those of a layer that trains none of its weights. One that has no weights goes by what holds it."""
     weights, trained = _paths(module, nnx.Param), set(_paths(module, trainable))
 
-    def is_frozen(owner: tuple[Any, ...]) -> bool:
+    def is_frozen(owner: tuple[Hashable, ...]) -> bool:
         own = [path for path in weights if path[: len(owner)] == owner]
         return trained.isdisjoint(own) if own else is_frozen(owner[:-1])
 
     return [path for path in _paths(module, nnx.BatchStat) if path not in trained and is_frozen(path[:-1])]
 
 
-def _is_sown(collection: Any) -> bool:
+def _is_sown(collection: object) -> bool:
     """`sow` appends to a tuple at each call, so its collection is a log and cannot be carried as state."""
     entries = jax.tree.leaves(collection, is_leaf=lambda entry: type(entry) is tuple)
     return bool(entries) and all(type(entry) is tuple for entry in entries)
 
 
-def _variables(module: nnx.Module, trainable: Any) -> tuple[Collection, Collection, Collection]:
+def _variables(
+    module: nnx.Module, trainable: nnx.filterlib.Filter
+) -> tuple[Collection, Collection, Collection]:
     _, trained, frozen, rest = nnx.state(module, _NOT_STORED, trainable, nnx.Param, ...)
     return nnx.to_pure_dict(trained), nnx.to_pure_dict(rest), nnx.to_pure_dict(frozen)
 
 
-def _mode(names: Any, training: bool) -> dict[str, bool]:
+def _mode(names: Iterable[str], training: bool) -> dict[str, bool]:
     return {name: value == training for name, value in _SWITCHES.items() if name in names}

@@ -15,6 +15,7 @@ from cl_theory._core.pytree import as_leaf, pytree, static
 
 MAX_GROUPS = 100_000
 
+SamplerState = Any  # A pytree of arrays.
 Number = float | Array  # A setting. It is an array while it is traced.
 Own = TypeVar("Own")
 
@@ -39,13 +40,13 @@ class Sampler(Protocol):
         True
     """
 
-    def init(self, rows: int, steps: int) -> Any:
+    def init(self, rows: int, steps: int) -> SamplerState:
         """The first state, a pytree of arrays, for so many rows and updates."""
 
-    def sample(self, state: Any, key: Array, batch_size: int) -> Array:
+    def sample(self, state: SamplerState, key: Array, batch_size: int) -> Array:
         """The numbers of `batch_size` rows, or of a fixed multiple of that for `update` to choose from."""
 
-    def update(self, state: Any, chosen: Array, losses: Array) -> tuple[Array, Any]:
+    def update(self, state: SamplerState, chosen: Array, losses: Array) -> tuple[Array, SamplerState]:
         """A weight for each of those rows, which carries no gradient, and the next state."""
 
 

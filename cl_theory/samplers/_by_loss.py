@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cl_theory._core import checks
@@ -162,7 +163,7 @@ class Reducible(Base):
         [1. 0. 0. 1.]
     """
 
-    reference: Any
+    reference: Array | np.ndarray
     multiple: int = static(default=4)
     classes: Any = dataclasses.field(default=None, kw_only=True)
 

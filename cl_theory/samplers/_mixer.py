@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cl_theory._core.pytree import as_array, assign, pytree
@@ -55,7 +56,7 @@ class Mixer(Base):
     """
 
     groups: Any
-    reference: Any = None
+    reference: Array | np.ndarray | None = None
     rate: Any = dataclasses.field(default=None, kw_only=True)
     explore: Number = dataclasses.field(default=0.1, kw_only=True)
     decay: Number = dataclasses.field(default=0.95, kw_only=True)

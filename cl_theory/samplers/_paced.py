@@ -47,7 +47,7 @@ class Paced(Base):
         [1 1 1]
     """
 
-    difficulty: Any
+    difficulty: Array | np.ndarray
     pacing: str | Callable[[Array], Array] = static(default="linear")
     start: Number = 0.2
     until: Number = 0.8

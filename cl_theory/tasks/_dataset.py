@@ -107,7 +107,7 @@ class Dataset(Constants, HasTestRows):
         """L* on the training rows, rounded up."""
         return minimum_loss(training_problem(self)).upper
 
-    def _input_squares(self) -> tuple[Any, Any]:
+    def _input_squares(self) -> tuple[ArrayLike, ArrayLike]:
         squares = jnp.where(
             jnp.arange(len(self.x)) < self.rows, jnp.sum(self.x.astype(float) ** 2, axis=1), 0
         )

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from cl_theory._core import parameters
 from cl_theory._core.constants import with_constants_hidden, with_constants_shown
@@ -19,6 +20,7 @@ from cl_theory.tasks._rows import HostRows, all_on_device, by_position, count_ro
 from cl_theory.tasks._scoring import RowScores, in_batches
 from cl_theory.tasks._shuffle import shuffled_prefix
 
+T = TypeVar("T")
 PerRow = Array | tuple[Array, Array]
 
 
@@ -56,7 +58,7 @@ class FromLoss(HasObjective):
     frozen: Params
     loss: Any = static()
     error: Any = static()
-    _init: Any = static()
+    _init: Callable[[Array], Params] = static()
 
     def __init__(
         self,
@@ -148,11 +150,11 @@ class FromLoss(HasObjective):
 
 
 @functools.lru_cache(maxsize=256)
-def _structure(init: Callable[[Array], Params]) -> Any:
+def _structure(init: Callable[[Array], Params]) -> PyTreeDef:
     return jax.tree.structure(jax.eval_shape(lambda: with_constants_hidden(init(jax.random.key(0)))))
 
 
-def as_if_on_device(tree: Any) -> Any:
+def as_if_on_device(tree: T) -> T:
     """With the mere shapes of any rows on the host, so that a trace has no call back into Python."""
     is_host = HostRows.__instancecheck__
     return jax.tree.map(lambda node: node.shapes if is_host(node) else node, tree, is_leaf=is_host)

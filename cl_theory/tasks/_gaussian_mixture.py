@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.bracket import bisect
@@ -42,7 +43,7 @@ class GaussianMixture(Constants, FromNormals):
     dim: int = static()
     margin: Any = 1.0
     noise: Any = 1.0
-    angle: Any = 0.0
+    angle: float | Array = 0.0
     loss: str = static(default="logistic")
 
     def __post_init__(self) -> None:
@@ -80,7 +81,7 @@ class GaussianMixture(Constants, FromNormals):
         best = lax.stop_gradient(self._best_length())
         return self._risk(best, best)
 
-    def _input_squares(self) -> tuple[Any, Any]:
+    def _input_squares(self) -> tuple[ArrayLike, ArrayLike]:
         return self.margin**2 + self.dim * self.noise**2, jnp.where(self.noise > 0, jnp.inf, self.margin**2)
 
     def init(self, key: Array) -> Array:

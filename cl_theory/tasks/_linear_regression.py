@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.numerics import matmul
@@ -52,7 +53,7 @@ class LinearRegression(Constants, FromNormals):
         """L*, the minimum risk."""
         return jnp.asarray(self.noise**2 / 2)
 
-    def _input_squares(self) -> tuple[Any, Any]:
+    def _input_squares(self) -> tuple[ArrayLike, ArrayLike]:
         return jnp.trace(self.covariance) if self.covariance.ndim == 2 else jnp.sum(self.covariance), jnp.inf
 
     def init(self, key: Array) -> Array:

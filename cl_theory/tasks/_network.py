@@ -44,7 +44,9 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
     model: Any = static()
     update_frozen: bool = static()
 
-    def __init__(self, task: Task, model: Any, *, trainable: Any = None, update_frozen: bool = False) -> None:
+    def __init__(
+        self, task: Task, model: object, *, trainable: object = None, update_frozen: bool = False
+    ) -> None:
         from cl_theory.models._flax import adapt  # It loads Flax.
 
         check_wrappable(task, "Network")
@@ -113,7 +115,7 @@ class Network(Wrapper, HasTrainingLoss, HasTestRows):
     def _shaped(self, x: Array) -> Array:
         return x.reshape(len(x), *getattr(self.task, "shape", x.shape[1:]))
 
-    def _apply(self, params: Variables, x: Array, key: Array | None) -> tuple[Array, Any]:
+    def _apply(self, params: Variables, x: Array, key: Array | None) -> tuple[Array, Params]:
         x = jnp.asarray(x, float_type(params)) if jnp.issubdtype(x.dtype, jnp.floating) else x
         p, state = self.model.apply(*params, self.frozen, x, key)
         wanted, found = (len(x), *params_like(self.task).shape[1:]), getattr(p, "shape", None)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cl_theory._core.numerics import without_derivative
+from cl_theory._core.numerics import Count, without_derivative
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory.samplers._base import kept, ranked, share
@@ -86,14 +86,14 @@ class SelfLabelled(Wrapper, HasObjective):
         keep = without_derivative(self.keep, "keep counts rows, so it has no derivative. Sweep it.")
         return kept(keep, examples)
 
-    def _has_collapsed(self, params: Params, x: Array, examples: Any) -> Array:
+    def _has_collapsed(self, params: Params, x: Array, examples: Count) -> Array:
         """Whether it gives the first so many rows all one class."""
         task, params, x = lax.stop_gradient((self.task, params, x))
         p = in_batches(lambda _, x: objective_of(task).predict(params, x), x)
         predicted = p > 0 if p.ndim == 1 else jnp.argmax(p, axis=1)
         return jnp.all((predicted == predicted[0]) | (jnp.arange(len(x)) >= examples)) & (examples > 1)
 
-    def _labels(self, teacher: Params, x: Array, like: Array, examples: Any) -> tuple[Array, Array]:
+    def _labels(self, teacher: Params, x: Array, like: Array, examples: Count) -> tuple[Array, Array]:
         """The rows' positions, those that are kept first, and their labels, shaped `like` the true ones."""
         task, teacher, x = lax.stop_gradient((self.task, teacher, x))
         p = in_batches(lambda _, x: objective_of(task).predict(teacher, x), x)

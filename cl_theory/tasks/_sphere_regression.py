@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.numerics import matmul, norm
@@ -56,7 +57,7 @@ class SphereRegression(Constants, FromNormals):
             return jnp.where(self.noise == 0, 0.0, jnp.nan)
         return jnp.asarray(self.noise**2 / 2)
 
-    def _input_squares(self) -> tuple[Any, Any]:
+    def _input_squares(self) -> tuple[ArrayLike, ArrayLike]:
         return self.scale**2, self.scale**2
 
     def init(self, key: Array) -> Array:

@@ -31,7 +31,19 @@ def files(tmp_path, monkeypatch):
 def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch):
     base = cl.models.byte_model(16)
     base.save(jax.jit(base.init)(jax.random.key(0)), "base")
-    command = ["search", *files, *TINY, "--model", "base", "--lora", "2", "--learning-rate", "0.03", "--budget", "20"]
+    command = [
+        "search",
+        *files,
+        *TINY,
+        "--model",
+        "base",
+        "--lora",
+        "2",
+        "--learning-rate",
+        "0.03",
+        "--budget",
+        "20",
+    ]
     first = invoke(*command, "--no-judge", "--json")
     assert first.exit_code == 0, first.output
     found = json.loads(first.stdout)
@@ -53,7 +65,19 @@ def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_easy_first_is_judged_with_no_model_and_no_search(files, monkeypatch):
-    command = ["search", *files[2:], *TINY, "--difficulty", "length", "--levels", "2", "--order", "--seeds", "2", "--json"]
+    command = [
+        "search",
+        *files[2:],
+        *TINY,
+        "--difficulty",
+        "length",
+        "--levels",
+        "2",
+        "--order",
+        "--seeds",
+        "2",
+        "--json",
+    ]
     study = json.loads(invoke(*command).stdout)
     assert (study["shares"], study["files"][0]) == (np.eye(3).tolist(), "own.jsonl, level 1")
     assert list(study["arms"]) == ["curriculum", "target_only", "mixed", "replay", "reversed"]

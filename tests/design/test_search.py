@@ -32,7 +32,9 @@ def init(key):
 def task(rows, law=LAW, loss=loss):
     x = RNG.normal(size=(rows + 200, 16))
     both = {"x": x, "y": x @ law + RNG.normal(size=len(x))}
-    return cl.tasks.FromLoss(loss, init, *({k: v[part] for k, v in both.items()} for part in (slice(rows), slice(rows, None))))
+    return cl.tasks.FromLoss(
+        loss, init, *({k: v[part] for k, v in both.items()} for part in (slice(rows), slice(rows, None)))
+    )
 
 
 SOURCES, TARGET = {"<useful>": task(200), "opposed": task(200, -LAW)}, task(20)
@@ -81,7 +83,10 @@ def test_a_store_spares_every_run_and_refuses_another_problem(stored, monkeypatc
 
 def test_compare_judges_it_and_its_report_shows_the_search(stored):
     study = cl.compare(stored[0])
-    assert (study.verdict, json.loads(json.dumps(study.to_dict()))["search"]["method"]) == ("helps", "gradients")
+    assert (study.verdict, json.loads(json.dumps(study.to_dict()))["search"]["method"]) == (
+        "helps",
+        "gradients",
+    )
     page = study.to_html()
     assert all(f'id="{part}"' in page for part in ("progress", "worth", "rows"))
     assert "&lt;useful&gt;" in page
@@ -94,20 +99,28 @@ def test_it_returns_the_target_alone_when_every_source_does_harm():
     assert "is the target alone" in cl.compare(found, seeds=2).findings[0]
 
 
-@pytest.mark.parametrize("fault", [lambda slope: -slope, lambda slope: 1e6 * slope, lambda slope: np.nan * slope])
+@pytest.mark.parametrize(
+    "fault", [lambda slope: -slope, lambda slope: 1e6 * slope, lambda slope: np.nan * slope]
+)
 def test_it_notices_gradients_that_mislead_and_searches_over_whole_runs(monkeypatch, fault):
     true = trials.Trials.gradients
-    monkeypatch.setattr(trials.Trials, "gradients", lambda *given: [Point(*map(fault, g)) for g in true(*given)])
+    monkeypatch.setattr(
+        trials.Trials, "gradients", lambda *given: [Point(*map(fault, g)) for g in true(*given)]
+    )
     found = search()
     assert (found.method, found.worth) == ("runs", None)
     assert "of no use" in found.findings[-1]
-    assert found.risks[found.kind] <= min(found.risks.get(name, np.inf) for name in ("replay", "target_only", "equal"))
+    assert found.risks[found.kind] <= min(
+        found.risks.get(name, np.inf) for name in ("replay", "target_only", "equal")
+    )
     assert found.cost <= 60
 
 
 def test_limits_hold_in_every_run_and_in_the_answer(monkeypatch):
     seen, run = [], trials.Trials._run
-    monkeypatch.setattr(trials.Trials, "_run", lambda self, point, *more: seen.append(point.shares) or run(self, point, *more))
+    monkeypatch.setattr(
+        trials.Trials, "_run", lambda self, point, *more: seen.append(point.shares) or run(self, point, *more)
+    )
     found = search(min_share={"opposed": 0.1}, max_share=[0.8, 1, 1], max_repeats={"target": 3})
     shares = np.array([*seen, found.shares])
     assert shares[..., 1].min() > 0.1 - 1e-6
@@ -118,9 +131,17 @@ def test_limits_hold_in_every_run_and_in_the_answer(monkeypatch):
 @given(st.integers(0, 1000))
 def test_the_nearest_allowed_schedule_is_the_one_that_cvxpy_finds(seed):
     rng = np.random.default_rng(seed)
-    wanted, limits = rng.dirichlet(np.ones(4), 3), Limits(rng.uniform(0, 0.1, 4), rng.uniform(0.4, 1, 4), rng.uniform(0.26, 0.5, 4))
+    wanted, limits = (
+        rng.dirichlet(np.ones(4), 3),
+        Limits(rng.uniform(0, 0.1, 4), rng.uniform(0.4, 1, 4), rng.uniform(0.26, 0.5, 4)),
+    )
     x = cp.Variable((3, 4))
-    rules = [x >= limits.low[None], x <= limits.high[None], cp.sum(x, axis=1) == 1, cp.sum(x, axis=0) <= 3 * limits.overall]
+    rules = [
+        x >= limits.low[None],
+        x <= limits.high[None],
+        cp.sum(x, axis=1) == 1,
+        cp.sum(x, axis=0) <= 3 * limits.overall,
+    ]
     cp.Problem(cp.Minimize(cp.sum(cp.kl_div(x, wanted))), rules).solve()
     np.testing.assert_allclose(limits.nearest(wanted), x.value, atol=5e-3)
 
@@ -192,9 +213,14 @@ def test_influence_is_the_slope_of_real_retraining_and_finds_the_corrupted_rows(
         return cl.Curriculum(cl.Stage(each, weights=own) for each, own in zip(tasks, weights, strict=True))
 
     def retrained(size):
-        return float(loss(cl.run(curriculum([1 + size * way for way in ways]), KEY, SOLVER).params, rows, None).mean())
+        return float(
+            loss(cl.run(curriculum([1 + size * way for way in ways]), KEY, SOLVER).params, rows, None).mean()
+        )
 
-    effects, ways = cl.design.influence(curriculum(), rows, KEY, SOLVER), [RNG.normal(size=n) for n in (30, 20)]
+    effects, ways = (
+        cl.design.influence(curriculum(), rows, KEY, SOLVER),
+        [RNG.normal(size=n) for n in (30, 20)],
+    )
     slope = sum(effect @ way for effect, way in zip(effects, ways, strict=True))
     assert slope == pytest.approx((retrained(0.01) - retrained(-0.01)) / 0.02, rel=0.01)
     assert np.argmax(effects[0]) < 3

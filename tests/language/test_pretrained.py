@@ -109,7 +109,9 @@ def test_the_loss_in_chunks_has_the_plain_losss_first_and_second_derivatives(fro
         return jax.jit(lambda x: (slope(x), jax.grad(lambda x: jnp.sum(slope(x)[1] ** 2))(x)))(states)
 
     found = derivatives(lambda x: logits.token_losses(x, jnp.array(head), jnp.array(labels), scored, frozen))
-    plain = derivatives(lambda x: optax.softmax_cross_entropy_with_integer_labels(x @ head.T, labels) * scored)
+    plain = derivatives(
+        lambda x: optax.softmax_cross_entropy_with_integer_labels(x @ head.T, labels) * scored
+    )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), found, plain)
 
 
@@ -128,7 +130,9 @@ def test_remat_and_micro_batches_change_no_gradient_and_bfloat16_little(gpt2):
 
     def gradient(**options):
         model = cl.models.pretrained(gpt2, lora=2, **options)
-        found = jax.jit(jax.grad(lambda w: model._transformer.loss(w, rows, None, model.base)[0].sum()))(moved(model))
+        found = jax.jit(jax.grad(lambda w: model._transformer.loss(w, rows, None, model.base)[0].sum()))(
+            moved(model)
+        )
         return np.concatenate(list(map(np.ravel, found.values())))
 
     plain = gradient()
@@ -141,8 +145,9 @@ import sys, jax, optax, cl_theory as cl
 for mesh in (None, jax.make_mesh((2,), ("model",))):
     model = cl.models.pretrained(sys.argv[1], mesh=mesh)
     stage = cl.Stage(cl.tasks.Text([f"{n} and {n}" for n in range(20)], model, 16))
-    result = cl.train(cl.Curriculum([stage]), jax.random.key(0), cl.Descent(optax.adam(0.01), 3, batch_size=2)).result
-    print(result.risk[0], result.params["layers.up.weight"].addressable_shards[0].data.size)
+    result = cl.train(cl.Curriculum([stage]), jax.random.key(0), cl.Descent(optax.adam(0.01), 3,
+    batch_size=2)).result print(result.risk[0],
+    result.params["layers.up.weight"].addressable_shards[0].data.size)
 """
 
 
@@ -162,7 +167,11 @@ def test_a_model_on_a_mesh_stays_cut_and_trains_alike(gpt2, tmp_path):
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"activation_function": "mish"}, "mish"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "SequenceClassification"),
-        (SETTINGS["qwen2"] | {"model_type": "qwen2", "max_position_embeddings": 9, "rope_scaling": {"type": "yarn"}}, "yarn"),
+        (
+            SETTINGS["qwen2"]
+            | {"model_type": "qwen2", "max_position_embeddings": 9, "rope_scaling": {"type": "yarn"}},
+            "yarn",
+        ),
         ({"n_layer": 1}, "h.1.* not implemented"),
         ({"n_layer": 3}, "lack transformer.h.2"),
         ({"n_embd": 32}, "does not describe"),
@@ -208,11 +217,18 @@ def test_only_the_assistant_is_scored_under_the_models_own_template(gpt2):
 
     def chat(n):
         turns = {"system": "a", "user": f"a {n}", "assistant": f" a{n} "}
-        return [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "a"), ("assistant", "a")]]
+        return [
+            {"role": role, "content": text}
+            for role, text in [*turns.items(), ("user", "a"), ("assistant", "a")]
+        ]
 
-    task = cl.tasks.Text([{"messages": chat(1)}], cl.models.pretrained(gpt2), 96, test=[{"messages": chat(2)}])
+    task = cl.tasks.Text(
+        [{"messages": chat(1)}], cl.models.pretrained(gpt2), 96, test=[{"messages": chat(2)}]
+    )
     assert scored(task.train) == "a1|a|"
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(gpt2).apply_chat_template(chat(1))["input_ids"]
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(gpt2).apply_chat_template(chat(1))[
+        "input_ids"
+    ]
     assert task.train["tokens"][0, : len(theirs)].tolist() == theirs
 
 

@@ -40,7 +40,11 @@ def file(tmp_path):
 
 
 @given(
-    st.lists(st.tuples(st.text("QRß", max_size=30), st.text("abé", min_size=1, max_size=30)), min_size=2, max_size=8),
+    st.lists(
+        st.tuples(st.text("QRß", max_size=30), st.text("abé", min_size=1, max_size=30)),
+        min_size=2,
+        max_size=8,
+    ),
     st.integers(2, 24),
 )
 def test_every_answer_is_scored_once_and_whole_after_the_text_before_it(pairs, context):
@@ -49,7 +53,9 @@ def test_every_answer_is_scored_once_and_whole_after_the_text_before_it(pairs, c
     assert scored(rows) == "".join(f"{answer}|" for _, answer in pairs)
     tokens, flags = np.asarray(rows["tokens"]), np.asarray(rows["flags"])
     assert not (flags & 3 == 3).any()  # Nothing is scored at the start of a window.
-    documents = "".join(f"\0{question}{chr(10) * bool(question)}{answer}\0" for question, answer in pairs).encode()
+    documents = "".join(
+        f"\0{question}{chr(10) * bool(question)}{answer}\0" for question, answer in pairs
+    ).encode()
     for row, place in np.argwhere(flags & 1):
         start = np.flatnonzero(flags[row, :place] & 2)[-1]
         assert bytes((tokens[row, start : place + 1] % 256).astype(np.uint8)) in documents
@@ -144,11 +150,16 @@ def test_a_difficulty_cuts_the_training_documents_into_levels(monkeypatch):
 
 def test_documents_are_ranked_by_their_own_loss(tmp_path):
     rng = np.random.default_rng(0)
-    MODEL.save(jax.tree.map(lambda w: rng.normal(size=w.shape) / 2, jax.eval_shape(MODEL.init, jax.random.key(0))), tmp_path)
+    MODEL.save(
+        jax.tree.map(lambda w: rng.normal(size=w.shape) / 2, jax.eval_shape(MODEL.init, jax.random.key(0))),
+        tmp_path,
+    )
     model, lines = cl.models.pretrained(tmp_path), ["abc", "defghij", "kl", "mnopq", "rstuvwx", "yz"]
     own = task._read(lines, model, 16, task.Reading())
     tokens = np.array([np.resize([256, *line.encode(), 256], 9) for line in lines])
-    losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(model.base, tokens[:, :-1]), tokens[:, 1:])
+    losses = optax.softmax_cross_entropy_with_integer_labels(
+        model.logits(model.base, tokens[:, :-1]), tokens[:, 1:]
+    )
     expected = [np.mean(np.asarray(each)[: len(line) + 1]) for each, line in zip(losses, lines, strict=True)]
     np.testing.assert_allclose(task._losses(model, own, np.arange(6), 16), expected, rtol=1e-4)
 

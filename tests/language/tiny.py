@@ -11,14 +11,21 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 25
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 50.0}
 SETTINGS = {
-    "gpt2": {"vocab_size": 257, "n_embd": 16, "n_layer": 2, "n_head": 2, "bos_token_id": 256, "eos_token_id": 256},
+    "gpt2": {
+        "vocab_size": 257,
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "bos_token_id": 256,
+        "eos_token_id": 256,
+    },
     "llama": SMALL | {"attention_bias": True, "mlp_bias": True, "head_dim": 8, "rope_parameters": LLAMA3},
     "qwen2": SMALL | {"tie_word_embeddings": True},
     "qwen3": SMALL | {"head_dim": 8},
 }
 TEMPLATE = (
-    "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{% generation %}{{ m.content | trim }}{% endgeneration %}"
+    "{{ eos_token }}\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 TOKENS = np.random.default_rng(0).integers(257, size=(2, 12))
 
@@ -29,7 +36,9 @@ def saved(family, folder, dtype="float32", **options):
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SETTINGS[family]))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **SETTINGS[family])
+    )
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     model.to(getattr(torch, dtype)).save_pretrained(folder, **options)

@@ -105,15 +105,16 @@ class Trials:
             self._run([job(*pair) for pair in pairs], [trial for trial, _ in pairs], "test"),
             len(self.seeds),
         )
-        return {
-            arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.variants)
-        }
+        return {arm: records[index * count : (index + 1) * count] for index, arm in enumerate(self.variants)}
 
     def runs(
         self, tuned: dict[str, Tuned], records: dict[str, list[Record]], steps: list[Step], level: float
     ) -> Runs:
         rows = _first_rows(self.target)
-        tuned, records = {"target_only": tuned["curriculum"]} | tuned, {"target_only": records["curriculum"]} | records
+        tuned, records = (
+            {"target_only": tuned["curriculum"]} | tuned,
+            {"target_only": records["curriculum"]} | records,
+        )
         loss, table = objective_of(self.target).loss, innermost(self.target)
         share = loss is not None and (
             loss.labels != "real"

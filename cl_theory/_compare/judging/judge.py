@@ -39,7 +39,7 @@ class Options(NamedTuple):
     trees: bool
     leave_out: bool
     hidden: Sequence[int] | None
-    model: Any
+    model: object
     steps: int | None
     learning_rate: float | None
 
@@ -145,7 +145,7 @@ def _settings(design: Design, tested: int) -> dict[str, object]:
     }
 
 
-def _median(values: Any) -> Any:
+def _median(values: Sequence[float] | Sequence[Sequence[np.ndarray]]) -> Any:
     """One of the values themselves, with the digits that float32 can vouch for."""
     middle = np.quantile(np.array(values, float), 0.5, axis=0, method="lower")
     return np.vectorize(lambda value: float(f"{value:.4g}"))(middle).tolist()

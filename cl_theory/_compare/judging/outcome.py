@@ -88,7 +88,7 @@ class Outcome:
         """The curriculum less the baseline. The verdict says on which side of zero its interval lies."""
         return self.differences[self._pair[0]]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """What the commands print with `--json`. The ends of an interval that is not known are None."""
         arms = {
             name: {

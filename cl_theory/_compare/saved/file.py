@@ -87,7 +87,7 @@ def _load(file: Path) -> dict[str, Any]:
     return stored
 
 
-def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
+def read(path: str | os.PathLike[str], model: object = None) -> dict[str, Any]:
     stored = _load(file := Path(path).expanduser())
     readable_format(file, stored.get("format_version"), FORMAT_VERSION)
     own = isinstance(network := stored.get("network"), dict) and network.get("hidden") is None
@@ -106,7 +106,7 @@ def read(path: str | os.PathLike[str], model: Any = None) -> dict[str, Any]:
         raise ValueError(f"The model {file} {fault} ({cause}). Restore a copy, or train it again.") from None
 
 
-def _fields(stored: dict[str, Any], model: Any) -> dict[str, Any]:
+def _fields(stored: dict[str, Any], model: object) -> dict[str, Any]:
     """Version 1 lacks the metric, the network, and the columns' later keys. Version 2 lacks the ranges."""
     if stored["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError("its format version is not one that exists")
@@ -175,7 +175,7 @@ def _ranges(stored: dict[str, Any], scaling: Scaling, labels: Labels) -> Ranges 
     return Ranges(low, high, codes, tuple(given["trusted"]))
 
 
-def _by_path(weights: Any) -> dict[str, Any]:
+def _by_path(weights: Weights) -> dict[str, np.ndarray]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(weights)

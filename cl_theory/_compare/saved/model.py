@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from cl_theory._compare.data.arrays import (
     LABEL,
@@ -36,6 +37,7 @@ from cl_theory._compare.tables.fits import Fitted, Trained, aged
 from cl_theory._compare.tables.linear import MAX_CURVATURE_SIZE, curvature_size
 from cl_theory._compare.tables.neural import Neural, make_task, outputs, widened
 from cl_theory._core.losses import SmoothLoss, get_loss
+from cl_theory._core.parameters import Params
 from cl_theory._core.text import count, listed
 from cl_theory._solvers.tuning import summed_hessian
 
@@ -81,7 +83,7 @@ class Model:
     _columns: Columns | None
     _scaling: Scaling
     _labels: Labels
-    _params: Any
+    _params: Params
     _curvature: np.ndarray | None
     _neural: Neural | None = None
     _ranges: Ranges | None = None
@@ -130,7 +132,7 @@ class Model:
     def update(
         self,
         x: Any,
-        y: Any = None,
+        y: ArrayLike | None = None,
         *,
         anchor: str | None = None,
         name: str | None = None,
@@ -166,7 +168,7 @@ class Model:
         file.write(path, vars(self))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Any = None) -> "Model":
+    def load(cls, path: str | os.PathLike[str], model: object = None) -> "Model":
         """Read a saved model. The file holds data only, so loading it runs no code.
 
         A network that was trained with `model=` therefore needs that same `model` here.
@@ -249,7 +251,9 @@ class Model:
             raise ValueError(f"x has {matrix.shape[1]} features. Pass {width}, as in training.")
         return Features.of_numbers(matrix)
 
-    def _updated(self, x: Any, y: Any, anchor: str | None, name: str | None) -> tuple["Model", list[str]]:
+    def _updated(
+        self, x: Any, y: ArrayLike | None, anchor: str | None, name: str | None
+    ) -> tuple["Model", list[str]]:
         plain = self.arm == "curriculum" or self._neural is not None
         usual = "curvature" if self._curvature is not None else "plain" if plain else "rescaled"
         if (arm := _ANCHORS.get(anchor or usual)) is None:
@@ -291,7 +295,9 @@ class Model:
         ranges = self._ranges and self._ranges.widened(Ranges.of(data))
         return dataclasses.replace(model, _ranges=ranges, updates=(self.updates or 0) + 1), notes
 
-    def _stage(self, x: Any, y: Any) -> tuple[Columns | None, Features, np.ndarray, Ties, list[str]]:
+    def _stage(
+        self, x: Any, y: ArrayLike | None
+    ) -> tuple[Columns | None, Features, np.ndarray, Ties, list[str]]:
         """The columns, the features, the labels, the groups and times, and notes."""
         notes = list[str]()
 
@@ -303,6 +309,8 @@ class Model:
             return kept
 
         if self._columns is None or self.label is None:
+            if y is None:
+                raise ValueError("This model was trained on arrays, so it needs the labels. Pass y.")
             numbers = self._array_features(x).numbers
             kept = labelled(values := check_labels(y, len(numbers)), len(numbers))
             return self._columns, Features.of_numbers(numbers[kept]), values[kept], (None, None), notes

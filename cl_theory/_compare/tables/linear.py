@@ -195,9 +195,9 @@ class Linear:
 
     def _blend_decays(self, draw: Draw, last: Carried, best: Callable[[np.ndarray], int]) -> Trained:
         """`best` picks one of some candidates, which are a decay's ridges."""
-        fields = last.fit[: 4 if isinstance(last.past, Past) else 5]
+        fits = last.fit._replace(curvature=None) if isinstance(last.past, Past) else last.fit
         groups = np.arange(len(RIDGES) * len(DECAYS)).reshape(len(DECAYS), -1)
-        return self._blend(draw, [Fitted(*at_index(fields, i)) for i in (g[best(g)] for g in groups)])
+        return self._blend(draw, [at_index(fits, i) for i in (g[best(g)] for g in groups)])
 
     def _blend(self, draw: Draw, fits: Sequence[Fitted]) -> Trained:
         """Average the fits for each of `DECAYS`, as `Curvature` does."""

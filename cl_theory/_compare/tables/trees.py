@@ -1,7 +1,7 @@
 """scikit-learn's gradient-boosted trees, as a yardstick for the other arms."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from cl_theory._compare.data.draws import Draw
 from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.tables.fits import Fitted, Trained, aged, in_fold
 from cl_theory._solvers.tuning import Rows
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 MAX_ROUNDS = 200
 
@@ -30,13 +33,13 @@ def train_trees(arm: str, draw: Draw, width: int) -> Trained:
     return Trained(Fitted.given(models), rounds, (), scaling, functools.partial(_outputs, draw.labels))
 
 
-def _boosted(draw: Draw, rows: Rows, y: np.ndarray) -> Any:
+def _boosted(draw: Draw, rows: Rows, y: np.ndarray) -> "BaseEstimator":
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
     from threadpoolctl import threadpool_limits
 
     real, kept, held = draw.labels.classes is None, ~in_fold(rows.fold, 0), rows.fold == 0
 
-    def fit(some: Any, rounds: int) -> Any:
+    def fit(some: slice | np.ndarray, rounds: int) -> "BaseEstimator":
         kind = HistGradientBoostingRegressor if real else HistGradientBoostingClassifier
         leaf = int(np.clip(len(y) // 20, 2, 20))  # The usual 20 would leave a small stage without a split.
         model = kind(max_iter=rounds, min_samples_leaf=leaf, early_stopping=False, random_state=draw.seed)
@@ -55,7 +58,7 @@ def _boosted(draw: Draw, rows: Rows, y: np.ndarray) -> Any:
     return fit(slice(None), int(np.argmin(np.array(losses) @ rows.weights[held])) + 1)
 
 
-def _outputs(labels: Labels, models: list[Any], x: np.ndarray) -> np.ndarray:
+def _outputs(labels: Labels, models: list["BaseEstimator"], x: np.ndarray) -> np.ndarray:
     """As a linear model's: real values, the log odds, or each class's log probability."""
     if labels.classes is None:
         return np.column_stack([model.predict(x[:, 1:]) for model in models])

@@ -47,11 +47,17 @@ def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Che
         way = _CHECK_STEP * np.clip(slope.shares / np.maximum(sizes, 1e-30), -1, 1)
         faster = _CHECK_STEP * RATE_STEP * np.sign(np.nan_to_num(slope.factor))
         up, down = (
-            Point(limits.nearest(point.shares * np.exp(sign * way)), point.factor * np.exp(sign * faster), point.mu)
+            Point(
+                limits.nearest(point.shares * np.exp(sign * way)),
+                point.factor * np.exp(sign * faster),
+                point.mu,
+            )
             for sign in (1, -1)
         )
         (above,), (below,) = trials.risks([up, down], [turn], "check").tolist()
-        predicted = float(np.sum(slope.shares * (up.shares - down.shares)) + slope.factor * (up.factor - down.factor))
+        predicted = float(
+            np.sum(slope.shares * (up.shares - down.shares)) + slope.factor * (up.factor - down.factor)
+        )
         agreement = (above - below) / predicted if predicted else 1.0  # The limits may leave nothing to move.
         if _LEAST_AGREEMENT <= agreement <= 1 / _LEAST_AGREEMENT:
             return Checked(agreement, point, slope)

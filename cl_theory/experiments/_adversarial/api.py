@@ -7,9 +7,9 @@ import statistics
 import tempfile
 import threading
 import warnings
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 import cl_theory as cl
-from cl_theory._core.parameters import count, scaled
+from cl_theory._core.parameters import Params, count, scaled
 from cl_theory._core.programs import DRAWING, program
 from cl_theory._runtime.behaviour import program_digest, retraced
 from cl_theory._runtime.checkpoints import open_checkpoints
@@ -25,7 +25,7 @@ from cl_theory._runtime.progress import progress_bar
 from cl_theory._runtime.threads import with_this_threads_settings
 from cl_theory.experiments._adversarial.presets import ANCHORED, Preset, read_preset
 from cl_theory.experiments._adversarial.report import make_report
-from cl_theory.experiments._adversarial.runs import Runs
+from cl_theory.experiments._adversarial.runs import Record, Runs
 from cl_theory.experiments._report import Folder, Report, produce
 from cl_theory.tasks._base import params_like
 
@@ -38,9 +38,9 @@ def adversarial_mnist(
     dataset: str = "mnist",
     *,
     out: Folder | None = None,
-    model: Any = None,
+    model: object = None,
     progress: bool | None = None,
-    **changes: Any,
+    **changes: object,
 ) -> Report:
     """Train against an ℓ∞ adversary at once, by a ramp of three stages, and by the same ramp anchored.
 
@@ -70,7 +70,7 @@ def adversarial_mnist(
 
 
 def _experiment(
-    name: str, preset: Preset, dataset: str, model: Any, folder: Path, show: bool | None
+    name: str, preset: Preset, dataset: str, model: object, folder: Path, show: bool | None
 ) -> Report:
     x, y, x_test, y_test = cl.data.load(dataset)
     split = len(x) - min(_VALIDATION_IMAGES, len(x) // 6)
@@ -117,7 +117,7 @@ def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> dict[str, l
     losses, after = network.training_loss(params, x, y, key)
     changes = jax.tree.map(lambda new, old: jnp.abs(new.astype(float) - old).sum(), after.state, params.state)
 
-    def loss(trainable: Any) -> jax.Array:
+    def loss(trainable: Params) -> jax.Array:
         return network.training_loss(params._replace(trainable=trainable), x, y, key)[0].mean()
 
     # Trained weights are larger, and reach parts of an activation that the first ones do not.
@@ -129,12 +129,14 @@ def _probe(network: cl.tasks.Network, x: jax.Array, y: jax.Array) -> dict[str, l
 
 
 @functools.cache
-def _cnn(channels: tuple[int, ...]) -> Any:
+def _cnn(channels: tuple[int, ...]) -> Callable[..., object]:
     """One object for equal channels, so that a second call compiles nothing."""
     return functools.partial(cl.models.CNN, channels)
 
 
-def _run_all(runs: Runs, show: bool | None) -> tuple[list[list[Any]], list[list[Any]]]:
+def _run_all(
+    runs: Runs, show: bool | None
+) -> tuple[list[list[dict[str, Record]]], list[list[dict[str, Record]]]]:
     """The full runs' records and the short ones', each by budget and then by seed."""
     preset, stop = runs.preset, threading.Event()
     total = sum(map(runs.work_left, preset.budgets))
@@ -146,11 +148,11 @@ def _run_all(runs: Runs, show: bool | None) -> tuple[list[list[Any]], list[list[
             tell(steps)
 
         @with_this_threads_settings
-        def full_run(budget: float, seed: int) -> Any:
+        def full_run(budget: float, seed: int) -> dict[str, Record]:
             return runs.full(budget, seed)
 
         @with_this_threads_settings
-        def short_run(row: int, run: int) -> Any:
+        def short_run(row: int, run: int) -> dict[str, Record]:
             mu = statistics.mode(seed.result()[ANCHORED]["mu"] for seed in full[row])
             return runs.short(preset.budgets[row], run, mu)
 

@@ -33,7 +33,7 @@ class Preset:
     attack_steps: int = 10
     train_images: int = 55_000
 
-    def fixed(self) -> dict[str, Any]:
+    def fixed(self) -> dict[str, object]:
         """The settings that stored work depends on. A folder can be extended in the others."""
         free = ("seeds", "short_runs", "budgets", "checkpoint_every")
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in free}

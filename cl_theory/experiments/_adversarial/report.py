@@ -1,6 +1,6 @@
 """The experiment's tables, findings and figure."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import cl_theory as cl
 from cl_theory.experiments._adversarial.presets import ANCHORED, ARMS, DIRECT, RAMP, STAGES
+from cl_theory.experiments._adversarial.runs import Record
 from cl_theory.experiments._report import Report
 
 # Natural and PGD accuracy in %, as the slides give them for T = 1 and for T = 3 with the anchor.
@@ -24,7 +25,9 @@ _COLOURS = {DIRECT: "#999999", RAMP: "#E69F00", ANCHORED: "#0072B2"}
 _NAMES = {DIRECT: "T = 1", RAMP: "T = 3, μ = 0", ANCHORED: "T = 3, anchored"}
 
 
-def make_report(settings: dict[str, Any], full: list[list[Any]], short: list[list[Any]]) -> Report:
+def make_report(
+    settings: Record, full: list[list[dict[str, Record]]], short: list[list[dict[str, Record]]]
+) -> Report:
     """`full` and `short` hold, for each budget and seed, a record for each arm."""
     runs = _gather(settings["budgets"], full, [*_ACCURACIES, "status", "masked", "mu"])
     moved = [[[_padded(seed[arm]["distances"]) for seed in row] for arm in ARMS] for row in full]
@@ -44,7 +47,7 @@ def _padded(distances: list[float]) -> list[float]:
     return distances + [np.nan] * (STAGES - len(distances))
 
 
-def _gather(budgets: Any, records: list[list[Any]], names: list[str]) -> xr.Dataset:
+def _gather(budgets: Sequence[float], records: list[list[dict[str, Record]]], names: list[str]) -> xr.Dataset:
     def column(name: str) -> np.ndarray:
         values = np.array([[[seed[arm][name] for seed in row] for arm in ARMS] for row in records])
         return 100 * values if name in _ACCURACIES else values
@@ -53,7 +56,7 @@ def _gather(budgets: Any, records: list[list[Any]], names: list[str]) -> xr.Data
     return xr.Dataset({name: (tuple(coords), column(name)) for name in names}, coords)
 
 
-def _candidates(full: list[list[Any]], settings: dict[str, Any]) -> xr.Dataset:
+def _candidates(full: list[list[dict[str, Record]]], settings: Record) -> xr.Dataset:
     """Every anchored run on the validation images, those whose μ was not chosen included."""
     coords = {
         "budget": list(settings["budgets"]),
@@ -61,7 +64,7 @@ def _candidates(full: list[list[Any]], settings: dict[str, Any]) -> xr.Dataset:
         "mu": list(settings["mus"]),
     }
 
-    def column(name: str) -> tuple[Any, np.ndarray]:
+    def column(name: str) -> tuple[Sequence[str], np.ndarray]:
         values = np.array(
             [[[run[name] for run in seed[ANCHORED]["candidates"]] for seed in row] for row in full]
         )
@@ -70,7 +73,7 @@ def _candidates(full: list[list[Any]], settings: dict[str, Any]) -> xr.Dataset:
     return xr.Dataset({name: column(name) for name in ("natural", "pgd", "status")}, coords)
 
 
-def _accuracy(runs: xr.Dataset, settings: dict[str, Any]) -> xr.Dataset:
+def _accuracy(runs: xr.Dataset, settings: Record) -> xr.Dataset:
     table, seeds = runs[list(_ACCURACIES)].mean("seed"), runs.sizes["seed"]
     for name, heading in _ACCURACIES.items():
         table[name].attrs["heading"] = heading
@@ -94,7 +97,7 @@ def _accuracy(runs: xr.Dataset, settings: dict[str, Any]) -> xr.Dataset:
     return table.assign_attrs(title=title)
 
 
-def _collapse(short: xr.Dataset, settings: dict[str, Any]) -> xr.Dataset:
+def _collapse(short: xr.Dataset, settings: Record) -> xr.Dataset:
     table = xr.Dataset(
         {status: (short["status"] == status).sum("seed") for status in ("collapsed", "diverged")}
     )
@@ -134,7 +137,7 @@ def _gain(cell: xr.Dataset, arm: str, baseline: str) -> str:
     return f"{mean:+.1f} points" + ("" if np.isnan(low) else f" (95% interval {low:+.1f} to {high:+.1f})")
 
 
-def _figure(runs: xr.Dataset, collapse: xr.Dataset | None, settings: dict[str, Any]) -> Figure:
+def _figure(runs: xr.Dataset, collapse: xr.Dataset | None, settings: Record) -> Figure:
     figure = Figure(figsize=(12, 3.6), layout="constrained")
     panels = [(runs[name], f"{heading} accuracy (%)", 100) for name, heading in _ACCURACIES.items()]
     if collapse is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -107,7 +107,9 @@ class Runs:
         )
         return left + sum(not each for each in stored) * _stage_count(1) * preset.short_steps
 
-    def _train(self, budget: float, seed: int, steps: int, mus: Any, name: str | None) -> list[Trained]:
+    def _train(
+        self, budget: float, seed: int, steps: int, mus: Sequence[float], name: str | None
+    ) -> list[Trained]:
         """The direct arm, the plain ramp, and a ramp for each μ. The ramps share their first stage."""
         preset, key = self.preset, jax.random.key(seed)
 

@@ -72,7 +72,7 @@ def _experiment(preset: Preset, dataset: str, out: Folder | None, progress: bool
         x_test=images.x_test[: preset.test_images], y_test=images.y_test[: preset.test_images]
     )
     data = {labels: condition(images, labels, preset.steps) for labels in LABELS}
-    grid: dict[str, Any] = {"labels": list(LABELS), "arm": list(ARMS)}
+    grid: dict[str, object] = {"labels": list(LABELS), "arm": list(ARMS)}
 
     def sweep(name: str, *arguments: Any, **options: Any) -> xr.Dataset:
         return cl.sweep(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -26,13 +26,13 @@ class Condition(NamedTuple):
     for_tuning: cl.tasks.Network
     y: np.ndarray
     wrong: np.ndarray
-    losses: Any  # Each row's, held out.
+    losses: np.ndarray  # Each row's, held out.
 
 
 class Arm(NamedTuple):
     setting: str
     candidates: tuple[float, ...]
-    sampler: Callable[[Condition, Any], Any] | None = None
+    sampler: Callable[[Condition, float], cl.samplers.Sampler] | None = None
     validation: float | None = None
 
     def curriculum(self, data: Condition, value: float, steps: int, tuning: bool = False) -> cl.Curriculum:

@@ -1,7 +1,5 @@
 """Looking inside a run: which rows a sampler chooses, and which groups a mixer draws from."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import xarray as xr
@@ -10,6 +8,7 @@ from matplotlib.figure import Figure
 
 import cl_theory as cl
 from cl_theory._curriculum.draws import part_key
+from cl_theory._curriculum.training import State
 from cl_theory.experiments._samplers.arms import BATCH, ROWS, Condition, descent, network
 from cl_theory.tasks._shuffle import shuffled_prefix
 
@@ -18,12 +17,12 @@ MOMENTS = {"early": 0.15, "late": 0.95}
 
 
 @jax.jit
-def _after(training: cl.Training, state: Any, steps: int) -> Any:
+def _after(training: cl.Training, state: State, steps: int) -> State:
     return jax.lax.fori_loop(state.step, steps, lambda _, state: training.step(state), state)
 
 
 @jax.jit
-def _weights(state: Any, losses: Array) -> Array:
+def _weights(state: State, losses: Array) -> Array:
     """How much each row of the draw counts, over many batches from this state."""
 
     def batch(key: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -161,7 +162,7 @@ class Pretrained:
                 return compiled().render(
                     messages=messages, add_generation_prompt=False, raise_exception=refuse, **self._special
                 )
-            except jinja2.TemplateError as error:
+            except (jinja2.TemplateError, TypeError) as error:
                 raise ValueError(
                     f"The model's chat template failed: {error}. Correct the messages."
                 ) from None
@@ -176,7 +177,11 @@ class Pretrained:
         sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(
             value, ensure_ascii=False, indent=indent
         )
-        compiled = functools.cache(lambda: sandbox.from_string(source))
+        # transformers' own tag only marks the assistant's text, which is found here in another way.
+        plain = re.sub(
+            r"(\{%-?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source
+        )
+        compiled = functools.cache(lambda: sandbox.from_string(plain))
         return render
 
 

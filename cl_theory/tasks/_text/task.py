@@ -190,7 +190,9 @@ def _read(source: TextSource, model: LanguageModel, context: int, reading: Readi
     try:
         return corpus_of(source, reading, tokenizer, shape.vocabulary)
     except (ValueError, OSError) as error:
-        raise ValueError(f"Cannot read {_name(source)}. {getattr(error, 'strerror', None) or error}") from None
+        raise ValueError(
+            f"Cannot read {_name(source)}. {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 def _name(source: TextSource) -> str:
@@ -203,7 +205,9 @@ def _shuffled(corpus: Corpus, seed: int) -> np.ndarray:
     return np.argsort(corpus.documents["hash"] * (salt | np.uint64(1)), stable=True)
 
 
-def _split(source: TextSource, corpus: Corpus, held_out: float, test_tokens: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _split(
+    source: TextSource, corpus: Corpus, held_out: float, test_tokens: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     if not 0 < checks.size("held_out", held_out) < 1:
         raise ValueError(f"held_out is {held_out}. Pass a share between 0 and 1.")
     entries = corpus.documents[order := _shuffled(corpus, seed)]
@@ -211,7 +215,9 @@ def _split(source: TextSource, corpus: Corpus, held_out: float, test_tokens: int
     # The test ends where a new text begins.
     cuts = np.flatnonzero(np.diff(entries["hash"])) + 1
     if not len(cuts):
-        raise ValueError(f"The text of {_name(source)} is too short to hold any of it out. Give it more, or pass test=.")
+        raise ValueError(
+            f"The text of {_name(source)} is too short to hold any of it out. Give it more, or pass test=."
+        )
     cut = cuts[np.abs(cuts - min(held_out * len(order), float(enough))).argmin()]
     return order[cut:], order[:cut]
 
