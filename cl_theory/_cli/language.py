@@ -1,8 +1,10 @@
 """What `cl-theory search` does, in an order that puts each finished result on disk as soon as it can."""
 
+import functools
 import hashlib
 import json
 import math
+import os
 import warnings
 from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict
@@ -15,17 +17,16 @@ import typer
 import cl_theory as cl
 from cl_theory._cli import forecast
 from cl_theory._cli.messages import remark, say
+from cl_theory._cli.results import MODEL, Results
 from cl_theory._cli.studies import print_study, write_report
 from cl_theory._compare.curricula.api import run_arms
 from cl_theory._compare.study import study_of
 from cl_theory._core import checks
 from cl_theory._curriculum.leaks import CopiedRowsWarning
-from cl_theory._runtime.files import writable_folder
+from cl_theory._runtime.progress import progress_bar
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.design._search import plan
 from cl_theory.tasks import Text
-
-_RUNS, _SCHEDULE, _MODEL, _REPORT = "runs", "schedule.json", "model", "report.html"
 
 
 class Settings(NamedTuple):
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     files: list[Path]
     field: str | None
     prompt: str | None
+    test: Path | None
     difficulty: str | None
     levels: int
     model: str | None
@@ -47,7 +49,7 @@ class Settings(NamedTuple):
     learning_rate: float | None
     mu: str
     order: bool
-    stages: int
+    stages: int | None
     budget: int | None
     max_repeats: float | None
     seed: int
@@ -76,57 +78,58 @@ class _Reading(TypedDict):
 
 def fine_tune(given: Settings) -> None:
     sizes, mu = _sizes(given), _checked(given)
-    out = _claimed(given.out, given.force)
+    out = Results(given.out, _digest(given, sizes), given.force)
     cl.enable_compile_cache()
     model = _model(given)
-    stages = len(given.files) + given.levels * bool(given.difficulty) if given.order else given.stages
+    stages = len(given.files) + given.levels * bool(given.difficulty) if given.order else given.stages or 3
     solver, tasks = _solver(sizes, stages), _tasks(given, model, sizes, stages)
     *sources, (name, target) = tasks.items()
-    say(
-        forecast.sentence(
-            target, solver, stages, 0 if given.order else sizes.budget, given.seeds * given.judge
-        )
-    )
-
     warnings.filterwarnings("ignore", category=CopiedRowsWarning)
+    mixtures = [cl.tasks.Mixture(tasks.values(), row) for row in np.eye(len(tasks))]
+    ordered = cl.Curriculum(cl.Stage(mixture, mu=0.0 if mu == "search" else mu) for mixture in mixtures)
+    _tell_of_copies(tasks, ordered)
+    budget = 0 if given.order else sizes.budget
+    say(forecast.sentence(target, solver, stages, budget, given.seeds * given.judge))
+
+    study, deliver = None, functools.partial(_deliver, model, target, out, given.seed)
     if given.order:
-        mixtures = (cl.tasks.Mixture(tasks.values(), row) for row in np.eye(stages))
-        curriculum = cl.Curriculum(cl.Stage(mixture, mu=mu) for mixture in mixtures)
-        _tell_of_copies(tasks, curriculum)
-        rows = dict(zip(tasks, curriculum.stages[0].sizes, strict=True))
+        rows = dict(zip(tasks, ordered.stages[0].sizes, strict=True))
         schedule = cl.Schedule(rows, np.eye(stages), sizes.steps, sizes.batch_size, mu=mu or None)
-        study = None
-        if given.judge:  # With no search, only the study tunes the rate, so it comes first.
-            store = out / _RUNS / f"study-{_digest(schedule)}"
+
+        def at(factor: float) -> dict[str, object]:
+            return deliver(ordered, solver._faster(factor), schedule.replace(rate_factor=factor))
+
+        more = at(factor := out.rate_factor())
+        if given.judge:
+            store = out.runs / "study"
             study = study_of(
-                run_arms(curriculum, solver, given.seeds, 0.95, None, store, None, True, list(tasks))
+                run_arms(ordered, solver, given.seeds, 0.95, None, store, None, True, list(tasks))
             )
-            factor = study.chosen["curriculum"]["factor"]
-            solver, schedule = solver._faster(factor), schedule.replace(rate_factor=factor)
-        more = _deliver(model, target, curriculum, solver, schedule, out, given.seed)
+            if (tuned := study.chosen["curriculum"]["factor"]) != factor:
+                say(f"Judging chose {tuned:.2g} times the learning rate, so the model is trained again.")
+                more = at(tuned)
     else:
         found = cl.design.search(
             dict(sources),
             {name: target},
             solver,
             stages,
-            sizes.budget,
+            budget,
             given.seed,
             mu=mu,
             max_repeats=given.max_repeats,
-            store=out / _RUNS / "search",
+            store=out.runs / "search",
             progress=True,
         )
-        _tell_of_copies(tasks, found.curriculum)
         for line in str(found).splitlines():
             say(line)
-        more = _deliver(model, target, found.curriculum, found.solver, found.schedule, out, given.seed)
-        store, more["search"] = out / _RUNS / f"study-{_digest(found.schedule)}", found.to_dict()
-        study = cl.compare(found, seeds=given.seeds, store=store, progress=True) if given.judge else None
+        more = deliver(found.curriculum, found.solver, found.schedule) | {"search": found.to_dict()}
+        if given.judge:
+            study = cl.compare(found, seeds=given.seeds, store=out.runs / "study", progress=True)
 
     if study is not None:
         print_study(study, given.as_json, more)
-        write_report(study, out / _REPORT)
+        write_report(study, out.report)
     elif given.as_json:
         typer.echo(json.dumps(more, indent=2, allow_nan=False))
 
@@ -152,40 +155,32 @@ def _checked(given: Settings) -> float | Literal["search"]:
     """All that can be refused before a model is loaded. It gives μ."""
     if len(given.files) < 2 and given.difficulty is None:
         raise ValueError("Give at least one source and then the target, or cut one file with --difficulty.")
-    if missing := [path for path in given.files if not path.expanduser().is_file()]:
+    paths = [*given.files, *filter(None, [given.test])]
+    if missing := [path for path in paths if not path.expanduser().is_file()]:
         raise ValueError(f"There is no file {missing[0]}. Check its name and folder.")
-    if len({path.expanduser().resolve() for path in given.files}) < len(given.files):
+    if len({path.expanduser().resolve() for path in paths}) < len(paths):
         raise ValueError("A file is given twice. Give each once, with the target last.")
     if given.model is None and (given.lora or given.remat or given.micro_batch or given.dtype != "float32"):
         raise ValueError(
             "--lora, --dtype, --remat and --micro-batch are for a pretrained model. Add --model."
         )
-    checks.whole("--stages", given.stages, 1)
+    checks.whole("--stages", 3 if given.stages is None else given.stages, 1)
     checks.whole("--seeds", given.seeds, 2, checks.MAX_STUDY_SEEDS)
     checks.whole("--seed", given.seed, 0)
-    if given.order and (given.mu == "search" or given.budget or given.max_repeats):
-        raise ValueError("--order makes no search, so it takes no --budget, --max-repeats or --mu search.")
+    if given.order and (given.mu == "search" or given.stages or given.budget or given.max_repeats):
+        raise ValueError(
+            "--order makes no search, so it takes no --stages, --budget, --max-repeats or --mu search."
+        )
     try:
         return "search" if given.mu == "search" else float(checks.size("--mu", float(given.mu)))
     except ValueError:
         raise ValueError(f"--mu is {given.mu!r}. Give a number from 0 up, or search.") from None
 
 
-def _claimed(folder: Path, force: bool) -> Path:
-    """This command's own earlier results may be replaced, since their runs stay and give them again."""
-    out = writable_folder(folder)
-    taken = [name for name in (_SCHEDULE, _MODEL, _REPORT) if (out / name).exists()]
-    if taken and not force and not any((out / _RUNS).glob("training-*/settings.json")):
-        raise ValueError(
-            f"{out / taken[0]} already exists. Choose another --out, or pass --force to replace it."
-        )
-    return out
-
-
 def _model(given: Settings) -> cl.models.LanguageModel:
     if given.model is None:
         return cl.models.byte_model()
-    if Path(given.model).expanduser().resolve() == (given.out.expanduser() / _MODEL).resolve():
+    if Path(given.model).expanduser().resolve() == (given.out.expanduser() / MODEL).resolve():
         raise ValueError("The tuned model would replace the one that it starts from. Choose another --out.")
     return cl.models.pretrained(
         given.model, given.lora, dtype=given.dtype, remat=given.remat, micro_batch=given.micro_batch
@@ -207,15 +202,19 @@ def _tasks(given: Settings, model: cl.models.LanguageModel, sizes: Sizes, stages
     # Every arm scores the test several times in every run, so it grows with the run.
     tokens = int(np.clip(stages * sizes.steps * sizes.batch_size * sizes.context // 2, 2048, 32_768))
     options = _Reading(field=given.field, prompt=given.prompt, encoding=given.encoding, test_tokens=tokens)
-    tasks = {
-        name: Text(path, model, sizes.context, **options)
-        for name, path in zip(names, given.files, strict=True)
-    }
+    tasks = {}
+    with progress_bar("Reading", len(names), None) as advance:
+        for name, path in zip(names, given.files, strict=True):
+            test, share = (given.test, 0.2) if name == names[-1] else (None, 0.0)
+            tasks[name] = Text(path, model, sizes.context, test=test, held_out=share, **options)
+            advance(1)
     remark([f"{name}: {note}" for name, task in tasks.items() for note in task.notes], [])
     if given.difficulty is None:
         return tasks
     target, by = tasks.pop(names[-1]), given.difficulty
-    parts = Text.by_difficulty(given.files[-1], model, sizes.context, by=by, levels=given.levels, **options)
+    parts = Text.by_difficulty(
+        given.files[-1], model, sizes.context, by=by, levels=given.levels, test=given.test, **options
+    )
     return (
         tasks
         | {f"{names[-1]}, level {level}": part for level, part in enumerate(parts, 1)}
@@ -231,32 +230,38 @@ def _tell_of_copies(tasks: dict[str, Text], curriculum: cl.Curriculum) -> None:
             )
 
 
-def _digest(schedule: cl.Schedule) -> str:
-    return hashlib.sha256(repr(schedule).encode()).hexdigest()[:8]
+def _digest(given: Settings, sizes: Sizes) -> str:
+    """Of all that decides the schedule and the model."""
+    deciding = given._replace(
+        files=[], test=None, judge=True, seeds=0, out=Path(), as_json=False, force=False
+    )
+    digest = hashlib.sha256(repr((deciding._replace(**sizes._asdict()), given.test is None)).encode())
+    for path in filter(None, [*given.files, given.test]):
+        with path.expanduser().open("rb") as file:
+            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:12]
 
 
 def _deliver(
     model: cl.models.LanguageModel,
     target: Text,
+    out: Results,
+    seed: int,
     curriculum: cl.Curriculum,
     solver: AnySolver,
     schedule: cl.Schedule,
-    out: Path,
-    seed: int,
 ) -> dict[str, object]:
     """Train on all the rows, and write the schedule and the model."""
-    key, store = jax.random.key(seed), out / _RUNS / f"training-{_digest(schedule)}-seed-{seed}"
-    result = cl.train(curriculum, key, solver, every=None, store=store).result
-    (out / _REPORT).unlink(missing_ok=True)  # It may be about another schedule.
-    schedule.save(out / _SCHEDULE)
-    model.save(result.params, out / _MODEL)
+    store = out.runs / f"training-{schedule.rate_factor:g}"
+    result = cl.train(curriculum, jax.random.key(seed), solver, every=None, store=store).result
+    out.save(model, result.params, schedule)
     before, after = float(jax.jit(Text.evaluate)(target, result.init).risk), float(result.risk[-1])
     bits = [loss / target.bytes_per_token / math.log(2) for loss in (before, after)]
     say(
         f"Training took the target's test loss from {before:.3f} to {after:.3f} nats a token, or from "
         f"{bits[0]:.3f} to {bits[1]:.3f} bits a byte.\n"
     )
-    say(f"The schedule is in {out / _SCHEDULE}, and the model in {out / _MODEL}")
+    say(f"The schedule is in {out.schedule}, and the model in {out.model}")
     losses = {"loss_before": before, "loss": after, "bits_per_byte_before": bits[0], "bits_per_byte": bits[1]}
     return {
         "shares": [list(row) for row in schedule.shares],

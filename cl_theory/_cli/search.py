@@ -21,6 +21,9 @@ def search(
         str | None, option(_TEXT, "The field of each record that is scored.", "text or messages")
     ] = None,
     prompt: Annotated[str | None, option(_TEXT, "A field that comes before it, and is not scored.")] = None,
+    test: Annotated[
+        Path | None, option(_TEXT, "A file to test the target on.", "hold some of it out")
+    ] = None,
     difficulty: Annotated[
         str | None,
         option(_TEXT, "Cut the target into sources, from easy to hard: by length, loss or a field."),
@@ -50,7 +53,7 @@ def search(
             "--order", help="Judge the files in your order, with no search.", rich_help_panel=_SEARCH
         ),
     ] = False,
-    stages: Annotated[int, option(_SEARCH, "Their number.", True)] = 3,
+    stages: Annotated[int | None, option(_SEARCH, "Their number.", "3")] = None,
     budget: Annotated[int | None, option(_SEARCH, "In training runs.", _BY_MODEL)] = None,
     max_repeats: Annotated[float | None, option(_SEARCH, "How often a row may be drawn.", "no limit")] = None,
     seed: Annotated[int, option(_SEARCH, "Decides the search and the tuned model.", True)] = 0,

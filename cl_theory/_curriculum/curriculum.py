@@ -11,7 +11,7 @@ from cl_theory._core.arms import source_order
 from cl_theory._core.pytree import assign, pytree
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.anchors import Curvature, check_curvature
-from cl_theory._curriculum.leaks import without_test_rows
+from cl_theory._curriculum.leaks import copied_test_rows, without_all
 from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.choices import Mu
 from cl_theory.tasks._mixture import members
@@ -49,7 +49,9 @@ class Curriculum:
         if not self.stages or not all(isinstance(stage, Stage) for stage in self.stages):
             raise ValueError("A curriculum needs a list of stages, such as [cl.Stage(task, n=100, mu=1.0)].")
         common_params([stage.task for stage in self.stages])
-        assign(self, stages=without_test_rows(self.stages))
+        # It is no field, so it is no part of the pytree. `influence` lays its result out by it.
+        dropped = copied_test_rows(self.stages)
+        assign(self, stages=without_all(self.stages, dropped), _dropped=dropped)
         if any(isinstance(stage.anchor, Curvature) for stage in self.stages):
             check_curvature([task for stage in self.stages for task in members(stage.task)])
 

@@ -31,15 +31,17 @@ class CopiedRowsWarning(UserWarning):
     pass
 
 
-def without_test_rows(stages: tuple[Stage, ...], whole: TableTask | None = None) -> tuple[Stage, ...]:
+Dropped = list[list[np.ndarray | None]]  # For each task of each stage, some of its rows' numbers.
+
+
+def copied_test_rows(stages: tuple[Stage, ...], whole: TableTask | None = None) -> Dropped:
     """Traced tables pass. They were checked when they were put in a curriculum, before it was traced.
 
-    If the test rows are a part of `whole`'s, a large table with no copy of those needs no search for each
-    part.
+    If the test rows are a part of `whole`'s, a large table that has none of those is searched only once.
     """
     target = table_of(members(stages[-1].task)[-1])
     if target is None or checks.is_traced(_all_rows(target)) or _is_in_sample(target):
-        return stages
+        return [[None] * len(stage.sizes) for stage in stages]
 
     def copies(task: Task) -> np.ndarray | None:
         table = table_of(task)
@@ -61,8 +63,12 @@ def without_test_rows(stages: tuple[Stage, ...], whole: TableTask | None = None)
             CopiedRowsWarning,
             stacklevel=3,
         )
+    return found
+
+
+def without_all(stages: tuple[Stage, ...], dropped: Dropped) -> tuple[Stage, ...]:
     made: dict[Hashable, Rows] = {}
-    return tuple(without_rows(stage, own, made) for stage, own in zip(stages, found, strict=True))
+    return tuple(without_rows(stage, own, made) for stage, own in zip(stages, dropped, strict=True))
 
 
 def without_rows(stage: Stage, dropped: Sequence[np.ndarray | None], made: dict[Hashable, Rows]) -> Stage:
@@ -108,6 +114,8 @@ def _all_rows(table: TableTask) -> Rows:
 def _is_in_sample(target: TableTask) -> bool:
     """The labels may differ, as when noisy ones are scored against the true ones."""
     train, test = training_rows(target), _test_rows(target)
+    if isinstance(target, Text):
+        return False
     if isinstance(target, Dataset):
         return bool(np.isin(_hashes(test[0]), _hashes(train[0])).all())
     return _shapes(train) == _shapes(test) and bool(np.isin(_hashes(test), _hashes(train)).mean() > 0.5)
@@ -121,7 +129,8 @@ def _copies(table: TableTask, target: TableTask) -> np.ndarray:
     """The numbers of the table's rows that are copies of test rows."""
     train, test = training_rows(table), _test_rows(target)
     if isinstance(table, Text) and isinstance(target, Text):
-        return np.flatnonzero(target._copied_rows(_blocks(train, _TOKENS_AT_ONCE)))
+        sample = next(_blocks(training_rows(target), _TOKENS_AT_ONCE // 4))
+        return np.flatnonzero(target._copied_rows(_blocks(train, _TOKENS_AT_ONCE), sample))
     # Most tables share no inputs at all, which a quick hash shows.
     if type(table) is not type(target) and not (isinstance(table, Dataset) and isinstance(target, Dataset)):
         return np.zeros(0, int)

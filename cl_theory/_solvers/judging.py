@@ -9,16 +9,19 @@ from jax.typing import ArrayLike
 
 from cl_theory._convex.certificate import gap_at
 from cl_theory._convex.problem import DEFAULT_TOL, make_problem
+from cl_theory._core import parameters
 from cl_theory._core.losses import Loss
 from cl_theory._core.numerics import safe_divide, select
 from cl_theory._core.parameters import Params, is_finite
 from cl_theory._solvers.problem import Problem
 from cl_theory._solvers.sources import SamplerSource
 from cl_theory._solvers.table import Table
+from cl_theory.tasks._base import frozen_in
 from cl_theory.tasks._objective import Losses, has_plain_loss, objective_of
 from cl_theory.tasks._scoring import in_batches
 
 PROBE_ROWS = 256  # Enough to tell a diverged network, at the cost of a step or two.
+_PROBE_WORK, _FEWEST_PROBE_ROWS = 1 << 29, 4  # Rows times weights, so a large model gets fewer.
 
 
 class Ending(NamedTuple):
@@ -100,7 +103,11 @@ def _probe(problem: Problem, table: Table, points: list[Params], answer: Params 
 
     if table.is_copied and (problem._batch_size is None or objective.plain):
         return probe(None, jnp.arange(table.capacity))
-    spread = (jnp.arange(PROBE_ROWS) / PROBE_ROWS * table.count).astype(int)
+    count = PROBE_ROWS
+    if objective.loss is None:  # It needs no count of classes, and one row of it may be a whole text.
+        weights = parameters.count((points[0], frozen_in(table.task)))
+        count = min(max(_PROBE_WORK // weights, _FEWEST_PROBE_ROWS), count)
+    spread = (jnp.arange(count) / count * table.count).astype(int)
     return in_batches(probe, spread)
 
 

@@ -1,5 +1,7 @@
 """Which encoding some bytes are in."""
 
+import codecs
+import contextlib
 import math
 
 import charset_normalizer
@@ -10,6 +12,8 @@ _START = 4096
 
 def guess_encoding(content: bytes, notes: list[str], remedy: str = "") -> str:
     """`notes` hears of a guess that may be wrong. `remedy` is a further one, for bytes that are no text."""
+    if _is_cut_utf8(content):
+        raise ValueError("The file is UTF-8, and ends in the middle of a character. Copy all of it again.")
     # With a sample of one byte, validity alone decides. The library's usual guesses misread some tables.
     found = charset_normalizer.from_bytes(
         content,
@@ -27,6 +31,14 @@ def guess_encoding(content: bytes, notes: list[str], remedy: str = "") -> str:
     note = "The file is not UTF-8, so it was read as Windows-1252. If names look wrong, pass --encoding."
     notes += [note] * (found.encoding == "cp1252")
     return found.encoding
+
+
+def _is_cut_utf8(content: bytes) -> bool:
+    """It would pass for Windows-1252, with every accent misread."""
+    with contextlib.suppress(UnicodeError):
+        text, used = ("", 0) if content[-1:].isascii() else codecs.utf_8_decode(content, "strict", False)
+        return len(text) < used < len(content)
+    return False
 
 
 def _is_binary(start: str) -> bool:

@@ -11,6 +11,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import Distinct, as_array, distinct, pytree, unchecked
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.run import check_run, trained_params
+from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.tasks import Dataset, Score, Task
 from cl_theory.tasks._base import example_like
@@ -32,9 +33,9 @@ def influence(
     """The derivative of the mean loss on `rows` by each training row's weight, for one run.
 
     A row below zero helped, and one above zero did harm. Dropping some rows changes the loss by about the
-    sum of their values, with the sign turned. A row that the run never drew has zero. The derivative is
-    exact, and costs about five runs. With ReLU, small batches or a long run it can be exact and yet say
-    little about dropping the row.
+    sum of their values, with the sign turned. A row that the run never drew has zero, as has a copy of a test
+    row. The derivative is exact, and costs about five runs. With ReLU, small batches or a long run it can be
+    exact and yet say little about dropping the row.
 
     It is the metagradient of [Engstrom et al. (2025)](https://arxiv.org/abs/2503.13751).
 
@@ -63,7 +64,20 @@ def influence(
             "A source of your own has no rows to weigh. Differentiate cl.run by its own numbers."
         )
     target = members(curriculum.stages[-1].task)[-1]
-    return effects_on(_MeanLoss(target, _as_taken(target, rows)), curriculum, key, solver, init)
+    effects = effects_on(_MeanLoss(target, _as_taken(target, rows)), curriculum, key, solver, init)
+    if (dropped := getattr(curriculum, "_dropped", None)) is None:
+        return effects
+    return list(map(_as_given, effects, curriculum, dropped))
+
+
+def _as_given(effect: Array, stage: Stage, dropped: list[np.ndarray | None]) -> Array:
+    """With a zero for each row that the curriculum has left out, so that the user's own numbers hold."""
+    places = [
+        span.start + own - np.arange(len(own))
+        for span, own in zip(stage._spans(), dropped, strict=True)
+        if own is not None
+    ]
+    return jnp.insert(effect, np.concatenate(places), 0) if places else effect
 
 
 @pytree

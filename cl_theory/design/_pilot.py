@@ -15,7 +15,7 @@ from cl_theory._core.holdout import VALIDATION, split_rows
 from cl_theory._core.losses import get_loss
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum.curriculum import Curriculum, check_curriculum
-from cl_theory._curriculum.leaks import CopiedRowsWarning, without_rows, without_test_rows
+from cl_theory._curriculum.leaks import CopiedRowsWarning, copied_test_rows, without_all, without_rows
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS
 from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.one_piece import AnySolver
@@ -83,7 +83,10 @@ def for_validation(curriculum: Curriculum, turn: int = 0, most: int | None = Non
 
     with warnings.catch_warnings(action="ignore", category=CopiedRowsWarning):
         whole = None if isinstance(rows, HostRows) else with_rows(target, rows, target.rows, rows)
-        return unchecked(curriculum, stages=without_test_rows(tuple(map(without_held, curriculum)), whole))
+        stages = tuple(map(without_held, curriculum))
+        return unchecked(
+            curriculum, stages=without_all(stages, copied_test_rows(stages, whole)), _dropped=None
+        )
 
 
 def validation_task(reduced: Curriculum) -> Task:

@@ -1,6 +1,7 @@
 """`cl-theory search`, on a tiny pretrained model and on one of bytes."""
 
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -60,6 +61,8 @@ def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch):
     assert second["bits_per_byte"]["curriculum"]["mean"] == pytest.approx(
         second["arms"]["curriculum"]["mean"] * found["model"]["bits_per_byte"] / found["model"]["loss"]
     )
+    assert invoke(*command, "--no-judge").exit_code == 0
+    assert "from other files or settings" in invoke(*command, "--mu", "0.1").stderr
     assert "own.jsonl" in (tmp_path / "found/report.html").read_text("utf-8")
 
 
@@ -68,7 +71,7 @@ def test_easy_first_is_judged_with_no_model_and_no_search(files, monkeypatch):
     command = [
         "search",
         *files[2:],
-        *TINY,
+        *TINY[:-2],
         "--difficulty",
         "length",
         "--levels",
@@ -83,6 +86,9 @@ def test_easy_first_is_judged_with_no_model_and_no_search(files, monkeypatch):
     assert list(study["arms"]) == ["curriculum", "target_only", "mixed", "replay", "reversed"]
     monkeypatch.setattr(Runner, "run", lambda *_: pytest.fail("It trained again."))
     assert json.loads(invoke(*command).stdout) == study
+    assert json.loads(invoke(*command, "--no-judge").stdout)["model"] == study["model"]
+    assert invoke(*command, "--no-judge", "--learning-rate", "0.001", "--force").exit_code == 0
+    assert not Path("found/report.html").exists()
 
 
 @pytest.mark.parametrize(

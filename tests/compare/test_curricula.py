@@ -113,6 +113,17 @@ def test_a_curriculum_and_its_schedule_have_the_same_controls():
         np.testing.assert_allclose(by_update, np.repeat(control.shares, control.steps, axis=0), atol=1e-4)
 
 
+def test_the_targets_rows_under_another_loss_are_a_source():
+    rows = np.arange(20.0)
+    tasks = [
+        cl.tasks.FromLoss(lambda w, x, key, p=p: (w - x) ** p, jax.random.normal, rows, -rows - 1)
+        for p in (4, 2)
+    ]
+    curriculum = cl.Curriculum(cl.Stage(cl.tasks.Mixture(tasks, row)) for row in ([0.9, 0.1], [0.5, 0.5]))
+    (alone,) = Arms(curriculum, sgd(0.1), False).build("target_only", curriculum)
+    assert [stage.task.shares.tolist() for stage in alone.curriculum] == [[0, 1], [0, 1]]
+
+
 def test_turns_of_validation_see_every_row_before_any_twice():
     held = [split_rows(30, 0.3, 0, turn)[1] for turn in range(4)]
     assert len(set(np.concatenate(held[:3]))) == 27

@@ -49,6 +49,11 @@ def risk(found):
     return 1 + np.sum((np.asarray(cl.run(found.curriculum, KEY, found.solver).params) - LAW) ** 2)
 
 
+@pytest.fixture(autouse=True)
+def same_rows_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
@@ -83,10 +88,9 @@ def test_a_store_spares_every_run_and_refuses_another_problem(stored, monkeypatc
 
 def test_compare_judges_it_and_its_report_shows_the_search(stored):
     study = cl.compare(stored[0])
-    assert (study.verdict, json.loads(json.dumps(study.to_dict()))["search"]["method"]) == (
-        "helps",
-        "gradients",
-    )
+    saved = json.loads(json.dumps(study.to_dict()))
+    assert saved["search"]["method"] == "gradients"
+    assert saved["arms"]["curriculum"]["mean"] < 2 < 4 < saved["arms"]["target_only"]["mean"]
     page = study.to_html()
     assert all(f'id="{part}"' in page for part in ("progress", "worth", "rows"))
     assert "&lt;useful&gt;" in page
@@ -114,6 +118,37 @@ def test_it_notices_gradients_that_mislead_and_searches_over_whole_runs(monkeypa
         found.risks.get(name, np.inf) for name in ("replay", "target_only", "equal")
     )
     assert found.cost <= 60
+
+
+@pytest.mark.parametrize("budget", [12, 50])
+def test_a_rate_that_diverges_is_lowered_whatever_the_budget(budget, monkeypatch):
+    def run(self, point, turn, *_):
+        return {"risk": [1 + abs(np.log(100 * float(point.factor))) if point.factor < 0.1 else np.nan]}
+
+    monkeypatch.setattr(trials.Trials, "_run", run)
+    assert 0.003 < search(budget=budget, method="runs").schedule.rate_factor < 0.03
+
+
+def test_a_source_with_nan_is_named_before_the_budget_is_spent():
+    rows = SOURCES["opposed"].train | {"y": jnp.full(200, jnp.nan)}
+    with pytest.raises(ValueError, match="'holes' has NaN"):
+        search({"good": SOURCES["<useful>"], "holes": cl.tasks.FromLoss(loss, init, rows, TARGET.test)})
+
+
+def test_a_proxy_is_matched_by_name_and_n_takes_the_first_rows_for_all_the_stages():
+    names, real = api._space(SOURCES, TARGET, [50, None, 12], 2, SOLVER)
+    small = api._proxy(names, real, (dict(reversed(SOURCES.items())), TARGET), None, [50, None, 12])
+    np.testing.assert_array_equal(small.tasks[0].train["y"], SOURCES["<useful>"].train["y"][:50])
+    assert [task.rows for task in real.tasks] == [50, 200, 12]
+
+
+def test_two_targets_on_one_table_hold_their_rows_out_once():
+    data = cl.tasks.Dataset(x := RNG.normal(size=(100, 2)), x[:, 0] > 0, x + 9, x[:, 0] > 0)
+    targets = [data, cl.tasks.Adversarial(data, 0.1)]
+    stage, scoring = api._space(cl.tasks.GaussianMixture(2), targets, [9, None, None], 1, SOLVER)[
+        1
+    ].for_validation(0)
+    assert (stage.sizes, scoring[1].task.test_rows) == ((9, 70, 70), 30)
 
 
 def test_limits_hold_in_every_run_and_in_the_answer(monkeypatch):
@@ -148,7 +183,7 @@ def test_the_nearest_allowed_schedule_is_the_one_that_cvxpy_finds(seed):
 
 def test_the_worst_of_two_targets_is_balanced_where_their_mean_is_not():
     """The two laws are opposed, and one target's loss counts four times."""
-    plain, opposed = task(200), task(200, -LAW)
+    plain, opposed = task(1000), task(1000, -LAW)
     steep = cl.tasks.FromLoss(loss, init, *jax.tree.map(lambda leaf: 2 * leaf, (opposed.train, opposed.test)))
     found = search([task(200, 0 * LAW)], {"steep": steep, "plain": plain}, budget=100, aim="worst")
     w = np.asarray(cl.run(found.curriculum, KEY, found.solver).params)
@@ -191,6 +226,8 @@ def test_an_exact_solver_has_its_mu_searched_on_simulated_tasks():
         ({"max_share": {"oposed": 0.5}}, "Did you mean 'opposed'"),
         ({"aim": "best"}, "Unknown aim"),
         ({"mu": "tune"}, '"search"'),
+        ({"proxy": ({"a": TARGET, "b": TARGET}, TARGET)}, "the same names"),
+        ({"proxy_solver": cl.Exact()}, "two of a kind"),
         ({"proxy": ([TARGET], TARGET)}, "one task for each"),
     ],
 )
@@ -224,8 +261,15 @@ def test_influence_is_the_slope_of_real_retraining_and_finds_the_corrupted_rows(
     slope = sum(effect @ way for effect, way in zip(effects, ways, strict=True))
     assert slope == pytest.approx((retrained(0.01) - retrained(-0.01)) / 0.02, rel=0.01)
     assert np.argmax(effects[0]) < 3
-    kept = cl.run(curriculum([effect < 0 for effect in effects]), KEY, SOLVER).params
+    kept = cl.run(curriculum([effects[0] < effects[0].max(), None]), KEY, SOLVER).params
     assert loss(kept, rows, None).mean() < retrained(0)
+    # Copies of test rows are left out of the curriculum, but keep their places in the result.
+    padded = jax.tree.map(lambda test, own: jnp.concatenate([test[:5], own]), TARGET.test, corrupted)
+    with pytest.warns(UserWarning, match="5 copies"):
+        leaky = cl.Curriculum(map(cl.Stage, [cl.tasks.FromLoss(loss, init, padded, source.test), TARGET]))
+    np.testing.assert_array_equal(
+        cl.design.influence(leaky, rows, KEY, SOLVER)[0], np.r_[np.zeros(5), effects[0]]
+    )
     assert cl.samplers.Paced(effects[0]).difficulty.shape == (30,)
     with pytest.raises(ValueError, match="Pass its own"):
         cl.design.influence(curriculum(), {"x": rows["x"]}, KEY, SOLVER)

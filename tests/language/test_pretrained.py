@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from commands import finish, start
 from tiny import SETTINGS, TOKENS, edit_config, log_chances, opened, saved
 
@@ -146,8 +147,8 @@ for mesh in (None, jax.make_mesh((2,), ("model",))):
     model = cl.models.pretrained(sys.argv[1], mesh=mesh)
     stage = cl.Stage(cl.tasks.Text([f"{n} and {n}" for n in range(20)], model, 16))
     result = cl.train(cl.Curriculum([stage]), jax.random.key(0), cl.Descent(optax.adam(0.01), 3,
-    batch_size=2)).result print(result.risk[0],
-    result.params["layers.up.weight"].addressable_shards[0].data.size)
+        batch_size=2)).result
+    print(result.risk[0], result.params["layers.up.weight"].addressable_shards[0].data.size)
 """
 
 
@@ -237,3 +238,28 @@ def test_a_chat_template_cannot_reach_python(gpt2, tmp_path):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
     with pytest.raises(ValueError, match="unsafe"):
         cl.tasks.Text([{"messages": [{"role": "assistant", "content": "a"}]}], cl.models.pretrained(folder))
+
+
+def test_a_spaced_end_is_scored_and_a_saved_model_keeps_no_template_of_another(gpt2, tmp_path):
+    from tiny import scored
+
+    folder = shutil.copytree(gpt2, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% if tools is not none %}x{% endif %}"
+        "{% for m in messages %}>{{ m.content }} {{ eos_token }}{% endfor %}"
+    )
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    task = cl.tasks.Text([{"messages": messages}], cl.models.pretrained(folder), 16, held_out=0)
+    assert (task.text(0)[0], scored(task.train)) == (">", "a |")
+    (other := cl.models.byte_model(16)).save(moved(other), folder)
+    assert not (folder / "chat_template.jinja").exists()
+
+
+def test_a_head_that_is_called_tied_but_differs_is_refused(tmp_path):
+    folder = saved("gpt2", tmp_path)
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": tensors["transformer.wte.weight"] + 0}, path)
+    assert cl.models.pretrained(folder).base
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": tensors["transformer.wte.weight"] + 1}, path)
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        cl.models.pretrained(folder)

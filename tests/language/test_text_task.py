@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -184,6 +185,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_cache(monkeypatch, tmp_pat
         ("a.txt", b"\x81\x00\x00\x00" * 9, {}, "--encoding"),
         ("a.txt", PROSE, {"encoding": "klingon"}, "no encoding"),
         ("a.txt", PROSE, {"context": 10**6}, "context"),
+        ("a.txt", "año año ñ".encode()[:-1], {}, "middle of a character"),
         ("a.csv", "a,b", {}, "Save it as"),
         ("a.jsonl", '{"answer": "a"}', {"field": "anser"}, "Did you mean 'answer'"),
         ("a.jsonl", '{"answer": "a"}', {}, "'answer'. Name one with --field"),
@@ -191,8 +193,74 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_cache(monkeypatch, tmp_pat
         ("a.jsonl", '{"messages": [{"from": "gpt"}]}', {}, 'needs a "role"'),
         ("a.parquet", "PAR1", {}, "damaged"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_input_names_its_cause(file, name, content, options, message):
     with pytest.raises(ValueError, match=message):
         text(file(name, content), **options)
+
+
+def kept_rows(*tasks):
+    with warnings.catch_warnings(action="ignore"):
+        return [stage.task.train for stage in cl.Curriculum(map(cl.Stage, tasks))]
+
+
+@pytest.mark.parametrize("context", [8, 16, 32, 128])
+def test_a_short_answer_to_a_long_question_is_kept_out_whatever_its_white_space(context):
+    records = [{"q": line, "a": f"<{n}>"} for n, line in enumerate(LINES[:60])]
+    target = text(records[:30], context, field="a", prompt="q")
+    source = text(records, context, field="a", prompt="q", held_out=0)
+    held = set(scored(target.test).split("|")[:-1])
+    left = set(scored(kept_rows(source, target)[0]).split("|"))
+    assert (len(held), held & left) == (6, set())
+    assert len(left) > 40
+    short = [f"doc {n:04}" for n in range(100)]
+    target, source = text(short, 9), text([f"{each}\n" for each in short], 16, held_out=0)
+    assert not set(scored(target.test).split("|")[:-1]) & set(
+        scored(kept_rows(source, target)[0]).split("\n|")
+    )
+
+
+def test_an_instruction_that_every_document_has_is_no_copy():
+    target = text([f"{LINES[0]} {LINES[1]} {line}" for line in LINES[2:100]], 256)
+    assert len(kept_rows(target)[0]["tokens"]) == target.rows
+
+
+def test_a_test_that_is_mostly_training_text_is_still_kept_out():
+    target = text(LINES[:60], 70, test=LINES[45:65])
+    assert sorted(scored(kept_rows(target)[0]).split("|")[:-1]) == sorted(LINES[:45])
+
+
+def test_the_short_blocks_of_a_small_file_are_found_inside_longer_ones(file):
+    lines = [line + line[:14][::-1] for line in LINES]
+    target, source = (
+        text(file("a.txt", "\n".join(lines[:40]))),
+        text(file("b.txt", "\n".join(lines)), held_out=0),
+    )
+    left = scored(kept_rows(source, target)[0])
+    assert not any(line[20:40] in left for line in scored(target.test).splitlines())
+
+
+def test_frames_bytes_gaps_and_prompts_of_every_kind_are_read_as_meant(file):
+    def read(*records, **options):
+        return text(list(records), 64, held_out=0, **options)
+
+    frame = pd.DataFrame({"text": [*LINES, np.nan]})
+    assert same(text(frame), text(LINES))
+    assert same(text(file("train", frame.to_json(orient="records", lines=True))), text(LINES))
+    assert scored(read({"text": "é\na".encode()}, {"text": None}).train) == "é\na|"
+    assert read({"prompt": 0, "completion": "a"}, field="completion").text(0) == "0\na"
+    turn = np.array([{"role": "assistant", "content": None, "tool_calls": ["f"]}])
+    chat = read({"prompt": "Q", "completion": turn})
+    assert (chat.text(0), scored(chat.train)) == ('user: Q\nassistant: ["f"]', '["f"]\n')
+    for source, message in [({"text": LINES}, "dictionary"), ([str(file("a.txt", PROSE))], "names of files")]:
+        with pytest.raises(ValueError, match=message):
+            text(source)
+    with pytest.raises(ValueError, match="blocks of one length"):
+        cl.tasks.Text.by_difficulty(file("a.txt", PROSE), MODEL)
+
+
+def test_a_cache_that_has_lost_a_file_is_made_again(tmp_path):
+    whole = text(LINES)
+    next(tmp_path.rglob("index")).unlink()
+    assert same(text(LINES), whole)

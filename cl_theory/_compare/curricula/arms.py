@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from cl_theory._core.arms import REPLAY, replayed, third_order
@@ -41,7 +42,7 @@ class Arms:
         self.stepwise = all(takes_steps(trainer_of(stage.solver, solver)) for stage in trained)
         target, same = members(curriculum.stages[-1].task)[-1], _Sameness()
         tasks = [members(stage.task) for stage in curriculum]
-        self._is_target = [[same(task, target) for task in own] for own in tasks]
+        self._is_target = [[same(task, target) and _same_code(task, target) for task in own] for own in tasks]
         self._has_its_rows = [[same(innermost(task), innermost(target)) for task in own] for own in tasks]
         sources = sum(bool(stage.examples) for stage in curriculum.stages[:-1])
         others = any(
@@ -197,6 +198,11 @@ class Arms:
         return Curriculum(
             [*(stage(own, 1.0) if own.examples else own for own in earlier), stage(last, share)]
         )
+
+
+def _same_code(one: Task, other: Task) -> bool:
+    """A digest leaves out a user's functions, and the target's rows under another loss are a source."""
+    return len({jax.tree.structure(one), jax.tree.structure(other)}) == 1
 
 
 def _shares(stages: Sequence[Stage]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.parameters import Params
+from cl_theory._core.parameters import Params, is_float
 from cl_theory._curriculum.factors import faster, is_tunable
 from cl_theory._curriculum.lending import trainer_of
 from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
@@ -17,16 +17,16 @@ from cl_theory._curriculum.run import check_run
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._schedule import checks as schedule_checks
 from cl_theory._schedule.schedule import Schedule
-from cl_theory._solvers.one_piece import AnySolver
+from cl_theory._solvers.one_piece import AnySolver, takes_steps
 from cl_theory._train.jobs import open_jobs
 from cl_theory.design._search import plan
 from cl_theory.design._search.found import Found, findings
 from cl_theory.design._search.limits import Limits, PerSource
 from cl_theory.design._search.space import MIN_ROWS, Point, Space, at
 from cl_theory.design._search.trials import Trials, with_checkpoints
-from cl_theory.tasks import Mixture, Task
+from cl_theory.tasks import FromLoss, Mixture, Task
 from cl_theory.tasks._base import check_task
-from cl_theory.tasks._tables import available_rows
+from cl_theory.tasks._tables import available_rows, table_of
 
 Tasks = Task | Sequence[Task] | Mapping[str, Task]
 MAX_SOURCES, MAX_STAGES, MAX_BUDGET = 200, 100, 1_000_000
@@ -57,8 +57,8 @@ def search(
     """Find each stage's mixture of the sources and the target, and the learning rate, for the target's risk.
 
     It starts from the best plain recipe, and follows gradients through whole training runs. If real changes
-    show that those mislead, it searches over whole runs by CMA-ES. Every run holds out another 30% of the
-    target's training rows to be scored on, and no test row is ever scored. Judge the answer with
+    show that those mislead, it searches over whole runs by CMA-ES. Every run holds out another part of the
+    target's training rows to be scored on, and no test row has any say. Judge the answer with
     `cl.compare(found)`.
 
     Differentiating through training follows [Maclaurin, Duvenaud and Adams (2015)](https://arxiv.org/abs/1502.03492).
@@ -82,7 +82,8 @@ def search(
         proxy_solver: A solver with fewer updates to search with. Each table is cut in proportion, so that
             its rows repeat as often as they will in the real run. The budget counts the proxy's runs.
         method: "runs" never takes a gradient, for a loss that has none.
-        n: The rows to take from each task, as one number or a list. None takes all of a table's.
+        n: The rows of each task, as one number or a list: a table's first, or so many draws. All the stages
+            have the same ones. None takes all of a table's.
         init: As in `cl.run`.
         store: A folder that keeps finished runs. The same call again makes only those that are missing.
         progress: As in `cl.sweep`.
@@ -106,28 +107,34 @@ def search(
         if value not in known:
             raise ValueError(f"Unknown {name} {value!r}. Choose {known[0]!r} or {known[1]!r}.")
     names, real = _space(sources, target, n, stages, solver)
-    small = real if proxy is None and proxy_solver is None else _proxy(real, proxy, proxy_solver, n)
+    small = real if proxy is None and proxy_solver is None else _proxy(names, real, proxy, proxy_solver, n)
     limits = Limits.of(names, real.drawn / np.array(real.stage.sizes), min_share, max_share, max_repeats)
     mus, with_mu = _mus(mu, stages, not real.takes_steps)
 
     even = Point(limits.nearest(np.ones((stages, len(names)))), np.asarray(1.0), mus)
     real_init = check_run(at(real.stage, even), jax.random.key(0), init)[1]
     own_init, example = real_init if proxy is None else None, at(small.stage, even)
-    steps, share = prepare([example.stages], small.solver, FOR_SHORT_RUNS)[0], small.drawn / real.drawn
+    steps, tunable = (
+        prepare([example.stages], small.solver, FOR_SHORT_RUNS)[0],
+        is_tunable(example, small.solver),
+    )
+    # With no batches, every update draws all the rows however few they are.
+    share = small.drawn / real.drawn if getattr(small.solver, "batch_size", None) else 1.0
+    suspects = [name for name, task in zip(names, small.tasks, strict=True) if _has_nan(task)]
     parts = {"the tasks": small.stage, "the solver": small.solver, "the aim": (aim, small.targets, share)}
     with (
         open_jobs(steps, own_init, store, parts | {"the kind": "search"}) as jobs,
         progress_bar("Searching", budget, progress) as advance,
     ):
         trials = Trials(small, jobs, budget, seed, own_init, aim == "worst", share, advance)
-        ending = plan.search(trials, limits, mus, with_mu, is_tunable(example, small.solver), method)
+        ending = plan.search(trials, limits, mus, with_mu, tunable, method, suspects)
         advance(trials.left)
 
     def labelled(values: np.ndarray, name: str) -> xr.DataArray:
         return xr.DataArray(values, {"stage": np.arange(stages), "source": names}, ("stage", "source"), name)
 
     point, stepwise = ending.chosen.point, real.takes_steps
-    factor, (costs, risks, kinds) = float(point.factor), zip(*trials.history, strict=True)
+    factor, (costs, risks, kinds) = float(point.factor) if tunable else 1.0, zip(*trials.history, strict=True)
     point = point if stepwise else point._replace(mu=factor * point.mu)
     sound = ending.sound_factor
     schedule = Schedule(
@@ -135,7 +142,7 @@ def search(
         point.shares,
         real.steps,
         min(real.batch_size, schedule_checks.MAX_BATCH),
-        rate_factor=factor if stepwise else None,
+        rate_factor=factor if stepwise and tunable else None,
         mu=point.mu if point.mu.any() else None,
     )
     return Found(
@@ -146,7 +153,7 @@ def search(
         ending.chosen.name,
         ending.method,
         trials.cost,
-        findings(ending, trials.cost, budget),
+        findings(ending, trials.history, budget),
         ending.risks,
         None if ending.worth is None else labelled(ending.worth, "worth"),
         xr.DataArray(list(risks), {"cost": list(costs), "kind": ("cost", list(kinds))}, "cost", "risk"),
@@ -198,20 +205,40 @@ def _named(tasks: Tasks, role: str) -> dict[str, Task]:
 
 
 def _proxy(
+    names: list[str],
     real: Space,
     tasks: tuple[Tasks, Tasks] | None,
     solver: AnySolver | None,
     n: int | Sequence[int | None] | None,
 ) -> Space:
     solver = real.solver if solver is None else solver
+    if takes_steps(trainer_of(None, solver)) != real.takes_steps:
+        raise ValueError(
+            "One of solver and proxy_solver takes steps and the other does not. Give two of a kind."
+        )
     if tasks is None:
         return Space(real.stage, real.targets, real.stages, solver)
     if not isinstance(tasks, Sequence) or len(tasks) != 2:
         raise ValueError("proxy is a pair: the sources and the target, as tasks of the smaller model.")
-    small = _space(*tasks, n, real.stages, solver)[1]
+    sources, target = _in_order(tasks[0], names[: -real.targets]), _in_order(tasks[1], names[-real.targets :])
+    small = _space(sources, target, n, real.stages, solver)[1]
     if (len(small.tasks), small.targets) != (len(real.tasks), real.targets):
         raise ValueError("The proxy needs one task for each source and each target, in the same order.")
     return small
+
+
+def _in_order(tasks: Tasks, names: list[str]) -> Tasks:
+    if not isinstance(tasks, Mapping):
+        return tasks
+    if sorted(own := _named(tasks, "task")) != sorted(names):
+        raise ValueError(f"The proxy has {', '.join(own)} for {', '.join(names)}. Give them the same names.")
+    return {name: own[name] for name in names}
+
+
+def _has_nan(task: Task) -> bool:
+    """Rows that stay on the host are not read for this."""
+    rows = table.train if isinstance(table := table_of(task), FromLoss) else None
+    return not all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(rows) if is_float(leaf))
 
 
 def _mus(mu: ArrayLike | None, stages: int, exact: bool) -> tuple[np.ndarray, bool]:

@@ -7,15 +7,16 @@ from cl_theory.design._search.limits import Limits
 from cl_theory.design._search.space import Point
 from cl_theory.design._search.trials import Trials
 
-_SPREAD, _POPULATION, _GENERATIONS, _FEWEST = 1.0, 8, 20, 4
+_SPREAD, _POPULATION, _GENERATIONS = 1.0, 8, 20
+FEWEST_RUNS = 4
+_FULL_COVARIANCE = 200  # With more numbers than this, only each one's own spread is learnt.
 
 
 def evolve(trials: Trials, start: Point, limits: Limits, reserve: float, with_mu: bool) -> Point:
     """It moves the logarithms of the numbers. A generation shares its seed and its validation rows."""
-    from cmaes import CMA
+    from cmaes import CMA, SepCMA
 
-    if (runs := int(trials.left - reserve)) < _FEWEST:
-        return start
+    runs = int(trials.left - reserve)
     size, count = min(max(_POPULATION, runs // _GENERATIONS), runs), start.shares.size
 
     def point(moves: np.ndarray) -> Point:
@@ -25,7 +26,7 @@ def evolve(trials: Trials, start: Point, limits: Limits, reserve: float, with_mu
             start.mu * np.exp(MU_STEP * moves[count + 1 :]) if with_mu else start.mu,
         )
 
-    strategy = CMA(
+    strategy = (CMA if count <= _FULL_COVARIANCE else SepCMA)(
         np.zeros(count + 1 + with_mu * len(start.mu)), _SPREAD, seed=trials.seed, population_size=size
     )
     for _ in range(runs // size):

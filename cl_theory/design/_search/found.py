@@ -1,6 +1,7 @@
 """What a search found."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._schedule.schedule import Schedule
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.design._search.plan import Ending
+from cl_theory.design._search.trials import Seen
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -93,32 +95,44 @@ class Found:
         }
 
 
-def findings(ending: Ending, cost: float, budget: float) -> list[str]:
-    name, risks = ending.chosen.name, {kind: f"{risk:.4g}" for kind, risk in ending.risks.items()}
+def findings(ending: Ending, history: Sequence[Seen], budget: float) -> list[str]:
     if ending.method == "recipes":
-        return [f"A budget of {budget:g} runs allows only the plain recipes. The best is {KINDS[name]}."]
+        found = [
+            f"A budget of {budget:g} runs allows only the plain recipes. The best is "
+            f"{KINDS[ending.chosen.name]}."
+        ]
+    else:
+        how = (
+            "by gradients through training" if ending.method == "gradients" else "over whole runs, by CMA-ES"
+        )
+        found = [*_against_recipes(ending), f"It spent {history[-1].cost:g} runs' worth, and searched {how}."]
+    if ending.chosen.limited:
+        found.insert(1, "That recipe is followed only as far as the limits allow.")
+    if (failed := sum(not np.isfinite(each.risk) for each in history)) > len(history) / 4:
+        found.append(f"{failed} of its {len(history)} runs had no finite loss. Try a lower learning rate.")
+    if ending.fault:
+        found.append(
+            f"The gradients were of no use: {ending.fault}. Smooth activations, larger batches, a shorter "
+            "run, and Adam with an eps_root all help."
+        )
+    return found
+
+
+def _against_recipes(ending: Ending) -> list[str]:
+    name, risks = ending.chosen.name, {kind: f"{risk:.4g}" for kind, risk in ending.risks.items()}
     recipe = min((kind for kind in risks if kind not in ("ordered", "fixed")), key=ending.risks.__getitem__)
     if name == recipe:
         searched = min(ending.risks.get(kind, np.inf) for kind in ("ordered", "fixed"))
-        found = [
+        return [
             f"The search found nothing better than {KINDS[name]}, so it returns that. Its validation loss is "
             f"{risks[name]}, against {searched:.4g} for the searched schedule."
         ]
-    else:
-        found = [
-            f"The {'schedule' if name == 'ordered' else 'mixture'} that was found has a validation loss of "
-            f"{risks[name]}, against {risks[recipe]} for {KINDS[recipe]}, the best plain recipe."
-        ]
+    found = [
+        f"The {'schedule' if name == 'ordered' else 'mixture'} that was found has a validation loss of "
+        f"{risks[name]}, against {risks[recipe]} for {KINDS[recipe]}, the best plain recipe."
+    ]
     if name == "ordered":
-        found.append(f"The order matters: the same mixture held fixed has {risks['fixed']}.")
-    elif name == "fixed" and "ordered" in risks:
+        found.append(f"The order seems to matter: the same mixture held fixed has {risks['fixed']}.")
+    elif "ordered" in risks:
         found.append(f"The order adds nothing clear, at {risks['ordered']}, so one mixture is held fixed.")
-    how = "by gradients through training" if ending.method == "gradients" else "over whole runs, by CMA-ES"
-    found.append(f"It spent {cost:g} runs' worth, and searched {how}.")
-    if ending.agreement is not None and ending.method == "runs":
-        found.append(
-            f"The gradients were of no use: a real change moved the loss by {ending.agreement:.2g} times "
-            "what they predicted. Smooth activations, larger batches, a shorter run and eps_root in Adam "
-            "all help."
-        )
     return found

@@ -20,11 +20,11 @@ EXPLODED = 8.0  # Times the usual size of a stage's gradient.
 
 
 class Checked(NamedTuple):
-    """The real change in risk as a share of the predicted one, and if that is enough, the gradient there."""
+    """A gradient that has passed its check, or else why none did."""
 
-    agreement: float
     point: Point
     slope: Point | None = None
+    fault: str = ""
 
 
 class Descended(NamedTuple):
@@ -36,13 +36,17 @@ class Descended(NamedTuple):
 
 def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Checked:
     """The shares and the rate really are moved, each way along the gradient, so the draws change too."""
-    agreement = 0.0
+    fault = ""
     for slower in SLOWER:
         if trials.left - reserve < CHECK_COST:
             break
         turn, point = trials.turn(), start._replace(factor=start.factor * slower**trials.space.takes_steps)
-        (slope,) = trials.gradients(point, [turn])
+        try:
+            (slope,) = trials.gradients(point, [turn])
+        except (ValueError, NotImplementedError) as error:  # The same run has been made without a derivative.
+            return Checked(start, None, f"JAX could not take one ({str(error).split('. ')[0][:200]})")
         if not np.isfinite(sizes := _sizes(slope, point)).all() or not sizes.any():
+            fault = "they were not finite" if sizes.any() else "they were zero"
             continue
         way = _CHECK_STEP * np.clip(slope.shares / np.maximum(sizes, 1e-30), -1, 1)
         faster = _CHECK_STEP * RATE_STEP * np.sign(np.nan_to_num(slope.factor))
@@ -60,8 +64,9 @@ def checked(trials: Trials, start: Point, limits: Limits, reserve: float) -> Che
         )
         agreement = (above - below) / predicted if predicted else 1.0  # The limits may leave nothing to move.
         if _LEAST_AGREEMENT <= agreement <= 1 / _LEAST_AGREEMENT:
-            return Checked(agreement, point, slope)
-    return Checked(agreement, start)
+            return Checked(point, slope)
+        fault = f"a real change moved the loss by {agreement:.2g} times what they predicted"
+    return Checked(start, None, fault)
 
 
 def descend(trials: Trials, first: Checked, limits: Limits, reserve: float, with_mu: bool) -> Descended:
@@ -79,7 +84,10 @@ def descend(trials: Trials, first: Checked, limits: Limits, reserve: float, with
         # Chaos spoils the gradients of the stages before it, and leaves the later ones sound.
         sound = (own <= EXPLODED * usual) & np.isfinite(own)
         shares = np.where(sound, [each.shares for each in slopes], 0).mean(axis=0)
-        factor, mu = (np.where(sound.all(), np.mean([each[i] for each in slopes], axis=0), 0) for i in (1, 2))
+        factor, mu = (
+            np.where(sound.all(), np.nan_to_num(np.mean([each[i] for each in slopes], axis=0)), 0)
+            for i in (1, 2)
+        )
         if not sound.all() and trials.space.takes_steps:
             ceiling = point.factor * np.exp(-step * RATE_STEP)
         way = adam.way(Point(point.shares * shares, point.factor * factor, point.mu * mu))

@@ -1,5 +1,6 @@
 """The search's course: plain recipes, a checked descent, and a last trial of the simpler candidates."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from cl_theory.design._search.trials import Trials
 MIN_BUDGET = 3
 FLOOR, PRUNED = 0.1, 1.5  # Of an equal share. What ends within so many floors is not worth drawing.
 FROM_RECIPE = 0.1
-_FASTER = (1.0, 1.8)
+_FASTER, _DIVERGED = (1.0, 1.8), 100
 _FOR_RECIPES, _MOST_FOR_RECIPES, _MOST_TURNS = 0.13, 24, 6
 
 
@@ -22,37 +23,59 @@ class Ending(NamedTuple):
 
     Attributes:
         risks: Each last candidate's mean validation risk, on seeds that no step of the search had used.
-        agreement: The real change in risk as a share of what the gradients predicted.
+        fault: Why the gradients were of no use, if they were not.
         sound_factor: A factor on the rate at which the gradients passed that check.
     """
 
     chosen: Candidate
     method: str
     risks: dict[str, float]
-    agreement: float | None = None
+    fault: str = ""
     worth: np.ndarray | None = None
     sound_factor: float | None = None
 
 
 def search(
-    trials: Trials, limits: Limits, mu: np.ndarray, with_mu: bool, tunable: bool, method: str = "auto"
+    trials: Trials,
+    limits: Limits,
+    mu: np.ndarray,
+    with_mu: bool,
+    tunable: bool,
+    method: str,
+    suspects: Sequence[str],
 ) -> Ending:
+    """`suspects` are the sources that have NaN in their rows, which a loss may or may not mask."""
+    turns, kept = int(np.clip(trials.budget // 30, 1, _MOST_TURNS)), 1 + (trials.budget >= 50)
+    reserve = turns * (2 + kept) + len(_FASTER)
     allowance = np.clip(_FOR_RECIPES * trials.budget, min(6, trials.budget), _MOST_FOR_RECIPES)
+    if trials.budget - allowance - reserve < gradients.CHECK_COST:
+        allowance = trials.budget
     unanchored = with_mu and trials.space.takes_steps  # An exact solver cannot do without μ.
     plain = recipes.ranked(trials, limits, mu * (not unanchored), int(allowance), tunable)
-    turns, rivals = int(np.clip(trials.budget // 30, 1, _MOST_TURNS)), plain[: 1 + (trials.budget >= 50)]
-    reserve, first = turns * (2 + len(rivals)) + len(_FASTER), plain[0].point
+    rivals, first = plain[:kept], plain[0].point
+    even = next((each for each in plain if each.name == "equal"), plain[0])
+    if suspects and not np.isfinite(even.risk):
+        raise ValueError(
+            f"No run that drew from every source had a finite loss, and {suspects[0]!r} has NaN or infinity "
+            "in its rows. Drop or fill in those rows."
+        )
     if trials.left - reserve < gradients.CHECK_COST:
         return Ending(plain[0], "recipes", {})
 
     # A start close to a recipe would take most of the budget to revive the sources that it leaves out.
-    even = next((each.point for each in plain if each.name == "equal"), first)
     inside = limits.with_floor(floor := FLOOR / first.shares.shape[1])
     blend = FROM_RECIPE * first.shares + (1 - FROM_RECIPE) / first.shares.shape[1]
-    start, worth = Point(inside.nearest(blend), even.factor, mu), None
+    factor = (
+        even.point.factor
+        if even.risk <= _DIVERGED * abs(plain[0].risk)
+        else min(each.point.factor.item() for each in plain)
+    )
+    start, worth = Point(inside.nearest(blend), np.asarray(factor), mu), None
     check = None if method == "runs" else gradients.checked(trials, start, inside, reserve)
     if check is not None and check.slope is not None:
         point, worth = gradients.descend(trials, check, inside, reserve, with_mu)
+    elif trials.left - reserve < evolution.FEWEST_RUNS:
+        return Ending(plain[0], "recipes", {}, check.fault if check else "")
     else:
         point = evolution.evolve(trials, start, inside, reserve, with_mu)
     if tunable:  # Gradients keep to a rate at which they are sound, which may be too low.
@@ -64,8 +87,8 @@ def search(
     searched = [Candidate("fixed", fixed), Candidate("ordered", ordered)][: len(point.shares)]
     chosen, risks = _simplest(trials, rivals, searched, turns)
     if check is None or worth is None:
-        return Ending(chosen, "runs", risks, check and check.agreement)
-    return Ending(chosen, "gradients", risks, check.agreement, worth, float(check.point.factor))
+        return Ending(chosen, "runs", risks, check.fault if check else "")
+    return Ending(chosen, "gradients", risks, "", worth, float(check.point.factor))
 
 
 def _simplest(
@@ -80,4 +103,7 @@ def _simplest(
         gains = table[-2] - table[-1]
         doubt = gains.std(ddof=1) / np.sqrt(turns) if turns > 1 and np.isfinite(gains).all() else 0
         best = searched[int(gains.mean() > doubt)]
-    return min([*plain, best], key=lambda each: risks[each.name]), risks
+    recipe = min(plain, key=lambda each: risks[each.name])
+    return next(
+        (each for each in (best, searched[-1]) if risks[each.name] < risks[recipe.name]), recipe
+    ), risks

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from cl_theory._core.holdout import VALIDATION
-from cl_theory._core.pytree import unchecked
+from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.curriculum import Curriculum
 from cl_theory._curriculum.factors import with_factor
@@ -50,7 +50,8 @@ class Space:
         tasks = list(tasks)
         for place in range(len(tasks) - targets, len(tasks)):
             tasks = _unturned(Curriculum([_turned(tasks, n, place)]), place)
-        return cls(_turned(tasks, n, len(tasks) - 1), targets, stages, solver)
+        stage = _turned(tasks, n, len(tasks) - 1)
+        return cls(resized(stage, stage.sizes), targets, stages, solver)
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -78,8 +79,15 @@ class Space:
 
     def for_validation(self, turn: int) -> tuple[Stage, list[Task]]:
         """The stage without another part of each target's training rows, and the tasks that score those."""
-        tasks, n, scoring = list(self.tasks), self.stage.sizes, []
+        tasks, n, scoring = list(self.tasks), self.stage.sizes, list[Task]()
         for place in range(len(tasks) - self.targets, len(tasks)):
+            if any(
+                identity(table_of(tasks[place])) == identity(table_of(each))
+                for each in scoring
+                if table_of(each)
+            ):
+                scoring.append(tasks[place])  # It shares its table with a target that has had its turn.
+                continue
             reduced = for_validation(Curriculum([_turned(tasks, n, place)]), turn, most_held(self.drawn))
             tasks = _unturned(reduced, place)
             scoring.append(validation_task(reduced))
@@ -117,7 +125,7 @@ def _turned(tasks: Sequence[Task], n: Sequence[int | None], last: int) -> Stage:
     """A curriculum guards the test rows of its last task, so each target takes that place in turn."""
     order = np.roll(np.arange(len(tasks)), -1 - last).tolist()
     sizes = [min(filter(None, (n[index], available_rows(tasks[index])))) for index in order]
-    return Stage(Mixture([tasks[index] for index in order], np.ones(len(tasks))), sizes, 0.0)
+    return Stage(Mixture([tasks[index] for index in order], np.ones(len(tasks))), sizes, 0.0, position=0)
 
 
 def _unturned(curriculum: Curriculum, last: int) -> list[Task]:

@@ -94,6 +94,10 @@ def read_config(config: Config) -> Architecture:
         found = _gpt2(config) if family == "gpt2" else _llama(family, config)
     except KeyError as error:
         raise ValueError(f"Its config.json has no {error}. Save the model again with transformers.") from None
+    except TypeError:
+        raise ValueError(
+            "A size in its config.json is no number. Save the model again with transformers."
+        ) from None
     if found.activation not in ACTIVATIONS:
         raise _refused("activation", found.activation)
     return found

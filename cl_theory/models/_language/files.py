@@ -20,13 +20,16 @@ from cl_theory.models._language.architecture import Architecture, Config
 from cl_theory.models._language.transformer import Transformer, Weights
 
 EXTRA = "Install cl-theory with its language extra."
-TOKENIZER_FILES = (
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 )
 _WEIGHTS, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter"
+_COMPARED = 1024  # Rows of a tied head. One that was trained apart differs in all of them.
 _GPT2 = {
     "embedding": "wte",
     "positions": "wpe",
@@ -116,6 +119,13 @@ def read_weights(
         return place(whole)
 
     weights = {name: read(name, shape) for name, shape in architecture.shapes.items()}
+    if "lm_head.weight" in homes:
+        with _opened(homes["lm_head.weight"][0]) as file:
+            head, tied = file.get_tensor("lm_head.weight"), weights["embedding.weight"]
+        if not np.array_equal(head[:_COMPARED].astype(tied.dtype), tied[:_COMPARED]):
+            raise ValueError(
+                "Its head is not its embedding. Set tie_word_embeddings to false in config.json."
+            )
     if unknown := sorted(name for name in homes if not _UNUSED.search(name)):
         raise ValueError(f"Its weight {unknown[0]} belongs to a part that is not implemented.")
     return weights
@@ -175,7 +185,8 @@ def write_model(
             if transformer.lora is not None:
                 _write_adapter(partial / _ADAPTER, transformer, params, origin)
             # What an earlier model left would be taken for a part of this one.
-            (folder / _INDEX).unlink(missing_ok=True)
+            for file in {_INDEX, *SETTINGS} - set(files):
+                (folder / file).unlink(missing_ok=True)
             if (folder / _ADAPTER / "adapter_config.json").exists():
                 shutil.rmtree(folder / _ADAPTER)
             for path in partial.iterdir():
@@ -198,7 +209,10 @@ def _merged(transformer: Transformer, params: Weights, base: Weights | None, nam
 
 def _write_tensors(tensors: Mapping[str, np.ndarray], path: Path) -> None:
     dense = {name: np.ascontiguousarray(each, np.float32) for name, each in tensors.items()}
+    path.touch()
+    mode = path.stat().st_mode
     safetensors.numpy.save_file(dense, path, {"format": "pt"})
+    path.chmod(mode)  # safetensors lets only the owner read it.
 
 
 def _write_adapter(folder: Path, transformer: Transformer, params: Weights, origin: str | None) -> None:

@@ -20,7 +20,6 @@ from cl_theory.models._language.architecture import Config, read_config
 from cl_theory.models._language.transformer import Transformer, Weights
 
 MAX_RANK = 1024
-_SETTINGS = ["config.json", "generation_config.json", *files.TOKENIZER_FILES]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -151,7 +150,7 @@ def pretrained(
     size = None if micro_batch is None else checks.whole("micro_batch", micro_batch, 1)
     try:
         # The settings come first, so that a model which would be refused is not downloaded.
-        config = files.read_json(files.fetched(name, revision, _SETTINGS) / "config.json")
+        config = files.read_json(files.fetched(name, revision, list(files.SETTINGS)) / "config.json")
         architecture = read_config(config)
         folder = files.fetched(name, revision, ["model*.safetensors", "model.safetensors.index.json"])
         base = files.read_weights(
@@ -159,7 +158,7 @@ def pretrained(
         )
     except ValueError as error:
         raise ValueError(f"Cannot load the model {name}. {error}") from None
-    contents = {each: (folder / each).read_bytes() for each in _SETTINGS if (folder / each).is_file()}
+    contents = {each: (folder / each).read_bytes() for each in files.SETTINGS if (folder / each).is_file()}
     origin = str(folder.resolve()) if Path(name).expanduser().is_dir() else name
     return LanguageModel(
         origin, base, Transformer(architecture, rank, scale, kind, bool(remat), size), config, contents

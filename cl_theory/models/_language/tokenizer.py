@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -33,6 +34,10 @@ class Tokenizer(Protocol):
     before_prompt: list[int]
     end: int
 
+    @property
+    def blank(self) -> np.ndarray:
+        """The tokens that are white space, or frame a document."""
+
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         """Without any special token that the text does not hold itself."""
 
@@ -47,6 +52,7 @@ class Bytes:
     """UTF-8's 256 bytes, and one token that ends a document."""
 
     digest, start, end = "bytes", 256, 256
+    blank = np.array([*b" \t\r\n", end])
 
     def __init__(self) -> None:
         self.before_prompt = [self.start]
@@ -59,9 +65,11 @@ class Bytes:
         return bytes(10 if token == self.end else token for token in tokens).decode(errors="replace")
 
     def chat(self, messages: Sequence[Message]) -> tuple[str, Spans]:
-        return _spoken(
-            lambda own: "".join(f"{each['role']}: {each['content']}\n" for each in own), messages, ["\n"]
-        )
+        def line(message: Message) -> str:
+            calls = json.dumps(message["tool_calls"], default=str) if "tool_calls" in message else ""
+            return f"{message['role']}: {message['content']}{calls}\n"
+
+        return _spoken(lambda own: "".join(map(line, own)), messages, ["\n"])
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -133,6 +141,11 @@ class Pretrained:
         parts = self._own.to_str(), self._template, self._special, self.end
         self.digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
+    @functools.cached_property
+    def blank(self) -> np.ndarray:
+        texts = self._own.decode_batch([[token] for token in range(self._own.get_vocab_size())])
+        return np.array([self.start, self.end, *(i for i, text in enumerate(texts) if not text.strip())])
+
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         found = self._own.encode_batch(list(texts), add_special_tokens=False)
         return [
@@ -159,9 +172,7 @@ class Pretrained:
 
         def render(messages: Sequence[Message]) -> str:
             try:
-                return compiled().render(
-                    messages=messages, add_generation_prompt=False, raise_exception=refuse, **self._special
-                )
+                return compiled().render(messages=messages, tools=None, documents=None, **self._special)
             except (jinja2.TemplateError, TypeError) as error:
                 raise ValueError(
                     f"The model's chat template failed: {error}. Correct the messages."
@@ -176,6 +187,9 @@ class Pretrained:
         )
         sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(
             value, ensure_ascii=False, indent=indent
+        )
+        sandbox.globals.update(
+            add_generation_prompt=False, raise_exception=refuse, strftime_now=time.strftime
         )
         # transformers' own tag only marks the assistant's text, which is found here in another way.
         plain = re.sub(
@@ -195,12 +209,14 @@ def _spoken(
 ) -> tuple[str, Spans]:
     """A message lies where the text changes if it is replaced. The token that ends it is scored too."""
     text, spans = render(messages), []
+    ending = re.compile(rf"\s*?({'|'.join(map(re.escape, sorted(endings, key=len, reverse=True)))})")
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            other = render([*messages[:index], {**message, "content": _PROBE}, *messages[index + 1 :]])
+            other = render(
+                [*messages[:index], {"role": "assistant", "content": _PROBE}, *messages[index + 1 :]]
+            )
             start = _alike(text, other)
             end = len(text) - _alike(text[start:][::-1], other[start:][::-1])
-            spans.append(
-                (start, end + max((len(each) for each in endings if text.startswith(each, end)), default=0))
-            )
+            last = ending.match(text, end)
+            spans.append((start, last.end() if last else end))
     return text, spans

@@ -16,7 +16,7 @@ import platformdirs
 from cl_theory._runtime.files import writable_folder
 from cl_theory.models._language.tokenizer import Encoded, Tokenizer
 from cl_theory.models._language.transformer import SCORED
-from cl_theory.tasks._text.documents import Document, Reading, TextSource, documents, path_of
+from cl_theory.tasks._text.documents import Document, Reading, TextSource, documents, listed, path_of
 
 CACHE = "tokens-v1"  # The name holds the format's version.
 # For each document: where its tokens lie, how many are scored and their bytes, and the hash of its text.
@@ -38,8 +38,8 @@ class Corpus(NamedTuple):
 
 def corpus_of(source: TextSource, reading: Reading, tokenizer: Tokenizer, vocabulary: int) -> Corpus:
     if (path := path_of(source)) is None:
-        source = list(source)  # type: ignore[arg-type]
-        content = hashlib.sha256(json.dumps(source, default=repr).encode())
+        source = listed(source)
+        content = hashlib.sha256(json.dumps(source, default=_plain).encode())
     else:
         with path.open("rb") as file:
             content = hashlib.file_digest(file, "sha256")
@@ -66,16 +66,23 @@ def corpus_of(source: TextSource, reading: Reading, tokenizer: Tokenizer, vocabu
             raise ValueError(" ".join(["There is no text in it.", *notes, "Leave it out, or give it some."]))
         (folder / "notes.json").write_text(json.dumps(notes))
 
-    folder = cached(platformdirs.user_cache_path("cl-theory") / CACHE / content.hexdigest()[:32], write)
+    home = platformdirs.user_cache_path("cl-theory") / CACHE / content.hexdigest()[:32]
+    folder = cached(home, write, "tokens", "flags", "index", "notes.json")
     tokens, flags = np.memmap(folder / "tokens", dtype, "r"), np.memmap(folder / "flags", np.uint8, "r")
     notes = json.loads((folder / "notes.json").read_bytes())
     return Corpus(folder, np.asarray(tokens), np.asarray(flags), np.fromfile(folder / "index", INDEX), notes)
 
 
-def cached(folder: Path, write: Callable[[Path], None]) -> Path:
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else repr(value)  # An array's repr is shortened.
+
+
+def cached(folder: Path, write: Callable[[Path], None], *names: str) -> Path:
     """A folder is whole or absent: it is written under another name, and renamed."""
     if folder.is_dir():
-        return folder
+        if all((folder / name).exists() for name in names):
+            return folder
+        shutil.rmtree(folder, ignore_errors=True)  # A cleaner of caches has taken some of it.
     try:
         partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=writable_folder(folder.parent)))
         try:

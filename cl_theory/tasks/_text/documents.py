@@ -4,11 +4,14 @@ import contextlib
 import gzip
 import io
 import itertools
+import math
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
+
+import numpy as np
 
 from cl_theory._core.text import count, did_you_mean
 from cl_theory.models._language.tokenizer import Message, Spans, Tokenizer
@@ -22,7 +25,10 @@ _USUAL_FIELDS, _RECORDS = ("text", "messages", "completion"), (".jsonl", ".ndjso
 
 
 class Document(NamedTuple):
-    """`spans` are its scored characters, or None for all. `form` is "plain", "block", "answer" or "chat"."""
+    """`spans` are its scored characters, or None for all. `form` is "plain", "block", "answer" or "chat".
+
+    `score` is a difficulty, which a block of a text file lacks.
+    """
 
     text: str
     form: str
@@ -50,6 +56,20 @@ def path_of(source: TextSource) -> Path | None:
     return Path(path)
 
 
+def listed(source: TextSource) -> list[str | Record]:
+    """A source that is no file. Each thing refused here would otherwise be read as its names."""
+    import pandas as pd
+
+    if isinstance(source, pd.DataFrame):
+        source = source.to_dict("records")
+    if isinstance(source, Mapping):
+        raise ValueError("It is a dictionary. Give a list of records, or one split of a data set.")
+    records: list[str | Record] = list(source)  # type: ignore[arg-type]
+    if records and all(isinstance(each, str | os.PathLike) and os.path.isfile(each) for each in records):
+        raise ValueError("It holds the names of files. Make a Text of each, and mix them.")
+    return records
+
+
 def documents(
     source: TextSource, reading: Reading, tokenizer: Tokenizer, notes: list[str]
 ) -> Iterator[Document]:
@@ -59,21 +79,21 @@ def documents(
     from cl_theory._tables import json_lines  # It loads pandas and Arrow.
 
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".pdf", ".docx", ".zip", ".arrow"):
+    if suffix in (".csv", ".tsv", ".xlsx", ".xls", ".pdf", ".docx", ".zip", ".arrow", ".bz2", ".xz", ".zst"):
         raise ValueError(f"A {suffix} file is not read as text. Save it as .txt, JSON Lines or Parquet.")
     if suffix in (".parquet", ".pq"):
         yield from _of_records(_parquet(path), reading, tokenizer, notes)
         return
     with _decoded(path, reading.encoding, notes) as (stream, start):
-        if suffix in _RECORDS or (reading.field and json_lines.is_json(start)):
+        if suffix in _RECORDS or json_lines.is_json(start):
             yield from _of_records(
                 json_lines.records(stream, remarks := list[int]()), reading, tokenizer, notes
             )
             notes += [f"Skipped {count(len(remarks), 'line')} of remarks."] * bool(remarks)
         elif reading.score is not None:
-            raise ValueError(f"A text file has no field {reading.score!r}. Cut it by length or by loss.")
+            raise ValueError(f"A text file has no field {reading.score!r}. Rank it by the loss.")
         else:
-            yield from (Document(block, "block") for block in _blocks(stream, len(start)))
+            yield from (Document(block, "block", None, math.nan) for block in _blocks(stream, len(start)))
 
 
 @contextlib.contextmanager
@@ -157,34 +177,50 @@ def _document(record: str | Record, reading: Reading, tokenizer: Tokenizer) -> D
     from cl_theory._tables.json_lines import whole_characters
 
     if isinstance(record, str):
+        if reading.prompt:
+            raise ValueError(f"It is a plain string, with no field {reading.prompt!r}. Give records.")
         record, reading = {"text": record}, Reading(score=reading.score)
     if not isinstance(record, Mapping):
         raise ValueError(
             f"It is a {type(record).__name__}. Give strings, or dictionaries with the text in a field."
         )
     field = reading.field or next((name for name in _USUAL_FIELDS if name in record), "text")
-    asked = reading.prompt or ("prompt" if not reading.field and field == "completion" else None)
+    asked = reading.prompt or ("prompt" if field == "completion" and "prompt" in record else None)
     value, prompt = (
-        _field(record, field, "--field"),
-        None if asked is None else _field(record, asked, "--prompt"),
+        _content(record, field, "--field"),
+        None if asked is None else _content(record, asked, "--prompt"),
     )
     score = 0.0 if reading.score is None else _field(record, reading.score, "--difficulty")
     if not isinstance(score, int | float) or score != score:
         raise ValueError(f"Its {reading.score!r} is {score!r:.40}. A difficulty must be a number.")
-    if isinstance(value, list):
-        text, spans = tokenizer.chat(_messages([*(prompt if isinstance(prompt, list) else []), *value]))
-        return Document(whole_characters(text), "chat", spans, score) if spans else None
-    if isinstance(value, Mapping) or isinstance(prompt, list | Mapping):
-        raise ValueError(
-            f"Its {field!r} or its prompt is neither text nor a list of messages. Name another field."
-        )
-    if value is None or not (text := whole_characters(str(value))).strip():
+    if value is None:
         return None
-    if not prompt:
+    if isinstance(value, list) or isinstance(prompt, list):
+        value = value if isinstance(value, list) else [{"role": "assistant", "content": value}]
+        earlier = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+        text, spans = tokenizer.chat(_messages([*earlier, *value]))
+        return Document(whole_characters(text), "chat", spans, score) if spans else None
+    if not (text := whole_characters(value)).strip():
+        return None
+    if prompt is None:
         return Document(text, "plain", None, score)
-    before = whole_characters(str(prompt))
+    before = whole_characters(prompt)
     before += "" if before[-1].isspace() or text[0].isspace() else "\n"
     return Document(before + text, "answer", [(len(before), len(before) + len(text))], score)
+
+
+def _content(record: Record, name: str, flag: str) -> str | list[object] | None:
+    """Text or messages, or None if the field is empty."""
+    match value := _field(record, name, flag):
+        case None:
+            return None
+        case bytes():
+            return value.decode() or None
+        case str() | int() | float() | np.number():
+            return (str(value) or None) if value == value else None
+        case list() | tuple() | np.ndarray():
+            return list(value)
+    raise ValueError(f"Its {name!r} is neither text nor a list of messages. Name another field.")
 
 
 def _field(record: Record, name: str, flag: str) -> object:
@@ -197,7 +233,12 @@ def _field(record: Record, name: str, flag: str) -> object:
 
 
 def _messages(values: Sequence[object]) -> list[Message]:
-    messages = [each for each in values if isinstance(each, Mapping) and isinstance(each.get("content"), str)]
-    if len(messages) < len(values) or not all("role" in each for each in messages):
+    """Parquet gives every message every key, and a call of a tool has no content."""
+    messages = [
+        {"content": ""} | {key: value for key, value in each.items() if value is not None}
+        for each in values
+        if isinstance(each, Mapping) and "role" in each and ("content" in each or "tool_calls" in each)
+    ]
+    if len(messages) < len(values) or not all(isinstance(each["content"], str) for each in messages):
         raise ValueError('Each message needs a "role" and text as its "content". Correct the record.')
     return list(messages)

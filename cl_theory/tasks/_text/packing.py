@@ -33,7 +33,7 @@ def packed(corpus: Corpus, numbers: np.ndarray, context: int) -> Packed:
 
     name = hashlib.sha256(json.dumps(context).encode() + numbers.astype("<i8").tobytes()).hexdigest()[:16]
     folder, dtypes = (
-        cached(corpus.folder / name, write),
+        cached(corpus.folder / name, write, "tokens", "flags"),
         {"tokens": corpus.tokens.dtype, "flags": np.dtype("u1")},
     )
     rows = {name: np.memmap(folder / name, dtype, "r").reshape(-1, width) for name, dtype in dtypes.items()}
@@ -47,7 +47,7 @@ def _rows(corpus: Corpus, entries: np.ndarray, width: int) -> Iterator[tuple[np.
     tokens, flags, filled = np.zeros(width, corpus.tokens.dtype), np.zeros(width, np.uint8), 0
     for first, length, scored in entries[["start", "length", "scored"]].tolist():
         # An answer's later windows see again the half row before them, which may hold its question.
-        prompted, done, seen = scored < length - 1, 0, 0
+        prompted, done, seen, first_window = scored < length - 1, 0, 0, True
         fresh = length <= width or prompted or width - filled < max(width // 4, 2)
         while done < length:
             if filled and (done or (fresh and length > width - filled)):
@@ -57,8 +57,9 @@ def _rows(corpus: Corpus, entries: np.ndarray, width: int) -> Iterator[tuple[np.
             own = slice(first + done - seen, first + done - seen + size)
             if corpus.flags[own][seen:].any():
                 tokens[filled : filled + size] = corpus.tokens[own]
-                flags[filled + seen : filled + size] = corpus.flags[own][seen:] & SCORED | NEW
-                flags[filled] |= WINDOW | FIRST * (done == 0)
-                filled += size
+                flags[filled + seen : filled + size] = corpus.flags[own][seen:] & SCORED
+                flags[filled + (0 if first_window else seen) : filled + size] |= NEW
+                flags[filled] |= WINDOW | FIRST * first_window
+                filled, first_window = filled + size, False
             done, seen = done + size - seen, width // 2 if prompted else 1
     yield tokens, flags

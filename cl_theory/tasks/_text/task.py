@@ -2,12 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import ArrayLike
 
 from cl_theory._core import checks
 from cl_theory._core.parameters import Params
@@ -19,7 +18,7 @@ from cl_theory.models._language.tokenizer import Tokenizer
 from cl_theory.models._language.transformer import NEW, SCORED, Transformer
 from cl_theory.tasks._from_loss import FromLoss
 from cl_theory.tasks._rows import all_on_device, placed, take
-from cl_theory.tasks._text.copies import copied_rows
+from cl_theory.tasks._text.copies import TextRows, copied_rows
 from cl_theory.tasks._text.corpus import Corpus, corpus_of
 from cl_theory.tasks._text.documents import Reading, TextSource
 from cl_theory.tasks._text.packing import packed
@@ -38,7 +37,8 @@ class Text(FromLoss):
     corpus is read from there a batch at a time.
 
     Args:
-        source: The path of a `.txt`, JSON Lines or Parquet file, or a list of strings or of records.
+        source: The path of a `.txt`, JSON Lines or Parquet file, a list of strings or of records, or a
+            pandas frame.
         model: From `cl.models.pretrained` or `cl.models.byte_model`.
         context: The tokens in a row.
         field: The field of each record that is scored. If it holds chat messages, they go through the model's
@@ -46,7 +46,7 @@ class Text(FromLoss):
             with its "prompt".
         prompt: A field that comes before it, and is not scored. A line break parts them unless a space does.
         test: Text to test on, in the same forms. None holds some of `source` out.
-        held_out: The share of the documents to hold out.
+        held_out: The share of the documents to hold out. With 0, a source trains on them all.
         test_tokens: No more are held out once the test has so many.
         encoding: The file's. None tells UTF-8, UTF-16 and Windows-1252 apart, in a file of up to 64 MiB.
         seed: Chooses the held-out documents.
@@ -87,12 +87,19 @@ class Text(FromLoss):
     ) -> None:
         reading = Reading(field, prompt, encoding)
         corpus = _read(source, model, context, reading)
-        if test is None:
-            kept, held = _split(source, corpus, held_out, test_tokens, seed)
-            self._fill(model, context, corpus, kept, corpus, held)
-        else:
-            own = _read(test, model, context, reading)
-            self._fill(model, context, corpus, _shuffled(corpus, seed), own, np.arange(len(own.documents)))
+        self._fill(
+            model,
+            context,
+            corpus,
+            *_parted(
+                source,
+                corpus,
+                None if test is None else _read(test, model, context, reading),
+                held_out,
+                test_tokens,
+                seed,
+            ),
+        )
 
     @classmethod
     def by_difficulty(
@@ -105,6 +112,7 @@ class Text(FromLoss):
         levels: int = 3,
         field: str | None = None,
         prompt: str | None = None,
+        test: TextSource | None = None,
         held_out: float = 0.2,
         test_tokens: int = 32_768,
         encoding: str | None = None,
@@ -116,7 +124,13 @@ class Text(FromLoss):
         """
         reading = Reading(field, prompt, encoding, None if by in ("length", "loss") else by)
         corpus = _read(source, model, context, reading)
-        kept, held = _split(source, corpus, held_out, test_tokens, seed)
+        own = None if test is None else _read(test, model, context, reading._replace(score=None))
+        kept, tested, held = _parted(source, corpus, own, held_out, test_tokens, seed)
+        if by == "length" and np.isnan(corpus.documents["score"]).all():
+            raise ValueError(
+                f"{_name(source)} is read in blocks of one length, so that cannot rank them. Save it as JSON "
+                "Lines, with a record for each document, or rank by the loss."
+            )
         levels = checks.whole("levels", levels, 2, min(MAX_LEVELS, max(len(kept), 2)))
         scores = (
             _losses(model, corpus, kept, context)
@@ -125,7 +139,7 @@ class Text(FromLoss):
         )
         parts = np.array_split(np.argsort(scores, stable=True), levels)
         return [
-            object.__new__(cls)._fill(model, context, corpus, kept[np.sort(part)], corpus, held)
+            object.__new__(cls)._fill(model, context, corpus, kept[np.sort(part)], tested, held)
             for part in parts
         ]
 
@@ -178,8 +192,8 @@ class Text(FromLoss):
         )
         return self
 
-    def _copied_rows(self, blocks: Iterable[Mapping[str, ArrayLike]]) -> np.ndarray:
-        return copied_rows(blocks, self.test, self.bytes_per_token)
+    def _copied_rows(self, blocks: Iterable[TextRows], train: TextRows) -> np.ndarray:
+        return copied_rows(blocks, self.test, train, self.bytes_per_token, self._tokenizer.blank)
 
 
 def _read(source: TextSource, model: LanguageModel, context: int, reading: Reading) -> Corpus:
@@ -205,21 +219,26 @@ def _shuffled(corpus: Corpus, seed: int) -> np.ndarray:
     return np.argsort(corpus.documents["hash"] * (salt | np.uint64(1)), stable=True)
 
 
-def _split(
-    source: TextSource, corpus: Corpus, held_out: float, test_tokens: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    if not 0 < checks.size("held_out", held_out) < 1:
-        raise ValueError(f"held_out is {held_out}. Pass a share between 0 and 1.")
+def _parted(
+    source: TextSource, corpus: Corpus, test: Corpus | None, held_out: float, test_tokens: int, seed: int
+) -> tuple[np.ndarray, Corpus, np.ndarray]:
+    """The documents to train on, and a corpus with its documents to test on."""
+    if test is not None:
+        return _shuffled(corpus, seed), test, np.arange(len(test.documents))
+    if checks.size("held_out", held_out) >= 1:
+        raise ValueError(f"held_out is {held_out}. Pass a share below 1.")
     entries = corpus.documents[order := _shuffled(corpus, seed)]
+    if not held_out:  # Every task has a test. A curriculum leaves this one out only if it is the target's.
+        return order, corpus, order[:1]
     enough = np.searchsorted(entries["scored"].cumsum(), checks.whole("test_tokens", test_tokens, 1)) + 1
     # The test ends where a new text begins.
     cuts = np.flatnonzero(np.diff(entries["hash"])) + 1
     if not len(cuts):
         raise ValueError(
-            f"The text of {_name(source)} is too short to hold any of it out. Give it more, or pass test=."
+            f"The text of {_name(source)} is too short to hold any of it out. Give it more, or its own test."
         )
     cut = cuts[np.abs(cuts - min(held_out * len(order), float(enough))).argmin()]
-    return order[cut:], order[:cut]
+    return order[cut:], corpus, order[:cut]
 
 
 def _losses(model: LanguageModel, corpus: Corpus, numbers: np.ndarray, context: int) -> np.ndarray:
