@@ -91,6 +91,17 @@ def chaos():
     print(recipe_losses(problem))
 
 
+def signs():
+    """The digits under Lion, whose updates are signs, so that no gradient by the shares gets through."""
+    problem = problems.digits()._replace(
+        solver=cl.Descent(optax.lion(1e-3), 100, batch_size=32, carry_state=True)
+    )
+    found = [searched(problem, seed) for seed in SEEDS]
+    print(found[0], [each.method for each in found], sep="\n")
+    print(f"Test loss {np.mean([scores(each.curriculum, each.solver)[1] for each in found]):.3f}")
+    print(recipe_losses(problem))
+
+
 def influence():
     """2,000 digits, of which 30% have a wrong label, and the loss on 500 clean ones."""
     rng, (x, y), key = np.random.default_rng(0), problems.turned(0, 2500, 0), jax.random.key(0)
@@ -122,6 +133,8 @@ def proxy():
         print(
             f"Searched on {name}: {np.mean([scores(each.curriculum, each.solver)[1] for each in found]):.3f}"
         )
+    tuned = [tuner(full, seed).with_rate(each.shares.values) for seed, each in enumerate(found)]
+    print(f"With the rate tuned on the full one: {np.mean([scores_at(full, each)[1] for each in tuned]):.3f}")
     print(recipe_losses(full))
 
 
@@ -159,7 +172,7 @@ def radii():
         print(
             name,
             "r, the distance moved, and the share of rows that changed:",
-            np.mean(rows, axis=0).round(2).tolist(),
+            *np.mean(rows, axis=0).round(2),
         )
 
 
@@ -179,14 +192,11 @@ def ramp():
         for name, shares in {"the even ramp": np.eye(4), "no ramp": np.eye(4)[-1]}.items():
             table[name].append(scores_at(problem, tuner(problem, seed).with_rate(shares)))
     for name, rows in table.items():
-        print(
-            f"{name}: the error and the loss under attack are {np.mean(rows, axis=0).round(3)} ± "
-            f"{2 * stats.sem(rows).round(3)}"
-        )
+        print(f"{name}: the error and the loss under attack, by seed", *np.round(rows, 3))
 
 
 cl.enable_compile_cache()
-for part in (noise, chaos, influence, proxy, radii, ramp):
+for part in (noise, chaos, signs, influence, proxy, radii, ramp):
     if given.only in part.__name__:
         print(f"\n{part.__name__}: {part.__doc__}", flush=True)
         part()
