@@ -5,6 +5,7 @@ After one, write public_surface.txt anew with `python tests/test_public_surface.
 
 import dataclasses
 import inspect
+import re
 import types
 from pathlib import Path
 
@@ -31,7 +32,9 @@ RETURNED = (
 def signature(function):
     found = inspect.signature(function)
     plain = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
-    return str(found.replace(parameters=plain, return_annotation=found.empty))
+    return re.sub(
+        r"<[\w.]+ object at \w+>", "…", str(found.replace(parameters=plain, return_annotation=found.empty))
+    )
 
 
 def members(kind, name):

@@ -3,11 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import xarray as xr
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
@@ -29,6 +29,9 @@ from cl_theory.tasks._rows import HostRows, take
 from cl_theory.tasks._scoring import is_scored_by_row
 from cl_theory.tasks._tables import available_rows, subset, table_of, training_rows, with_rows
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 FIRST_SEED = 3 << 30  # Far from the seeds 0, 1, … that a sweep uses by default.
 _PASSES = 2
 _DRAWN_ROWS = 4096
@@ -40,7 +43,7 @@ def pilot_sweep(
     seeds: int,
     keep_params: bool = False,
     solver: AnySolver | None = None,
-) -> xr.Dataset:
+) -> "xr.Dataset":
     """A short sweep, which pads freely to compile little. Uncertified runs count like any other."""
     chosen = FIRST_SEED + np.arange(checks.whole("seeds", seeds, 1, 1_000_000))
     experiment = make_experiment(build, grid, solver, None, keep_params, FOR_SHORT_RUNS)
