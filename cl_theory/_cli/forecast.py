@@ -11,7 +11,6 @@ from cl_theory._solvers.descent import Descent
 from cl_theory._train import tuning
 from cl_theory.design._search.trials import CHECKPOINT_BYTES
 from cl_theory.tasks import Text
-from cl_theory.tasks._base import params_like
 from cl_theory.tasks._objective import Rows, objective_of
 from cl_theory.tasks._rows import take
 
@@ -34,16 +33,13 @@ def sentence(target: Text, solver: Descent, stages: int, budget: int, seeds: int
         began = time.perf_counter()
         jax.block_until_ready(update(params, target, rows))
         times.append(time.perf_counter() - began)
-    row = float(np.median(times[1:] or times)) / size
+    row = float(np.median(times[1:])) / size
     run, scoring = row * updates * size, _SCORING * row * min(tuning.most_held(updates * size), target.rows)
     first = compiling + (budget + 2) * (run + scoring)
     places = len(Workers.of((params, target.frozen)).places)
     judging = compiling + _ARMS * _RUNS_A_SEED * seeds * (run + max(run, 4 * scoring)) / places
 
-    trained, frozen = (
-        sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(each))
-        for each in (params_like(target), target.frozen)
-    )
+    trained, frozen = (Workers.of(each).weight_bytes for each in (params, target.frozen))
     states = 3 * trained * updates  # The weights and Adam's two moments, after every update.
     if states > CHECKPOINT_BYTES:
         states = 3 * trained * (stages + 1) * int(np.sqrt(solver.steps) + 1)
@@ -63,10 +59,6 @@ def _loss(params: Params, task: Text, rows: Rows) -> jax.Array:
 
 def _about(seconds: float) -> str:
     minutes = max(round(seconds / 60), 1)
-    return (
-        "about a minute"
-        if minutes == 1
-        else f"about {minutes} minutes"
-        if minutes < 120
-        else f"about {minutes / 60:.0f} hours"
-    )
+    if minutes >= 120:
+        return f"about {minutes / 60:.0f} hours"
+    return "about a minute" if minutes == 1 else f"about {minutes} minutes"

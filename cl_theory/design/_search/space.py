@@ -11,7 +11,6 @@ from cl_theory._core.holdout import VALIDATION
 from cl_theory._core.pytree import identity, unchecked
 from cl_theory._curriculum import controls
 from cl_theory._curriculum.curriculum import Curriculum
-from cl_theory._curriculum.factors import with_factor
 from cl_theory._curriculum.lending import trainer_of
 from cl_theory._curriculum.stage import Stage
 from cl_theory._solvers.one_piece import AnySolver, takes_steps
@@ -73,9 +72,6 @@ class Space:
     def drawn(self) -> int:
         """The rows that one run trains on, counting repeats."""
         return self.stages * self.steps * self.batch_size
-
-    def curriculum(self, point: Point) -> Curriculum:
-        return with_factor(at(self.stage, point), self.solver, point.factor)
 
     def for_validation(self, turn: int) -> tuple[Stage, list[Task]]:
         """The stage without another part of each target's training rows, and the tasks that score those."""
