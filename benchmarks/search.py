@@ -56,7 +56,7 @@ def test_loss(space, point, repeat):
         distinct((space.stage, [space.tasks[-1]], space.solver, None)),
     )
     keys = (jax.random.key(SEEDS * repeat + seed) for seed in range(SEEDS))
-    return float(np.mean([trials._program(False, False, "")(point, fixed, key)[0] for key in keys]))
+    return float(np.mean([trials._program(False, False, "")(point, fixed, key)["risk"] for key in keys]))
 
 
 def part(name, repeat, kind):

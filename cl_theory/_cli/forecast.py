@@ -9,7 +9,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._runtime.pool import Workers
 from cl_theory._solvers.descent import Descent
 from cl_theory._train import tuning
-from cl_theory.design._search.trials import CHECKPOINT_BYTES
+from cl_theory.design._search.trials import kept_bytes, with_checkpoints
 from cl_theory.tasks import Text
 from cl_theory.tasks._objective import Rows, objective_of
 from cl_theory.tasks._rows import take
@@ -40,9 +40,7 @@ def sentence(target: Text, solver: Descent, stages: int, budget: int, seeds: int
     judging = compiling + _ARMS * _RUNS_A_SEED * seeds * (run + max(run, 4 * scoring)) / places
 
     trained, frozen = (Workers.of(each).weight_bytes for each in (params, target.frozen))
-    states = 3 * trained * updates  # The weights and Adam's two moments, after every update.
-    if states > CHECKPOINT_BYTES:
-        states = 3 * trained * (stages + 1) * int(np.sqrt(solver.steps) + 1)
+    states = kept_bytes(with_checkpoints(solver, target, stages), target, stages)
     analysis = update.memory_analysis()
     work = 0 if analysis is None else analysis.temp_size_in_bytes
     needed = _PROCESS_BYTES + 2 * frozen + 12 * trained + (states + _SECOND_ORDER * work if budget else work)

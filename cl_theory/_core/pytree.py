@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
@@ -150,9 +151,16 @@ class Stack(Generic[T]):
         return self.structure.unflatten([leaf if shared else leaf[index] for leaf, shared in pairs])
 
 
-def stack(trees: Sequence[T]) -> Stack[T]:
+def stack(trees: Sequence[T], by_value: bool = False) -> Stack[T]:
+    """`by_value` stores equal numbers once too. The structure then depends on them, so it is for a trace."""
     columns = list(zip(*map(jax.tree.leaves, trees), strict=True))
-    shared = tuple(np.ndim(column[0]) > 0 and all(leaf is column[0] for leaf in column) for column in columns)
+
+    def is_same(one: ArrayLike, other: ArrayLike) -> bool:
+        if by_value and not isinstance(one, Array) and not isinstance(other, Array):
+            return np.array_equal(one, other)
+        return one is other and (by_value or np.ndim(one) > 0)
+
+    shared = tuple(all(is_same(leaf, column[0]) for leaf in column) for column in columns)
 
     def join(column: Sequence[Any]) -> Any:
         return (

@@ -88,7 +88,8 @@ def _stacked(steps: list[Step]) -> tuple[list[Stack[Step]], np.ndarray]:
         kind, members = kinds.setdefault((signature(step), identity(frozen_in(step))), (len(kinds), []))
         places.append((kind, len(members)))
         members.append(step)
-    return [stack(members) for _, members in kinds.values()], np.array(places)
+    # Under a derivative, rows that every stage draws alike are then kept once.
+    return [stack(members, not is_eager()) for _, members in kinds.values()], np.array(places)
 
 
 @functools.partial(program, on_cpu=DRAWING, static_argnames="width")

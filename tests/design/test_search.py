@@ -123,10 +123,33 @@ def test_it_notices_gradients_that_mislead_and_searches_over_whole_runs(monkeypa
 @pytest.mark.parametrize("budget", [12, 50])
 def test_a_rate_that_diverges_is_lowered_whatever_the_budget(budget, monkeypatch):
     def run(self, point, turn, *_):
-        return {"risk": [1 + abs(np.log(100 * float(point.factor))) if point.factor < 0.1 else np.nan]}
+        risk = 1 + abs(np.log(100 * float(point.factor))) if point.factor < 0.1 else np.nan
+        return {name: [risk] for name in ("guide", "risk", "error")}
 
     monkeypatch.setattr(trials.Trials, "_run", run)
     assert 0.003 < search(budget=budget, method="runs").schedule.rate_factor < 0.03
+
+
+@pytest.mark.parametrize(("cost", "alone"), [(0.1, True), (-0.1, False)])
+def test_sources_that_lower_the_risk_but_raise_the_error_are_left_out(cost, alone, monkeypatch):
+    def run(self, point, turn, *_):
+        others = 1 - float(point.shares[:, -1].mean())
+        error = 0.2 + cost * others
+        return {"risk": [1 + (others - 0.2) ** 2], "guide": [error], "error": [error]}
+
+    monkeypatch.setattr(trials.Trials, "_run", run)
+    found = search(budget=100, method="runs")
+    assert (found.kind == "target_only", "but not the error" in found.findings[0]) == (alone, alone)
+
+
+def test_a_better_rate_is_not_put_down_to_the_sources(monkeypatch):
+    def run(self, point, turn, *_):
+        risk = 1 + np.log(float(point.factor) / 1.7) ** 2 + 0.01 * float(1 - point.shares[:, -1].mean())
+        return {name: [risk] for name in ("guide", "risk", "error")}
+
+    monkeypatch.setattr(trials.Trials, "_run", run)
+    found = search(budget=100, method="runs")
+    assert (found.kind, found.schedule.rate_factor) == ("target_only", pytest.approx(1.7, rel=0.3))
 
 
 def test_a_source_with_nan_is_named_before_the_budget_is_spent():
@@ -196,7 +219,7 @@ def test_a_proxy_with_fewer_updates_repeats_its_rows_as_often(monkeypatch):
 
     def run(self, point, turn, *_):
         sizes.append(self._split(self._part(turn))[0].sizes)
-        return {"risk": [1.0]}
+        return {name: [1.0] for name in ("guide", "risk", "error")}
 
     monkeypatch.setattr(trials.Trials, "_run", run)
     found = search(budget=3, proxy_solver=cl.Descent(optax.sgd, 6, batch_size=16, learning_rate=0.05))

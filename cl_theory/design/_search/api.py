@@ -158,7 +158,9 @@ def search(
         None if ending.worth is None else labelled(ending.worth, "worth"),
         xr.DataArray(list(risks), {"cost": list(costs), "kind": ("cost", list(kinds))}, "cost", "risk"),
         real_init,
-        None if sound is None or small is not real else faster(with_checkpoints(real), sound),
+        None
+        if sound is None or small is not real
+        else faster(with_checkpoints(solver, real.tasks[-1], stages), sound),
     )
 
 

@@ -120,6 +120,13 @@ def findings(ending: Ending, history: Sequence[Seen], budget: float) -> list[str
 
 def _against_recipes(ending: Ending) -> list[str]:
     name, risks = ending.chosen.name, {kind: f"{risk:.4g}" for kind, risk in ending.risks.items()}
+    if ending.errors is not None:
+        own, other = ending.errors
+        return [
+            f"The search found nothing better than {KINDS[name]}, so it returns that. The sources lowered "
+            f"the validation loss from {risks[name]} to {min(ending.risks.values()):.4g}, but not the error, "
+            f"which went from {own:.4g} to {other:.4g}."
+        ]
     recipe = min((kind for kind in risks if kind not in ("ordered", "fixed")), key=ending.risks.__getitem__)
     if name == recipe:
         searched = min(ending.risks.get(kind, np.inf) for kind in ("ordered", "fixed"))

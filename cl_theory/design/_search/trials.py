@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import Distinct, distinct, unchecked
 from cl_theory._curriculum.factors import with_factor
 from cl_theory._curriculum.run import trained_params
+from cl_theory._curriculum.scores import Guided, guided
 from cl_theory._curriculum.stage import Stage
 from cl_theory._runtime.behaviour import retraced
 from cl_theory._runtime.pool import Workers, moved
@@ -24,14 +26,15 @@ from cl_theory._solvers.one_piece import AnySolver
 from cl_theory._train.jobs import Job, Jobs, Record
 from cl_theory.design._pilot import FIRST_SEED
 from cl_theory.design._search.space import Point, Space, at, resized
-from cl_theory.tasks import Task
-from cl_theory.tasks._base import params_like
+from cl_theory.tasks import Task, Text
+from cl_theory.tasks._base import frozen_in, params_like
 from cl_theory.tasks._rows import HostRows
 from cl_theory.tasks._tables import table_of, training_rows
 
 GRADIENT_COST = 5  # A run, up to two replays from checkpoints, and a way back that costs twice as much.
-CHECKPOINT_BYTES = 1 << 29
+_KEPT_BYTES, _CACHED_BYTES = 1 << 29, 1 << 25
 _TURNS_KEPT = 3
+S = TypeVar("S", bound=AnySolver)
 
 
 class Seen(NamedTuple):
@@ -80,8 +83,13 @@ class Trials:
 
     def risks(self, points: Sequence[Point], turns: Sequence[int], kind: str) -> np.ndarray:
         """(points, turns). A run that fails has an infinite risk."""
+        return self.scores(points, turns, kind)[1]
+
+    def scores(self, points: Sequence[Point], turns: Sequence[int], kind: str) -> np.ndarray:
+        """The fields of `Guided`, each as (points, turns)."""
         records = self._all([(point, turn) for turn in turns for point in points], kind, 1)
-        return np.reshape([_risk(each) for each in records], (len(turns), len(points))).T
+        found = [[_score(each, name) for name in Guided._fields] for each in records]
+        return np.reshape(found, (len(turns), len(points), len(Guided._fields))).T
 
     def gradients(self, point: Point, turns: Sequence[int]) -> list[Point]:
         """The risk's derivatives. Those by the shares move rows to a source from the whole mixture."""
@@ -106,7 +114,7 @@ class Trials:
         )
         for record in records:
             self.cost += cost
-            self.history.append(Seen(self.cost, _risk(record), kind))
+            self.history.append(Seen(self.cost, _score(record, "risk"), kind))
         return records
 
     def _part(self, turn: int) -> int:
@@ -123,36 +131,52 @@ class Trials:
         with self._lock:
             stage, scoring = self._split(self._part(turn))
         key = jax.random.fold_in(jax.random.key(FIRST_SEED + turn, impl="threefry2x32"), self.seed)
-        fixed = distinct((stage, scoring, with_checkpoints(self.space), self.init))
+        solver = with_checkpoints(self.space.solver, self.space.tasks[-1], self.space.stages)
         program = _program(with_gradient, self.worst, self.jobs.code)
-        risk, slopes = jax.device_get(program(*moved((point, fixed, key), device)))
-        by_name = {name: np.ravel(each).tolist() for name, each in slopes._asdict().items()} if slopes else {}
-        return {"risk": [float(risk)]} | by_name
+        found = program(*moved((point, distinct((stage, scoring, solver, self.init)), key), device))
+        return {name: np.ravel(each).tolist() for name, each in jax.device_get(found).items()}
 
 
-def with_checkpoints(space: Space) -> AnySolver:
-    """If every update's state fits in memory, a gradient needs one replay fewer."""
-    solver = space.solver
+def with_checkpoints(solver: S, task: Task, stages: int) -> S:
+    """If every update's state is kept, a gradient needs one replay fewer.
+
+    A CPU makes a small network's update again sooner than it writes the state to fresh memory.
+    """
     if not isinstance(solver, Descent) or solver.checkpoint_levels != CHECKPOINT_LEVELS:
         return solver
-    states = 3 * Workers.of(params_like(space.tasks[-1])).weight_bytes * space.stages * space.steps
-    return unchecked(solver, checkpoint_levels=1) if states <= CHECKPOINT_BYTES else solver
+    is_light = jax.default_backend() == "cpu" and not isinstance(task, Text) and not frozen_in(task)
+    every = unchecked(solver, checkpoint_levels=1)
+    return (
+        every if kept_bytes(every, task, stages) <= (_CACHED_BYTES if is_light else _KEPT_BYTES) else solver
+    )
 
 
-def _risk(record: Record) -> float:
-    return float(np.nan_to_num(record["risk"][0], nan=np.inf, posinf=np.inf))
+def kept_bytes(solver: Descent, task: Task, stages: int) -> int:
+    """Of the checkpoints that one gradient holds, each with the weights and two moments."""
+    levels = solver.checkpoint_levels
+    states = (stages + levels - 1) * math.ceil(solver.steps ** (1 / levels))
+    return 3 * Workers.of(params_like(task)).weight_bytes * states
+
+
+def _score(record: Record, name: str) -> float:
+    return float(np.nan_to_num(record[name][0], nan=np.inf, posinf=np.inf))
 
 
 Fixed = Distinct[tuple[Stage, list[Task], AnySolver, Params]]
 
 
 @functools.lru_cache(maxsize=32)
-def _program(with_gradient: bool, worst: bool, code: Hashable) -> Callable[..., tuple[Array, Point | None]]:
-    def risk(point: Point, fixed: Fixed, key: Array) -> Array:
+def _program(with_gradient: bool, worst: bool, code: Hashable) -> Callable[..., dict[str, Array]]:
+    """It gives the fields of `Guided`, or else the risk with its derivative by each field of `Point`."""
+
+    def scores(point: Point, fixed: Fixed, key: Array) -> dict[str, Array]:
         stage, scoring, solver, init = fixed.tree
         params = trained_params(with_factor(at(stage, point), solver, point.factor), key, solver, init)
-        risks = jnp.stack([task.evaluate(params).risk for task in scoring])
-        return jnp.max(risks) if worst else jnp.mean(risks)
+        each = jnp.array([guided(task, params) for task in scoring])
+        return dict(zip(Guided._fields, each.max(axis=0) if worst else each.mean(axis=0), strict=True))
 
-    function = jax.value_and_grad(risk) if with_gradient else lambda *given: (risk(*given), None)
-    return jax.jit(retraced(function, code))
+    def slopes(point: Point, fixed: Fixed, key: Array) -> dict[str, Array]:
+        risk, slope = jax.value_and_grad(lambda point: scores(point, fixed, key)["risk"])(point)
+        return {"risk": risk} | slope._asdict()
+
+    return jax.jit(retraced(slopes if with_gradient else scores, code))
