@@ -19,7 +19,7 @@ import _search_peers as peers
 import _search_problems as problems
 
 given = options(__doc__, "searching", seeds=3, parts=True)
-SEEDS = range(given.seeds)
+SEEDS, FACTORS = range(given.seeds), (0.1, 0.2, 0.5, 1, 2, 4)
 
 
 def scores(curriculum, solver):
@@ -52,7 +52,7 @@ def recipe_losses(problem):
 
 def noise():
     """60 problems whose two sources have coin tosses for labels."""
-    verdicts, effects = collections.Counter(), []
+    verdicts, effects, against_recipe = collections.Counter(), [], []
     for number in range(60):
         rng = np.random.default_rng(number)
         law = rng.normal(size=(4, 2))
@@ -65,15 +65,23 @@ def noise():
                 problems.mlp(4, 16, 2),
             )
 
-        found = searched(
-            ([task(500, False), task(500, False)], task(100, True), problems.adam(200, 32, 0.03)), number
+        problem = problems.Problem(
+            [task(500, False), task(500, False)], task(100, True), problems.adam(200, 32, 0.03)
         )
+        found, alone = searched(problem, number), tuner(problem, number).with_rate(np.eye(3)[-1], FACTORS)
+        against_recipe.append(scores(found.curriculum, found.solver) - scores_at(problem, alone))
         study = cl.compare(found, progress=False)
         verdicts.update([study.verdict, found.kind])
         effects.append(100 * study.effect.mean)
     print(
         dict(verdicts),
         f"The error less the target alone's: {np.mean(effects):+.2f} ± {2 * stats.sem(effects):.2f} points",
+    )
+    print(
+        "Trained to the end, the error and the loss less the target alone's:",
+        np.mean(against_recipe, axis=0).round(4),
+        "±",
+        (2 * stats.sem(against_recipe)).round(4),
     )
 
 

@@ -27,6 +27,7 @@ from cl_theory._runtime.progress import progress_bar
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.design._search import plan
 from cl_theory.tasks import Text
+from cl_theory.tasks._text.documents import checked_path
 
 
 class Settings(NamedTuple):
@@ -156,9 +157,7 @@ def _checked(given: Settings) -> float | Literal["search"]:
     if len(given.files) < 2 and given.difficulty is None:
         raise ValueError("Give at least one source and then the target, or cut one file with --difficulty.")
     paths = [*given.files, *filter(None, [given.test])]
-    if missing := [path for path in paths if not path.expanduser().is_file()]:
-        raise ValueError(f"There is no file {missing[0]}. Check its name and folder.")
-    if len({path.expanduser().resolve() for path in paths}) < len(paths):
+    if len({checked_path(path).resolve() for path in paths}) < len(paths):
         raise ValueError("A file is given twice. Give each once, with the target last.")
     if given.model is None and (given.lora or given.remat or given.micro_batch or given.dtype != "float32"):
         raise ValueError(
@@ -256,7 +255,7 @@ def _deliver(
     result = cl.train(curriculum, jax.random.key(seed), solver, every=None, store=store).result
     out.save(model, result.params, schedule)
     before, after = float(jax.jit(Text.evaluate)(target, result.init).risk), float(result.risk[-1])
-    bits = [loss / target.bytes_per_token / math.log(2) for loss in (before, after)]
+    bits = [target.bits_per_byte(loss) for loss in (before, after)]
     say(
         f"Training took the target's test loss from {before:.3f} to {after:.3f} nats a token, or from "
         f"{bits[0]:.3f} to {bits[1]:.3f} bits a byte.\n"

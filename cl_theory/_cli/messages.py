@@ -31,6 +31,15 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError) as error:
         say("Error: " + " ".join([str(error), *getattr(error, "__notes__", [])]), "red")
         raise typer.Exit(1) from None
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has one class for all that XLA raises.
+            raise
+        say(
+            f"Error: The memory ran out ({str(error).splitlines()[0]}). Use smaller batches or a smaller "
+            "model.",
+            "red",
+        )
+        raise typer.Exit(1) from None
     except MemoryError as error:
         say(f"Error: The memory ran out. {str(error) or 'Use fewer rows or features.'}", "red")
         raise typer.Exit(1) from None

@@ -31,6 +31,9 @@ class _Object(_Hidden):
         return self.value(*arguments, **keywords)
 
 
+# With `_Object` alone, a result with Equinox's Dropout or MultiheadAttention gave wrong outputs when it was
+# called, since their `inference=False` read as true. `eqx.partition` is no help: a result must be one pytree
+# that passes through `jit`, and can be called.
 _WRAPPERS: dict[type, Any] = {
     kind: register_static(type(kind.__name__, (_Hidden, kind), {})) for kind in (int, float, str)
 }

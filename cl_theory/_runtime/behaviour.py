@@ -1,18 +1,15 @@
-"""Judging code by what it does. The same program needs no check, and another must give the same numbers."""
+"""Digests of what code does: those of the programs that JAX makes of it."""
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from cl_theory._runtime.versions import versions
-
 T = TypeVar("T")
-_AMPLIFIED = 10
 _LARGE_CONSTANTS = 1 << 20  # Bytes.
 
 
@@ -50,41 +47,3 @@ def retraced(function: Callable[..., T], code: Hashable) -> Callable[..., T]:
 def joined(digests: Iterable[object]) -> str | None:
     digests = list(digests)
     return None if None in digests else hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
-
-
-class Rounding(NamedTuple):
-    """How far two runs of one experiment may differ.
-
-    Attributes:
-        share: Of any value.
-        perturbation: The share by which to move the first weights, to see how training amplifies rounding.
-        max_share: The greatest share of a value that amplified rounding may explain.
-        error_rate: The change in an error rate, which moves in steps.
-    """
-
-    share: float
-    perturbation: float
-    max_share: float
-    error_rate: float
-
-    def explains(
-        self, old: np.ndarray, new: np.ndarray, moved: float | np.ndarray = 0, more: float | np.ndarray = 0
-    ) -> np.ndarray:
-        """`moved` is what the perturbation did to these values, and `more` any further allowance."""
-        with np.errstate(invalid="ignore"):
-            size = np.abs(old) + 0.01
-            allowed = self.share * size + np.minimum(_AMPLIFIED * moved, self.max_share * size) + more
-            return (np.abs(new - old) <= allowed) | ~(np.isfinite(old) | np.isfinite(new))
-
-
-SAME_SETUP = Rounding(1e-5, 3e-7, 3e-3, 1e-3)
-_ON_CPUS = Rounding(1e-4, 1e-5, np.inf, 0.02)
-_ELSEWHERE = Rounding(2e-2, 2e-2, np.inf, 0.02)  # An accelerator's products keep three digits.
-
-
-def rounding_since(earlier: list[Mapping[str, str]]) -> Rounding:
-    """`earlier` are the versions that stored results were computed with, as far as they are known."""
-    now = versions()
-    if any(each.get("device") != "cpu" for each in (now, *earlier)):
-        return _ELSEWHERE
-    return SAME_SETUP if earlier and all(each == now for each in earlier) else _ON_CPUS

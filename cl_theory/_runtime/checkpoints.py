@@ -15,11 +15,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cl_theory._runtime import archives, behaviour
+from cl_theory._runtime import archives, identity
 from cl_theory._runtime.files import writable_folder, write_file
 from cl_theory._runtime.versions import versions
 
 T = TypeVar("T")
+_Record = dict[str, Any]  # The contents of settings.json.
 
 
 class Checkpoints:
@@ -175,26 +176,34 @@ def _check_record(path: Path) -> None:
 
 
 def _compare(
-    folder: Path,
-    stored: dict[str, Any],
-    wanted: dict[str, Any],
-    probed: Callable[[], dict[str, list[list[float]]]],
+    folder: Path, stored: _Record, wanted: _Record, probed: Callable[[], dict[str, list[list[float]]]]
 ) -> None:
-    old, new = stored["settings"], wanted["settings"]
-    changes = [f"{name} was {old.get(name)}, not {now}" for name, now in new.items() if old.get(name) != now]
-    if changes and "digests" in new:
-        named = [name for name, now in new["digests"].items() if old.get("digests", {}).get(name) != now]
-        parts = " and ".join(name for name in named if name != "data")
-        changes = [f"they differ in {parts or 'the data or the key'}"]
-    if not changes and (wanted["programs"] is None or stored.get("programs") != wanted["programs"]):
-        share = behaviour.rounding_since([stored.get("versions", {})]).share
-        if not all(_alike(stored[name], now, share) for name, now in probed().items() if name in stored):
-            changes = ["the model was another one, or other code of yours has changed"]
-    if changes:
-        raise ValueError(
-            f"The checkpoints in {folder} were made with other settings: {'; '.join(changes)}. "
-            "Go back to those settings to resume, or choose another folder."
+    def replay(rounding: identity.Rounding) -> str | None:
+        if all(_alike(stored[name], now, rounding.share) for name, now in probed().items() if name in stored):
+            return None
+        return "the model was another one, or other code of yours has changed"
+
+    # An experiment keeps its few settings as they are, and a user's run has only their digests.
+    digests = wanted["settings"].get("digests")
+    old, new = (
+        (stored["settings"].get("digests", {}), digests)
+        if digests
+        else (stored["settings"], wanted["settings"])
+    )
+    old = old if digests else {name: old.get(name) for name in new}
+    held = identity.Held(old, [stored.get("programs")], [stored.get("versions", {})])
+    if (found := identity.difference(held, new, wanted["programs"], replay)) is None:
+        return
+    if digests:
+        cause = "they differ in " + " and ".join(
+            {"data": "the data or the key"}.get(n, n) for n in found.settings
         )
+    else:
+        cause = "; ".join(f"{name} was {old[name]}, not {new[name]}" for name in found.settings)
+    raise ValueError(
+        f"The checkpoints in {folder} were made with other settings: {found.results or cause}. "
+        "Go back to those settings to resume, or choose another folder."
+    )
 
 
 def _alike(before: list[list[float]], now: list[list[float]], share: float) -> bool:

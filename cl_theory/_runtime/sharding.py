@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cl_theory._core.programs import DRAWING, PER_CORE, program
@@ -34,6 +35,11 @@ def on_cpu(devices: Devices) -> bool:
 def memory(devices: Devices) -> int:
     """The bytes that JAX may use on the smallest accelerator."""
     return min(int((device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)) for device in devices)
+
+
+def capacity(devices: Devices) -> int:
+    """All the memory of one of these devices, which for a CPU is the host's."""
+    return psutil.virtual_memory().total if on_cpu(devices) else memory(devices)
 
 
 def return_freed_memory(weights: object) -> None:

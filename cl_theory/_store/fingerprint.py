@@ -1,6 +1,6 @@
 """Digests of an experiment's settings and data, alike in every process and on every device.
 
-A user's code and models are left out: `_sweep.reproduce` judges those by their behaviour. Stores outlive
+A user's code and models are left out: `_runtime.identity` judges those by their behaviour. Stores outlive
 releases, so a digest holds none of this package's module paths or private names, and a test pins some.
 """
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,16 +18,6 @@ from cl_theory._store.manifest import Manifest, code_of
 
 CHUNKS = "chunks"
 _STALE_SECONDS = 3600
-_DIFFERENCES = {
-    "grid": "the grid",
-    "curricula": "the stages (a task, n or μ)",
-    "solver": "the solver",
-    "init": "init",
-    "variables": "the precision or keep_params",
-    "random": "JAX's random generator",
-    "every": "every",
-    "data": "the data",
-}
 
 
 class Places(NamedTuple):
@@ -112,12 +102,8 @@ class Store:
         return np.concatenate(parts) if parts else np.zeros(0, np.uint32)
 
 
-def claim(path: str | os.PathLike[str], wanted: Manifest, by_behaviour: Callable[[str, int], bool]) -> Store:
-    """The store with these settings, made if the folder has no results. Any other is refused untouched.
-
-    `by_behaviour` says whether the part of that name had another digest in that format, though it is the
-    same.
-    """
+def claim(path: str | os.PathLike[str], wanted: Manifest) -> Store:
+    """The folder's store, which is made with these settings if it has no results. Any other is untouched."""
     folder = Path(path).expanduser()
     # One listing, because another job may be making the store at this moment.
     names = {entry.name for entry in folder.iterdir() if entry.name[0] != "."} if folder.is_dir() else set()
@@ -149,29 +135,7 @@ def claim(path: str | os.PathLike[str], wanted: Manifest, by_behaviour: Callable
             for note in (folder / manifest.JOBS).glob("[!.]*.json"):
                 note.unlink(missing_ok=True)
         store = Store(folder)
-    if store.manifest["experiment"] != wanted["experiment"]:
-        old, new = store.manifest["digests"], wanted["digests"]
-        changed = [name for name in _DIFFERENCES if old.get(name) != new.get(name)]
-        version = store.manifest["format_version"] if "programs" in store.manifest else 0
-        if _has_layout_of(store.manifest, wanted):
-            unknown = [name for name in ("grid", "curricula", "solver") if by_behaviour(name, version)]
-            if set(unknown) & set(changed) and not (
-                changed := [n for n in changed if n not in (*unknown, "data")]
-            ):
-                return store
-        # Other settings bring other arrays with them, so the data is named only as the one difference.
-        changed = [_DIFFERENCES[name] for name in changed if name != "data" or changed == ["data"]]
-        raise ValueError(
-            f"The store {folder} holds another experiment, which differs in "
-            f"{' and '.join(changed) or 'its format'}. Go back to the settings in its {manifest.NAME} to "
-            "resume, or choose another folder. Only the seeds may change."
-        )
     return store
-
-
-def _has_layout_of(one: Manifest, other: Manifest) -> bool:
-    first, second = map(manifest.layout_of, (one, other))
-    return first.grid == second.grid and first.variables.items() <= second.variables.items()
 
 
 def _holds_only(folder: Path, wanted: Manifest) -> bool:

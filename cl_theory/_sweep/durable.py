@@ -11,14 +11,13 @@ import xarray as xr
 from cl_theory._runtime import hosts
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._store import manifest
-from cl_theory._store.fingerprint import is_judged_by_behaviour
 from cl_theory._store.folder import Store, claim, writing
 from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
 from cl_theory._store.writer import writer
 from cl_theory._sweep.execute import execute
 from cl_theory._sweep.experiment import Experiment
-from cl_theory._sweep.reproduce import check_reproduces
+from cl_theory._sweep.reproduce import check_same
 
 _LOADED_BYTES = 4 << 20  # Results up to this size come back in memory, and so outlive their folder.
 _LISTING_SECONDS = 60  # A network file system may show another host's files this late.
@@ -37,11 +36,9 @@ def sweep_into_store(
 
     def prepare() -> tuple[Store, np.ndarray]:
         wanted = manifest.describe(experiment.layout, digests, plan.programs, experiment.settings())
-        store = claim(
-            folder, wanted, lambda name, version: is_judged_by_behaviour(experiment.parts()[name], version)
-        )
+        store = claim(folder, wanted)
+        check_same(experiment, store, wanted, chunk_size)
         store.scan(verify=True)
-        check_reproduces(experiment, store, chunk_size, wanted["experiment"])
         missing = ~store.has(seeds)
         if jax.process_index() == 0 and missing.any():
             store.tidy()

@@ -1,17 +1,21 @@
-"""Judging a sweep's code by its behaviour: today's must give what a store already holds."""
+"""What ties a store to one sweep: its digests, its programs, and seeds that can be computed again."""
+
+import functools
 
 import numpy as np
 
 from cl_theory._curriculum.digest import Digests
 from cl_theory._curriculum.step import Step
-from cl_theory._runtime import behaviour, sharding
-from cl_theory._runtime.behaviour import Rounding
+from cl_theory._runtime import behaviour, identity, sharding
+from cl_theory._runtime.identity import SAME_SETUP, Rounding
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.sgd import SGD
 from cl_theory._store import manifest
+from cl_theory._store.fingerprint import is_judged_by_behaviour
 from cl_theory._store.folder import Store
 from cl_theory._store.layout import Arrays
 from cl_theory._store.lazy import lazy_dataset
+from cl_theory._store.manifest import Manifest
 from cl_theory._sweep.chunks import default_chunk_size
 from cl_theory._sweep.experiment import Experiment, compute
 from cl_theory._sweep.plan import Plan
@@ -20,6 +24,16 @@ from cl_theory.tasks._objective import is_linear
 _SEEDS = 2
 _COMPARED = ("anchor_distance", "risk", "excess_risk", "error", "params")
 _CERTIFIED = 1e-4  # A solver with a gap this small may have stopped anywhere within it.
+_DIFFERENCES = {
+    "grid": "the grid",
+    "curricula": "the stages (a task, n or μ)",
+    "solver": "the solver",
+    "init": "init",
+    "variables": "the precision or keep_params",
+    "random": "JAX's random generator",
+    "every": "every",
+    "data": "the data",
+}
 
 
 def programs(plan: Plan) -> str | None:
@@ -37,17 +51,46 @@ def _is_ours(step: Step) -> bool:
     return plain and all(is_linear(task) and isinstance(task.loss, str) for task in step.tasks)
 
 
-def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | None, name: str) -> None:
-    """Compute some stored seeds again, unless the store knows the programs and this experiment's name."""
-    plan, jobs = experiment.plan, manifest.jobs(store.folder)
-    known = {store.manifest.get("programs", ""), *(job.get("programs") for job in jobs)} - {None}
-    if not len(store.seeds()) or (plan.programs in known and store.manifest["experiment"] == name):
-        return
+def check_same(experiment: Experiment, store: Store, wanted: Manifest, chunk_size: int | None) -> None:
+    """Refuse a store of another experiment."""
+    stored, jobs = store.manifest, manifest.jobs(store.folder)
+    programs = [stored.get("programs", ""), *(job.get("programs") for job in jobs)]
+    held = identity.Held(stored["digests"], programs, [job["versions"] for job in jobs])
+    version, parts = stored["format_version"] if "programs" in stored else 0, experiment.parts()
+    old, new = store.layout, experiment.layout
+    fits = old.grid == new.grid and old.variables.items() <= manifest.layout_of(wanted).variables.items()
+    unreadable = [
+        name
+        for name in ("grid", "curricula", "solver")
+        if fits
+        and held.settings.get(name) != wanted["digests"].get(name)
+        and is_judged_by_behaviour(parts[name], version)
+    ]
+    replay = functools.partial(_replayed, experiment, store, chunk_size)
+    found = identity.difference(held, wanted["digests"], experiment.plan.programs, replay, unreadable)
+    if found is not None and found.results:
+        raise ValueError(
+            f"The store {store.folder} holds another experiment. {found.results} Undo the change to your "
+            "code or to what it reads, or choose another folder."
+        )
+    if found is not None:
+        named = " and ".join(_DIFFERENCES.get(name, "its format") for name in found.settings)
+        raise ValueError(
+            f"The store {store.folder} holds another experiment, which differs in {named}. Go back to the "
+            f"settings in its {manifest.NAME} to resume, or choose another folder. Only the seeds may change."
+        )
+
+
+def _replayed(experiment: Experiment, store: Store, chunk_size: int | None, rounding: Rounding) -> str | None:
+    """Compute some stored seeds again, and tell of the first result that has moved."""
+    store.scan(verify=True)
+    if not len(store.seeds()):
+        return None
+    plan = experiment.plan
     free = chunk_size or default_chunk_size(plan, store.layout, _SEEDS, sharding.local_devices())
     seeds = store.seeds()[: max(_SEEDS, free)]
     held, axes = lazy_dataset(store.layout, seeds, store.locate(seeds)), len(store.layout.grid)
     stored = {str(each): held[each].values.reshape(-1, *held[each].shape[axes:]) for each in held}
-    rounding = behaviour.rounding_since([job["versions"] for job in jobs])
 
     def again(perturbation: float) -> Arrays:
         return compute(
@@ -61,11 +104,11 @@ def check_reproduces(experiment: Experiment, store: Store, chunk_size: int | Non
         name, at = moved
         places = zip(store.layout.labels, np.unravel_index(at[0], store.layout.grid), strict=True)
         where = "".join(f" {axis}={labels[index]!r}," for (axis, labels), index in places)
-        raise ValueError(
-            f"The store {store.folder} holds another experiment. At{where} seed {seeds[at[1]]}, stage "
-            f"{at[2]}, its {name} is {stored[name][at]:.6g}, and today's code gives {now[name][at]:.6g}. "
-            "Undo the change to your code or to what it reads, or choose another folder."
+        return (
+            f"At{where} seed {seeds[at[1]]}, stage {at[2]}, its {name} is {stored[name][at]:.6g}, and "
+            f"today's code gives {now[name][at]:.6g}."
         )
+    return None
 
 
 @np.errstate(all="ignore")
@@ -77,11 +120,9 @@ def _moved(
         np.where(run["gap"] <= _CERTIFIED, np.sqrt(2 * run["gap"] / run["stage_mu"]), 0)
         for run in (stored, now)
     )
-    solver_error = np.cumsum(np.nan_to_num(sum(stage_errors), posinf=0), axis=-1) * (
-        rounding != behaviour.SAME_SETUP
-    )
+    solver_error = np.cumsum(np.nan_to_num(sum(stage_errors), posinf=0), axis=-1) * (rounding != SAME_SETUP)
     # Where runs diverge, only that they do is the same.
-    diverged = ~(stored["converged"] | now["converged"]) & (rounding != behaviour.SAME_SETUP)
+    diverged = ~(stored["converged"] | now["converged"]) & (rounding != SAME_SETUP)
     for name in (name for name in _COMPARED if name in stored):
         old, new = stored[name], now[name]
         inner = (..., *[None] * (old.ndim - 3))

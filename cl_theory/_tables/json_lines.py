@@ -19,7 +19,8 @@ from cl_theory._tables.table import Table
 
 Cell = str | int | float | None
 _SURROGATE = re.compile("[\ud800-\udfff]")  # Half of an emoji, which is left when text was cut short.
-_REMEDY = "Correct it, or save the table as JSON Lines, with one whole object on each line."
+_REMEDY = "Correct it, or save it as JSON Lines, with one whole object on each line."
+_MAX_ARRAY = 1 << 30
 _REMARK = "#|//|```"  # Comments, and the fence of a code block.
 
 
@@ -56,11 +57,18 @@ def records(stream: IO[str], remarks: list[int]) -> Iterator[tuple[int, dict[str
     for number, line in enumerate(stream, 1):
         line = line.strip().lstrip("\ufeff")  # Files that were joined keep their marks.
         if first and line.startswith("["):
-            array = _parse(f"{line}\n{stream.read()}", number)
+            if len(text := f"{line}\n{stream.read(_MAX_ARRAY)}") > _MAX_ARRAY:
+                raise ValueError(
+                    f"It is one JSON array of over {_MAX_ARRAY:,} characters, which cannot be read a part at "
+                    "a time. Save it as JSON Lines, with one whole object on each line."
+                )
+            array = _parse(text, number)
             assert isinstance(array, list)
             yield from ((place, _object(value, place)) for place, value in enumerate(array, 1))
         elif re.match(_REMARK, line):
             remarks.append(number)
+        elif line == "{":
+            raise ValueError(f"The object in line {number} goes on over several lines. {_REMEDY}")
         elif line:
             first = False
             yield number, _object(_parse(line, number), number)

@@ -27,7 +27,7 @@ from cl_theory._runtime import sharding
 from cl_theory._runtime.sharding import Devices
 from cl_theory._solvers.exact import Exact
 from cl_theory._solvers.one_piece import AnySolver
-from cl_theory._train import identity as run_identity
+from cl_theory._train import probes
 from cl_theory._train.saving import Saving, StageParams
 from cl_theory._train.stage_run import StageRun, started
 from cl_theory.tasks._base import frozen_in
@@ -156,7 +156,7 @@ def train(
                 "init": jax.tree.leaves(init),
                 "every": every,
             }
-            opened = run_identity.opened(checks.folder("store", store), parts, run.programs, run.probe)
+            opened = probes.opened(checks.folder("store", store), parts, run.programs, run.probe)
             run.store = stack.enter_context(opened)
         result = run.all(
             stack.enter_context(progress_bar("Training", int(ends[-1]) - run.saved(), progress)), devices
@@ -175,7 +175,7 @@ class _Run:
         stored: bool,
     ) -> None:
         self.steps, self.marks, self.key, self.init, self.callback = steps, marks, key, init, callback
-        self.programs = run_identity.programs(steps) if stored else ""
+        self.programs = probes.programs(steps) if stored else ""
         self.code: Hashable = object() if self.programs is None else self.programs
         self.store: Checkpoints | None = None
         self.log, self.scored, self.stopped = np.zeros(0), 0, False
@@ -187,7 +187,7 @@ class _Run:
         )
 
     def probe(self) -> dict[str, list[ArrayLike]]:
-        return run_identity.probe(self.steps, self._start(), self.key, self.code)
+        return probes.probe(self.steps, self._start(), self.key, self.code)
 
     def saved(self) -> int:
         return sum(self.store.last_step(f"stage-{i}") for i in range(len(self.steps))) if self.store else 0

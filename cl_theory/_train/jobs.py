@@ -15,7 +15,7 @@ from cl_theory._curriculum.step import Step
 from cl_theory._runtime import hosts
 from cl_theory._runtime.checkpoints import Checkpoints
 from cl_theory._runtime.pool import Workers
-from cl_theory._train import identity
+from cl_theory._train import probes
 from cl_theory._train.stage_run import started
 from cl_theory.tasks._base import frozen_in, params_like
 
@@ -74,13 +74,13 @@ def open_jobs(
         return
     # Each process keeps its own runs, so that none waits for another's lock.
     folder = checks.folder("store", store) / (f"process-{jax.process_index()}" * (jax.process_count() > 1))
-    programs, key = identity.programs(steps), jax.random.key(0, impl="threefry2x32")
+    programs, key = probes.programs(steps), jax.random.key(0, impl="threefry2x32")
     code = object() if programs is None else programs
 
     def first() -> Params:
         return started(steps[0].scored_task, key, code) if init is None else init
 
     parts = {**parts, "init": jax.tree.leaves(init)}
-    opened = identity.opened(folder, parts, programs, lambda: identity.probe(steps, first(), key, code))
+    opened = probes.opened(folder, parts, programs, lambda: probes.probe(steps, first(), key, code))
     with contextlib.ExitStack() as stack:
         yield Jobs(workers_for(steps, init), code, hosts.together(lambda: stack.enter_context(opened)))

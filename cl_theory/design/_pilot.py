@@ -25,9 +25,10 @@ from cl_theory.tasks import Dataset, FromLoss, Mixture, Task, Text
 from cl_theory.tasks._base import Wrapper, innermost, params_like, with_innermost
 from cl_theory.tasks._mixture import members
 from cl_theory.tasks._objective import Rows
-from cl_theory.tasks._rows import HostRows, take
+from cl_theory.tasks._rows import HostRows, all_on_device, take
 from cl_theory.tasks._scoring import is_scored_by_row
 from cl_theory.tasks._tables import available_rows, subset, table_of, training_rows, with_rows
+from cl_theory.tasks._text.packing import with_whole_documents
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -65,6 +66,9 @@ def for_validation(curriculum: Curriculum, turn: int = 0, most: int | None = Non
     held = split_rows(available_rows(target) or 0, VALIDATION, seed, turn, most)[1]
     test = subset(rows, held)
     test = take(test, jnp.arange(len(held))) if isinstance(test, HostRows) else test
+    if isinstance(target, Text):
+        after = take(rows, jnp.array([(held[-1] + 1) % target.rows]))
+        test = all_on_device(with_whole_documents(test, np.asarray(after["flags"])[0]))
 
     def is_shared(task: Task) -> bool:
         return (table := table_of(task)) is not None and identity(training_rows(table)) == identity(rows)

@@ -9,7 +9,7 @@ import optax
 import pytest
 import safetensors.numpy
 from commands import finish, start
-from tiny import SETTINGS, TOKENS, edit_config, log_chances, opened, saved
+from tiny import SETTINGS, TEMPLATE, TOKENS, edit_config, log_chances, opened, saved
 
 import cl_theory as cl
 from cl_theory.models._language import files, logits
@@ -263,3 +263,18 @@ def test_a_head_that_is_called_tied_but_differs_is_refused(tmp_path):
     safetensors.numpy.save_file(tensors | {"lm_head.weight": tensors["transformer.wte.weight"] + 1}, path)
     with pytest.raises(ValueError, match="tie_word_embeddings"):
         cl.models.pretrained(folder)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(gpt2, tmp_path):
+    shutil.copy(gpt2 / "config.json", tmp_path)
+    edit_config(tmp_path, n_embd=65536, n_layer=200)
+    with pytest.raises(ValueError, match=r"weights take [\d,.]+ GB"):
+        cl.models.pretrained(tmp_path)
+
+
+def test_a_template_that_leaves_text_out_is_noted(gpt2, tmp_path):
+    shutil.copytree(gpt2, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE.replace("| trim", ".split('!')[-1]"))
+    chats = [{"messages": [{"role": "assistant", "content": each}]} for each in ("hm!one", "two", "three")]
+    (note,) = cl.tasks.Text(chats, cl.models.pretrained(tmp_path), 32).notes
+    assert note.endswith("such as reasoning, in 1 record.")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import warnings
 
 import jax
@@ -173,7 +174,7 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_cache(monkeypatch, tmp_pat
         patch.setattr(corpus, "_entry", full)
         with pytest.raises(ValueError, match=r"No space left.*XDG_CACHE_HOME"):
             text(LINES)
-    assert not list((tmp_path / "cache").glob("*/*/*"))
+    assert not list((tmp_path / "cache").glob("*/*/*/"))
 
 
 @pytest.mark.parametrize(
@@ -264,3 +265,34 @@ def test_a_cache_that_has_lost_a_file_is_made_again(tmp_path):
     whole = text(LINES)
     next(tmp_path.rglob("index")).unlink()
     assert same(text(LINES), whole)
+
+
+@pytest.mark.parametrize("turn", range(4))
+def test_validation_scores_no_document_that_is_partly_trained_on(turn):
+    found = text(LINES[:60], 16)
+    reduced = for_validation(cl.Curriculum([cl.Stage(found)]), turn).stages[0].task
+    *documents, rest = scored(reduced.test).split("|")
+    assert not rest
+    assert len(documents) > 8
+    assert set(documents) <= set(LINES)
+
+
+def test_what_a_killed_job_left_in_the_cache_is_cleared(tmp_path):
+    (remains := tmp_path / ".name.partial").mkdir()
+    (remains / "half").touch()
+    folder = corpus.cached(tmp_path / "name", lambda folder: (folder / "whole").touch(), "whole")
+    assert ([path.name for path in folder.iterdir()], remains.exists()) == (["whole"], False)
+
+
+def test_a_nested_field_is_named_with_a_dot():
+    records = [{"reply": {"text": line}} for line in LINES]
+    assert same(text(records, field="reply.text"), text(LINES))
+    with pytest.raises(ValueError, match=r"--field reply\.text"):
+        text(records, field="reply")
+
+
+def test_a_folder_a_device_and_an_object_over_several_lines_are_named(file, tmp_path):
+    pretty = file("a.json", json.dumps({"text": "a"}, indent=1))
+    for source, cause in {tmp_path: "is a folder", os.devnull: "a pipe or", pretty: "several lines"}.items():
+        with pytest.raises(ValueError, match=cause):
+            text(source)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -134,7 +133,7 @@ class Trials:
             parts=self.arms.parts(),
             plain=tuple(arm for arm in PLAIN if arm in self.arms.names),
             tuned=what if self.tunable else "",
-            bits=1 / self.target.bytes_per_token / math.log(2) if isinstance(self.target, Text) else None,
+            bits=self.target.bits_per_byte(1.0) if isinstance(self.target, Text) else None,
             splits=tuning.split_count(len(self.seeds)),
             stages=self._stages(steps, tuned["curriculum"].choices, records["curriculum"]),
             notes=[self._how_tuned(what), *self.arms.notes],

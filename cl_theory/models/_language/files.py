@@ -174,6 +174,8 @@ def write_model(
     folder, shape = writable_folder(folder), transformer.architecture
     if origin is not None and Path(origin).is_dir() and folder.samefile(origin):
         raise ValueError(f"{folder} holds the pretrained model itself. Choose another folder.")
+    for remains in folder.glob(".saving-*"):  # Of a job that was killed.
+        shutil.rmtree(remains, ignore_errors=True)
     try:
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             tensors, partial = dict[str, np.ndarray](), Path(name)

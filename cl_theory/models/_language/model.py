@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from cl_theory._core import checks
+from cl_theory._runtime import sharding
 from cl_theory.models._language import files, tokenizer
 from cl_theory.models._language.architecture import Config, read_config
 from cl_theory.models._language.transformer import Transformer, Weights
@@ -151,11 +152,10 @@ def pretrained(
     try:
         # The settings come first, so that a model which would be refused is not downloaded.
         config = files.read_json(files.fetched(name, revision, list(files.SETTINGS)) / "config.json")
-        architecture = read_config(config)
+        architecture, stored = read_config(config), kind if rank else "float32"
+        _check_fits(sum(map(math.prod, architecture.shapes.values())) * jnp.dtype(stored).itemsize, mesh)
         folder = files.fetched(name, revision, ["model*.safetensors", "model.safetensors.index.json"])
-        base = files.read_weights(
-            folder, architecture, kind if rank else "float32", functools.partial(_placed, mesh)
-        )
+        base = files.read_weights(folder, architecture, stored, functools.partial(_placed, mesh))
     except ValueError as error:
         raise ValueError(f"Cannot load the model {name}. {error}") from None
     contents = {each: (folder / each).read_bytes() for each in files.SETTINGS if (folder / each).is_file()}
@@ -197,6 +197,16 @@ def byte_model(width: int = 48, layers: int = 1) -> LanguageModel:
         "num_hidden_layers": checks.whole("layers", layers, 1, 256),
     }
     return LanguageModel(None, None, Transformer(read_config(config)), config, tokenizer.Bytes().files)
+
+
+def _check_fits(size: int, mesh: Mesh | None) -> None:
+    devices = sharding.local_devices()[:1] if mesh is None else tuple(mesh.local_devices)
+    room = sharding.capacity(devices) * (1 if mesh is None or sharding.on_cpu(devices) else mesh.size)
+    if size > room:
+        raise ValueError(
+            f"Its weights take {size / 1e9:,.1f} GB, and there are {room / 1e9:,.1f} GB of memory. Use LoRA "
+            "with bfloat16, more devices, or a smaller model."
+        )
 
 
 def _placed(mesh: Mesh | None, weight: np.ndarray) -> Array:

@@ -5,11 +5,11 @@ import hashlib
 import itertools
 import json
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import filelock
 import numpy as np
 import platformdirs
 
@@ -79,18 +79,26 @@ def _plain(value: object) -> object:
 
 def cached(folder: Path, write: Callable[[Path], None], *names: str) -> Path:
     """A folder is whole or absent: it is written under another name, and renamed."""
-    if folder.is_dir():
-        if all((folder / name).exists() for name in names):
-            return folder
-        shutil.rmtree(folder, ignore_errors=True)  # A cleaner of caches has taken some of it.
+
+    def is_whole() -> bool:
+        return all((folder / name).exists() for name in names)
+
+    if is_whole():
+        return folder
+    partial = writable_folder(folder.parent) / f".{folder.name}.partial"
     try:
-        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=writable_folder(folder.parent)))
-        try:
-            write(partial)
-            if not folder.is_dir():  # Another process may have been quicker.
+        with filelock.FileLock(partial.with_suffix(".lock")):
+            if is_whole():  # Another process was quicker.
+                return folder
+            # A job may have been killed, or a cleaner of caches may have taken some of the files.
+            for remains in (partial, folder):
+                shutil.rmtree(remains, ignore_errors=True)
+            try:
+                partial.mkdir()
+                write(partial)
                 partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise ValueError(
             f"Cannot keep its tokens in {folder.parent}: {error.strerror}. Free some space there, or set "

@@ -27,13 +27,15 @@ _USUAL_FIELDS, _RECORDS = ("text", "messages", "completion"), (".jsonl", ".ndjso
 class Document(NamedTuple):
     """`spans` are its scored characters, or None for all. `form` is "plain", "block", "answer" or "chat".
 
-    `score` is a difficulty, which a block of a text file lacks.
+    `score` is a difficulty, which a block of a text file lacks. `altered` is whether a chat template has
+    changed what a message says.
     """
 
     text: str
     form: str
     spans: Spans | None = None
     score: float = 0.0
+    altered: bool = False
 
 
 class Reading(NamedTuple):
@@ -46,13 +48,17 @@ class Reading(NamedTuple):
 
 
 def path_of(source: TextSource) -> Path | None:
-    if not isinstance(source, str | os.PathLike):
-        return None
-    if not os.path.isfile(path := os.path.expanduser(source)):
-        raise ValueError(
-            f"There is no file {os.fspath(source)[:200]!r}. Give the path of a .txt, .jsonl or .parquet "
-            "file, or a list of strings."
-        )
+    return checked_path(source) if isinstance(source, str | os.PathLike) else None
+
+
+def checked_path(source: str | os.PathLike[str]) -> Path:
+    path, name = os.path.expanduser(source), os.fspath(source)[:200]
+    if os.path.isdir(path):
+        raise ValueError(f"{name} is a folder. Name the files in it, or join them into one.")
+    if not os.path.exists(path):
+        raise ValueError(f"There is no file {name!r}. Give the path of a .txt, .jsonl or .parquet file.")
+    if not os.path.isfile(path):
+        raise ValueError(f"{name} is a pipe or a device, which can be read only once. Save it as a file.")
     return Path(path)
 
 
@@ -150,7 +156,7 @@ def _parquet(path: Path) -> Iterator[tuple[int, Record]]:
 def _of_records(
     records: Iterator[tuple[int, str | Record]], reading: Reading, tokenizer: Tokenizer, notes: list[str]
 ) -> Iterator[Document]:
-    first, empty, cut = list(itertools.islice(records, 2)), 0, 0
+    first, empty, cut, altered = list(itertools.islice(records, 2)), 0, 0, 0
     for number, record in itertools.chain(first, records):
         try:
             document = _document(record, reading, tokenizer)
@@ -168,7 +174,13 @@ def _of_records(
                 "or give it as plain text."
             )
         else:
+            altered += document.altered
             yield document
+    if altered:
+        notes.append(
+            "The model's chat template changes or leaves out some text, such as reasoning, in "
+            f"{count(altered, 'record')}."
+        )
     notes += [f"Left out {count(empty, 'record')} with no text to score."] * bool(empty)
     notes += [f"Cut {count(cut, 'long document')} into blocks, which are held out one by one."] * bool(cut)
 
@@ -198,8 +210,9 @@ def _document(record: str | Record, reading: Reading, tokenizer: Tokenizer) -> D
     if isinstance(value, list) or isinstance(prompt, list):
         value = value if isinstance(value, list) else [{"role": "assistant", "content": value}]
         earlier = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
-        text, spans = tokenizer.chat(_messages([*earlier, *value]))
-        return Document(whole_characters(text), "chat", spans, score) if spans else None
+        text, spans = tokenizer.chat(messages := _messages([*earlier, *value]))
+        altered = any(str(each["content"]).strip() not in text for each in messages)
+        return Document(whole_characters(text), "chat", spans, score, altered) if spans else None
     if not (text := whole_characters(value)).strip():
         return None
     if prompt is None:
@@ -220,10 +233,18 @@ def _content(record: Record, name: str, flag: str) -> str | list[object] | None:
             return (str(value) or None) if value == value else None
         case list() | tuple() | np.ndarray():
             return list(value)
+        case Mapping() if value:
+            raise ValueError(
+                f"Its {name!r} has fields of its own. Name one, as in {flag} {name}.{min(value)}."
+            )
     raise ValueError(f"Its {name!r} is neither text nor a list of messages. Name another field.")
 
 
 def _field(record: Record, name: str, flag: str) -> object:
+    """A nested field is parent.child, as in a table."""
+    parent, _, child = name.partition(".")
+    if name not in record and isinstance(inner := record.get(parent), Mapping):
+        return _field(inner, child, flag)
     if name not in record:
         raise ValueError(
             f"It has no field {name!r}.{did_you_mean(name, record)} Its fields are "

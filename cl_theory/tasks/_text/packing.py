@@ -63,3 +63,16 @@ def _rows(corpus: Corpus, entries: np.ndarray, width: int) -> Iterator[tuple[np.
                 filled, first_window = filled + size, False
             done, seen = done + size - seen, width // 2 if prompted else 1
     yield tokens, flags
+
+
+def with_whole_documents(rows: dict[str, np.ndarray], next_flags: np.ndarray) -> dict[str, np.ndarray]:
+    """Neighbouring rows, no longer scoring a document that begins before them or goes on in the next row.
+
+    If that would leave less than half of them scored, documents are too long for it, and they stay as they
+    are.
+    """
+    flags = np.asarray(rows["flags"])
+    documents = np.cumsum(flags & FIRST > 0).reshape(flags.shape)
+    cut = (documents == 0) | ((documents == documents[-1, -1]) & (next_flags[0] & FIRST == 0))
+    kept = np.where(cut, flags & ~np.uint8(SCORED), flags)
+    return rows | {"flags": kept} if 2 * np.sum(kept & SCORED) >= np.sum(flags & SCORED) else rows

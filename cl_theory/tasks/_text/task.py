@@ -1,6 +1,7 @@
 """`Text`."""
 
 import functools
+import math
 import os
 from collections.abc import Iterable
 
@@ -52,7 +53,7 @@ class Text(FromLoss):
         seed: Chooses the held-out documents.
 
     Attributes:
-        bytes_per_token: Of the scored test text. A loss divided by this and by ln 2 is in bits a byte.
+        bytes_per_token: Of the scored test text.
         notes: What was left out, cut or assumed.
 
     Example:
@@ -156,6 +157,10 @@ class Text(FromLoss):
         return self._tokenizer.decode(
             np.asarray(rows["tokens"])[np.asarray(rows["flags"]) & NEW > 0].tolist()
         ).strip()
+
+    def bits_per_byte(self, loss: float) -> float:
+        """A loss in nats a token, in a unit that can be compared across tokenizers."""
+        return loss / self.bytes_per_token / math.log(2)
 
     def _fill(
         self,

@@ -1,4 +1,4 @@
-"""What ties a folder of checkpoints to one run: its settings and data exactly, and its code by behaviour."""
+"""What ties a folder of checkpoints to one run: its digests, its programs, and a few updates' results."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
