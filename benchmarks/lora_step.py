@@ -46,7 +46,9 @@ def peer(name: str, compiled: bool = False) -> Step:
     base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     settings = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = peft.get_peft_model(base, settings).to(device).eval()  # No dropout, as in ours.
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], RATE, fused=True)
+    optimizer = torch.optim.Adam(
+        [each for each in model.parameters() if each.requires_grad], RATE, fused=True
+    )
     tokens = torch.from_numpy(TOKENS).to(device)
 
     def loss() -> torch.Tensor:
@@ -82,9 +84,7 @@ def main() -> None:
     for name in MODELS:
         for side in list(SIDES)[: 2 + compiled]:
             program = f"import lora_step; lora_step.measure({side!r}, {name!r})"
-            done = subprocess.run(
-                [sys.executable, "-c", program], cwd=HERE, capture_output=True, text=True
-            )
+            done = subprocess.run([sys.executable, "-c", program], cwd=HERE, capture_output=True, text=True)
             if done.returncode:
                 skip(f"{name}, {side}", done.stderr.strip().splitlines()[-1])
                 continue
