@@ -23,6 +23,7 @@ from cl_theory._compare.curricula.api import run_arms
 from cl_theory._compare.study import study_of
 from cl_theory._core import checks
 from cl_theory._curriculum.leaks import CopiedRowsWarning
+from cl_theory._runtime import sharding
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.design._search import plan
@@ -122,6 +123,7 @@ def fine_tune(given: Settings) -> None:
             store=out.runs / "search",
             progress=True,
         )
+        _release_programs(model)
         for line in str(found).splitlines():
             say(line)
         more = deliver(found.curriculum, found.solver, found.schedule) | {"search": found.to_dict()}
@@ -130,9 +132,17 @@ def fine_tune(given: Settings) -> None:
 
     if study is not None:
         print_study(study, given.as_json, more)
+        _release_programs(model)
         write_report(study, out.report)
     elif given.as_json:
         typer.echo(json.dumps(more, indent=2, allow_nan=False))
+
+
+def _release_programs(model: cl.models.LanguageModel) -> None:
+    """No later part runs them, and compiling them has left a large model's process a gigabyte larger."""
+    if model.base is not None:
+        jax.clear_caches()
+        sharding.return_freed_memory(model.base)
 
 
 def _sizes(given: Settings) -> Sizes:

@@ -32,7 +32,9 @@ def plain_errors() -> Iterator[None]:
         say("Error: " + " ".join([str(error), *getattr(error, "__notes__", [])]), "red")
         raise typer.Exit(1) from None
     except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # JAX has one class for all that XLA raises.
+        from cl_theory._runtime.sharding import is_out_of_memory  # It loads JAX.
+
+        if not is_out_of_memory(error):
             raise
         say(
             f"Error: The memory ran out ({str(error).splitlines()[0]}). Use smaller batches or a smaller "

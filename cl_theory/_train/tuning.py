@@ -5,6 +5,7 @@ and stopping point, by its own validation rows and those of the next seeds. One 
 badly, and all of them would give every seed one choice, whose luck would not show in the spread over seeds.
 """
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ STEP = 3.0  # Between neighbouring factors.
 MAX_POWER, SHORTLIST = 7, 3
 MAX_VALIDATION = 1024  # Every run scores its validation rows at every mark.
 _FEW_ROWS = 32
+_WILD_FACTOR, _WILD_RISE = 10, 5  # Overfitting raises an arm's least risk by less than either.
 _MIN_SCOUTS, _SCOUTED_ROWS, _MAX_SPLITS = 2, 40, 3
 
 
@@ -69,16 +71,23 @@ def tune(
 ) -> dict[str, Tuned]:
     """`variants` has each arm's number of them."""
     known: dict[Trial, np.ndarray] = {}
+    least_risks: dict[tuple[str, int], float] = collections.defaultdict(lambda: np.inf)
 
     def ensure(wanted: list[tuple[str, int, int]], seeds: Sequence[int]) -> None:
         trials = [trial for seed in seeds for each in wanted if (trial := Trial(*each, seed)) not in known]
-        known.update(
-            zip(trials, (np.nan_to_num(each, nan=np.inf, posinf=np.inf) for each in run(trials)), strict=True)
-        )
+        for trial, scores in zip(trials, run(trials), strict=True):
+            known[trial], own = np.nan_to_num(scores, nan=np.inf, posinf=np.inf), (trial.arm, trial.seed)
+            least_risks[own] = min(least_risks[own], known[trial][1].min())
+
+    def curve(trial: Trial) -> np.ndarray:
+        """A rate near chaos may get a few rows right by luck, and only its risk gives it away."""
+        least = least_risks[trial.arm, trial.seed]
+        is_wild = known[trial][1] > max(_WILD_FACTOR * abs(least), least + _WILD_RISE)
+        return np.where(is_wild, np.inf, known[trial])
 
     def scouted(arm: str, variant: int, power: int) -> np.ndarray:
         """The least of each score along the mean curve."""
-        return np.mean([known[Trial(arm, variant, power, seed)] for seed in scouts], axis=0).min(axis=1)
+        return np.mean([curve(Trial(arm, variant, power, seed)) for seed in scouts], axis=0).min(axis=1)
 
     def ranking(scores: list[np.ndarray]) -> np.ndarray:
         guides, risks, _ = np.transpose(scores)
@@ -126,7 +135,7 @@ def tune(
     def choice(arm: str, index: int) -> Choice:
         near = [seeds[(index + step) % len(seeds)] for step in range(splits)]
         curves = [
-            np.mean([known[Trial(arm, best[arm], power, seed)] for seed in near], axis=0)
+            np.mean([curve(Trial(arm, best[arm], power, seed)) for seed in near], axis=0)
             for power in shortlists[arm]
         ]
         place, stop = divmod(int(ranking(list(np.hstack(curves).T))[0]), curves[0].shape[1])

@@ -150,6 +150,14 @@ def test_a_range_widens_until_its_best_rate_is_inside(best):
     assert tuned.at_the_limit == (best == 20)
 
 
+def test_a_rate_whose_risk_is_wild_is_not_chosen_for_a_lucky_error():
+    def run(trials):
+        """The error falls as the rate rises, but from nine times the rate the risk is 40 nats."""
+        return [np.array([[0.3 - 0.01 * t.power], [0.6 if t.power < 2 else 40], [0.3]]) for t in trials]
+
+    assert tuning.tune({"arm": 1}, range(4), [0, 1], run, tunable=True)["arm"].choices == [(0, 1, 0)] * 4
+
+
 @pytest.mark.parametrize("seeds", [4, 8])
 def test_the_variance_holds_the_luck_that_seeds_share_through_their_tuning(seeds):
     """Each seed takes one of two settings, by its splits' luck. The spread alone shows a quarter of that."""

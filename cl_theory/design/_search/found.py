@@ -74,7 +74,7 @@ class Found:
         return f"Found(kind={self.kind!r}, method={self.method!r}, cost={self.cost:g})"
 
     def __str__(self) -> str:
-        table = self.shares.T.to_pandas().map("{:.0%}".format)
+        table = self.shares.T.to_pandas().map("{:.0%}".format).rename(columns=lambda stage: stage + 1)
         return "\n".join([*self.findings, "", table.to_string()])
 
     def to_dict(self) -> dict[str, object]:
@@ -141,5 +141,8 @@ def _against_recipes(ending: Ending) -> list[str]:
     if name == "ordered":
         found.append(f"The order seems to matter: the same mixture held fixed has {risks['fixed']}.")
     elif "ordered" in risks:
-        found.append(f"The order adds nothing clear, at {risks['ordered']}, so one mixture is held fixed.")
+        found.append(
+            "The order adds nothing clear, so one mixture is held fixed. With an order the loss is "
+            f"{risks['ordered']}."
+        )
     return found

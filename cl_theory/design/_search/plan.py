@@ -14,7 +14,7 @@ from cl_theory.design._search.trials import Trials
 MIN_BUDGET = 3
 FLOOR, PRUNED = 0.1, 1.5  # Of an equal share. What ends within so many floors is not worth drawing.
 FROM_RECIPE = 0.1
-_FASTER, _DIVERGED = (1.0, 1.8), 100
+_DIVERGED = 100
 _FOR_RECIPES, _MOST_FOR_RECIPES, _MOST_TURNS = 0.13, 24, 6
 
 
@@ -48,7 +48,7 @@ def search(
 ) -> Ending:
     """`suspects` are the sources that have NaN in their rows, which a loss may or may not mask."""
     turns, kept = int(np.clip(trials.budget // 30, 1, _MOST_TURNS)), 1 + (trials.budget >= 50)
-    reserve = turns * (3 + kept) + len(_FASTER)
+    reserve = turns * (3 + kept)
     allowance = np.clip(_FOR_RECIPES * trials.budget, min(6, trials.budget), _MOST_FOR_RECIPES)
     if trials.budget - allowance - reserve < gradients.CHECK_COST:
         allowance = trials.budget
@@ -84,9 +84,6 @@ def search(
         return Ending(plain[0], "recipes", {}, fault=check.fault if check else "")
     else:
         point = evolution.evolve(trials, start, inside, reserve, with_mu)
-    if tunable:  # Gradients keep to a rate at which they are sound, which may be too low.
-        rates = [point._replace(factor=point.factor * each) for each in _FASTER]
-        point = rates[int(trials.risks(rates, [trials.turn()], "rate").argmin())]
 
     ordered = point._replace(shares=limits.nearest(point.shares * (point.shares > PRUNED * floor)))
     fixed = ordered._replace(shares=np.broadcast_to(ordered.shares.mean(axis=0), ordered.shares.shape))

@@ -111,7 +111,8 @@ def _in_bits(outcome: Outcome, runs: Runs) -> list[str]:
     if runs.bits is None:
         return []
     ours, base = (runs.bits * outcome.arms[name].mean for name in outcome._pair)
-    return [f"The loss is in nats a token. In bits a byte it is {ours:.3f}, against {base:.3f}."]
+    against = "" if runs.same else f", against {base:.3f}"
+    return [f"The loss is in nats a token. In bits a byte it is {ours:.3f}{against}."]
 
 
 def _plain_control(outcome: Outcome, evidence: RunEvidence) -> list[str]:
