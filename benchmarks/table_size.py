@@ -1,4 +1,4 @@
-"""`cl-theory compare` from start to finish: the bike study, and tables of 100,000 and 1,000,000 rows."""
+"""`cl-theory compare` from start to finish: the bike study, a network, and tables of up to 1,000,000 rows."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from _report import BIKE, BIKE_FLAGS, HERE, QUICK, Record, begin, record, skip
 
 COLUMNS, STAGES, SEEDS = 50, 4, 5
 SIZES, BLOCK = ((10_000, 100_000), 10_000) if QUICK else ((100_000, 1_000_000), 50_000)
+NETWORK_FLAGS = "--label y --stage stage --n-target 100 --hidden 64"
 # The command itself, then a last line with what only its own process can know.
 PROGRAM = f"""
 import json, sys
@@ -42,6 +43,15 @@ def write_table(path: Path, rows: int, classes: bool) -> None:
             pa.csv.write_csv(table, stream, pa.csv.WriteOptions(include_header=block == 0))
 
 
+def write_curved_table(path: Path) -> None:
+    """3,000 rows in three stages, with a law that a linear model cannot learn."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 4))
+    y = x[:, 0] * x[:, 1] + np.sin(2 * x[:, 2]) + x[:, 3] + 0.3 * rng.normal(size=len(x))
+    columns = {f"x{i}": column for i, column in enumerate(x.T)}
+    pa.csv.write_csv(pa.table({**columns, "stage": np.arange(len(x)) % 3, "y": y}), path)
+
+
 def command(*arguments: object) -> Record:
     """The seconds, compiling included, and the peaks of one fresh process."""
     program = [sys.executable, "-c", PROGRAM, "compare", "--json", *map(str, arguments)]
@@ -66,6 +76,10 @@ def main() -> None:
             outputs = "--report", folder / "report.html", "--model", folder / "model.json"
             measured = command(BIKE, *BIKE_FLAGS.split(), *outputs)
             record("The bike study, with its report and model", **measured)
+        if not QUICK:
+            write_curved_table(folder / "table.csv")
+            measured = command(folder / "table.csv", *NETWORK_FLAGS.split())
+            record("3,000 rows, with --hidden 64", **measured)
         times = []
         for rows in SIZES:
             write_table(folder / "table.csv", rows, classes)

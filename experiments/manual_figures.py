@@ -30,7 +30,9 @@ def schedules() -> None:
         ax.pcolormesh(sources, cmap=ListedColormap(COLOURS), vmin=0, vmax=1)
         ax.set(title=f"{name}: {names['train'](arms[name], 0):.3f}", xlabel="update")
     axes[0].set(ylabel="rows in the batch", yticks=[0, 8, 16])
-    keys = [Patch(color=colour, label=name) for colour, name in zip(COLOURS, arms["mixed"].sources, strict=True)]
+    keys = [
+        Patch(color=colour, label=name) for colour, name in zip(COLOURS, arms["mixed"].sources, strict=True)
+    ]
     figure.legend(handles=keys, loc="outside right center", frameon=False)
     figure.savefig(DOCS / "figures" / "schedules.png", dpi=110)
 

@@ -1,54 +1,97 @@
 """The squared loss in closed form. One decomposition serves every μ, every anchor and every row left out."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from cl_theory._core import linalg
-from cl_theory._core.numerics import matmul
+from cl_theory._core import linalg, loops
+from cl_theory._core.numerics import any_lane, matmul
+
+T = TypeVar("T")
+_BLOCK, _FEWEST_BLOCKS = 2048, 8
 
 
 class Ridge(NamedTuple):
-    """root · X = basis · diag(singular) · axes, where root² are the rows' weights, which sum to 1.
+    """root · X = basis · diag(singular) · axes, where root² are the rows' weights over their `total`.
 
-    A `residual` is y − X·anchor, of shape (n, k).
+    `inside` is basisᵀ · root · residual, where the residual is y − X·anchor. A tall X keeps no `basis`.
     """
 
-    root: Array
-    basis: Array
+    total: Array
     singular: Array
     axes: Array
+    inside: Array
+    basis: Array | None = None
 
-    def step(self, residual: Array, mu: Array) -> Array:
+    def step(self, mu: Array) -> Array:
         """The way from the anchor to the solution."""
-        inside = matmul(self.basis.T, self.root * residual)
-        return matmul(self.axes.T * (self.singular / (self.singular**2 + mu)), inside)
+        return matmul(self.axes.T * (self.singular / (self.singular**2 + mu)), self.inside)
 
-    def left_out(self, residual: Array, mus: Array) -> Array:
+    def left_out(self, x: Array, weights: Array, residual: Array, mus: Array) -> Array:
         """root times each row's residual, had it been left out while the others kept their weights.
 
-        The shape is (n, k, len(mus)).
+        The shape is (n, k, len(mus)). Without a `basis`, these may be any of the rows.
         """
-        residual = self.root * residual
-        inside = matmul(self.basis.T, residual)
+        root = jnp.sqrt(weights / self.total)[:, None]
+        basis = matmul(root * x, _whitening(self.singular, self.axes)) if self.basis is None else self.basis
         # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
-        spare = 1 - jnp.sum(self.basis**2, axis=1)
+        spare = 1 - jnp.sum(basis**2, axis=1)
         spare = jnp.where(spare > 100 * jnp.finfo(spare.dtype).eps, spare, 0)
-        outside = jnp.where(spare[:, None] > 0, residual - matmul(self.basis, inside), 0)
+        outside = jnp.where(spare[:, None] > 0, root * residual - matmul(basis, self.inside), 0)
         left = 1 / (1 + self.singular[:, None] ** 2 / mus)
-        unfitted = matmul(self.basis, (inside[:, :, None] * left[:, None]).reshape(len(left), -1))
+        unfitted = matmul(basis, (self.inside[:, :, None] * left[:, None]).reshape(len(left), -1))
         unfitted = outside[:, :, None] + unfitted.reshape(*residual.shape, -1)
-        return unfitted / (spare[:, None] + matmul(self.basis**2, left))[:, None]
+        return unfitted / (spare[:, None] + matmul(basis**2, left))[:, None]
 
 
-def decompose(x: Array, weights: Array, standardised: bool = False) -> Ridge:
+def decompose(x: Array, weights: Array, residual: Array, standardised: bool = False) -> Ridge:
     """Tall, standardised features go through XᵀX, which is far faster but squares the condition number."""
-    root = jnp.sqrt(weights / jnp.sum(weights))[:, None]
-    rows = root * x
+    total = jnp.sum(weights)
     if not standardised or len(x) <= 2 * x.shape[1]:
-        return Ridge(root, *linalg.svd(rows))
-    values, vectors = linalg.eigh(matmul(rows.T, rows))
-    kept = values > 4 * jnp.finfo(x.dtype).eps * values[-1]
-    singular = jnp.sqrt(jnp.where(kept, values, 1))
-    return Ridge(root, matmul(rows, vectors * kept / singular), kept * singular, vectors.T)
+        root = jnp.sqrt(weights / total)[:, None]
+        basis, singular, axes = linalg.svd(root * x)
+        return Ridge(total, singular, axes, matmul(basis.T, root * residual), basis)
+    gram, moment = moments(x, weights / total, residual)
+    values, vectors = linalg.eigh(gram)
+    singular = jnp.sqrt(jnp.where(values > 4 * jnp.finfo(x.dtype).eps * values[-1], values, 0))
+    return Ridge(total, singular, vectors.T, matmul(_whitening(singular, vectors.T).T, moment))
+
+
+def moments(x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
+    """XᵀWX and XᵀWy."""
+
+    def of_block(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
+        weighted = x.T * weights
+        return matmul(weighted, x), matmul(weighted, y)
+
+    return sum_by_blocks(of_block, weights, x, y)
+
+
+def sum_by_blocks(function: Callable[..., T], weights: Array, *arrays: Array) -> T:
+    """Of a sum over weighted rows. Many rows go a block at a time, and blocks of no weight are skipped.
+
+    An intermediate of the size of X would take longer to be given its memory than to be computed.
+    """
+    arrays, size = (weights, *arrays), math.gcd(len(weights), _BLOCK)
+    if size < _BLOCK or len(weights) < _FEWEST_BLOCKS * size or jax.default_backend() != "cpu":
+        return function(*arrays)
+
+    def block(number: int | Array) -> list[Array]:
+        return [lax.dynamic_slice_in_dim(each, number * size, size) for each in arrays]
+
+    def add(number: Array, sums: T) -> T:
+        def added() -> T:
+            return jax.tree.map(jnp.add, sums, function(*block(number)))
+
+        return loops.cond(any_lane(block(number)[0] != 0), added, lambda: sums)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: function(*block(0))))
+    return loops.fori_loop(0, len(weights) // size, add, zeros)
+
+
+def _whitening(singular: Array, axes: Array) -> Array:
+    return axes.T * jnp.where(singular > 0, 1 / singular, 0)

@@ -16,7 +16,7 @@ from cl_theory._convex.folds import fold_weights, held_out_loss
 from cl_theory._convex.path import fit_path
 from cl_theory._convex.problem import Fit, QuadraticPenalty
 from cl_theory._convex.quasi_newton import SMALL
-from cl_theory._convex.ridge import decompose
+from cl_theory._convex.ridge import decompose, moments, sum_by_blocks
 from cl_theory._core import linalg
 from cl_theory._core.holdout import FOLDS
 from cl_theory._core.losses import Loss, SmoothLoss
@@ -156,24 +156,28 @@ def _mean_shift(rows: Rows) -> Array:
 def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Callable[[Array], Array]]:
     """The leave-one-out loss for each μ, and a function from μ to the solution."""
     x, y, weights, fold = job.rows
-    ridge, residual = decompose(x, weights, standardised), y - matmul(x, anchor)
-    if job.own_share is None:
-        errors = ridge.left_out(residual, job.mus)
-    else:
+    residual, outputs, scored = y - matmul(x, anchor), y.shape[1], weights * (fold >= 0)
+    if job.own_share is not None:
         # Leaving a row out also moves the mean that the anchor holds. The column of ones carries that along.
-        left = ridge.left_out(jnp.column_stack([residual, jnp.ones(len(x), x.dtype)]), job.mus)
-        errors = left[:, :-1] - job.own_share * _mean_shift(job.rows)[:, :, None] * left[:, -1:]
-    scored = (fold >= 0).astype(x.dtype)
-    scores = matmul(scored, jnp.sum(errors**2, axis=1)) / matmul(scored, ridge.root[:, 0] ** 2) / 2
-    return scores, lambda mu: anchor + ridge.step(residual, mu)
+        residual = jnp.column_stack([residual, jnp.ones(len(x), x.dtype)])
+    ridge = decompose(x, weights, residual, standardised)
+
+    def squares(scored: Array, x: Array, residual: Array, shift: Array) -> Array:
+        errors = ridge.left_out(x, scored, residual, job.mus)
+        if job.own_share is not None:
+            errors = errors[:, :-1] - job.own_share * shift[:, :, None] * errors[:, -1:]
+        return matmul((scored > 0).astype(x.dtype), jnp.sum(errors**2, axis=1))
+
+    arrays = scored, x, residual, _mean_shift(job.rows)
+    total = sum_by_blocks(squares, *arrays) if ridge.basis is None else squares(*arrays)
+    return total * ridge.total / jnp.sum(scored) / 2, lambda mu: anchor + ridge.step(mu)[:, :outputs]
 
 
 def _path(loss: Loss, job: Path, first_order: bool) -> Tuned:
     x, y, weights, _ = job.rows
     anchor = _centred(loss, job.rows, weights, job.anchor, job.own_share)
     if loss.name == "squared":
-        step = functools.partial(decompose(x, weights, True).step, y - matmul(x, anchor))
-        params = anchor + jax.vmap(step)(job.mus)
+        params = anchor + jax.vmap(decompose(x, weights, y - matmul(x, anchor), True).step)(job.mus)
         return Tuned(params, None, job.mus, jnp.isfinite(params).all(axis=(1, 2)))
     start = _for_solver(loss, anchor)
     fits = fit_path(loss, x, y[:, 0], weights, start, job.mus, None, None, first_order=first_order)
@@ -190,7 +194,7 @@ def _plain_squares(loss: Loss, job: Plain) -> Tuned:
 
 def _curved_squares(loss: Loss, job: Curved) -> Tuned:
     x, y, weights, fold = job.rows
-    gram, moment, scored = matmul(x.T * weights, x), matmul(x.T * weights, y), weights * (fold >= 0)
+    (gram, moment), scored, shift = moments(x, weights, y), weights * (fold >= 0), _mean_shift(job.rows)
 
     def one(candidate: tuple[Array, ...]) -> Tuned:
         anchor, ridge, decay, curvature = candidate
@@ -200,12 +204,17 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
         offset = ridge * (_centred(loss, job.rows, weights, decay * anchor, own_share) - anchor)
         params = anchor + linalg.cho_solve(lower, moment - matmul(gram, anchor) + offset)
 
+        def squares(inverse: Array, scored: Array, x: Array, y: Array, shift: Array) -> Array:
+            solved, errors = matmul(x, inverse), y - matmul(x, params)
+            errors -= 0 if own_share is None else own_share * ridge * shift * solved[:, :1]
+            errors /= jnp.maximum(1 - scored * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
+            return jnp.sum(scored[:, None] * errors**2)
+
         def left_out() -> Array:
-            solved = matmul(x, linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype)))
-            errors = y - matmul(x, params)
-            errors -= 0 if own_share is None else own_share * ridge * _mean_shift(job.rows) * solved[:, :1]
-            errors /= jnp.maximum(1 - weights * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
-            return jnp.sum(scored[:, None] * errors**2) / jnp.sum(scored) / 2
+            inverse = linalg.cho_solve(lower, jnp.eye(len(lower), dtype=x.dtype))
+            return (
+                sum_by_blocks(functools.partial(squares, inverse), scored, x, y, shift) / jnp.sum(scored) / 2
+            )
 
         score = lax.cond(any_lane(scored > 0), left_out, lambda: jnp.zeros((), x.dtype))
         return Tuned(params, score, ridge / jnp.sum(weights), jnp.all(jnp.isfinite(params)), total)

@@ -94,3 +94,21 @@ def spoilt(array, value):
 def test_bad_input_names_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         cl.solve_many(**{"x": X, "y": Y} | change)
+
+
+def test_many_rows_in_blocks_give_scikit_learns_leave_one_out_errors():
+    from sklearn.linear_model import RidgeCV
+
+    from cl_theory._core.losses import get_loss
+    from cl_theory._solvers.tuning import Plain, Rows, train
+
+    rng, real, mus = np.random.default_rng(0), 13_000, np.float32([1, 0.1])
+    x = rng.normal(size=(16_384, 4)).astype(np.float32)
+    y, places = x[:, :1] + rng.normal(size=(len(x), 1)).astype(np.float32), np.arange(len(x))
+    rows = Rows(x, y, np.float32(places < real), np.where((places > 9000) & (places < real), 0, -1))
+    found = jax.jit(lambda job: train(get_loss("squared"), job))(
+        Plain(rows, np.zeros((4, 1), "f"), None, mus)
+    )
+    peer = RidgeCV(real * mus, fit_intercept=False, store_cv_results=True).fit(x[:real], y[:real, 0])
+    assert found.score == pytest.approx(peer.cv_results_[9001:, 1].mean() / 2, rel=1e-4)
+    np.testing.assert_allclose(found.params[:, 0], peer.coef_, atol=1e-4)

@@ -10,7 +10,7 @@ from cl_theory._compare.data.labels import Labels
 from cl_theory._compare.data.splits import Data, Sizes, Split
 from cl_theory._core.arms import source_order
 from cl_theory._core.holdout import FOLDS, deal
-from cl_theory._core.padding import padded_sizes, round_up
+from cl_theory._core.padding import padded, padded_sizes, round_up
 from cl_theory._solvers.tuning import Rows
 
 MIN_WIDTH = 16
@@ -124,7 +124,7 @@ def padded_rows(rows: int) -> int:
 def _joined(parts: Sequence[Rows], capacity: int, width: int) -> Rows:
     x, y, weights, fold = parts[0]
     whole = Rows(
-        np.zeros((capacity, width), x.dtype),
+        padded(x[:0], (capacity, width), x.dtype),  # XLA reads such an array without copying it.
         np.zeros((capacity, y.shape[1]), y.dtype),
         np.zeros(capacity, weights.dtype),
         np.full(capacity, -1, fold.dtype),
