@@ -54,7 +54,7 @@ class StageRun:
         function = self._compiled(
             _unstacked(method, self._placement),
             carries or method is Step.advance,
-            method is Step.finish and not self._is_large,
+            method in (Step.begin, Step.current, Step.finish) and not self._is_large,
         )
         arguments = spent, state and state._replace(running=None), self._training, inputs, *more  # type: ignore[arg-type]
         if carries:
@@ -90,7 +90,8 @@ def started(task: Task, key: Array, code: Hashable) -> Params:
     traced = compiled.jitted.trace(task, None, key).jaxpr
     if has_large_constants(traced) or is_spread(traced.consts):
         return first_anchor(task, None, key)
-    return compiled.jitted(task, None, key)
+    is_small = sum(each.size for each in traced.out_avals) < _WORTH_DONATING // 4
+    return compiled(task, None, key, tuned=is_small and not is_spread(task))
 
 
 def untuned(step: Step, previous: Params) -> Choice | None:
@@ -118,6 +119,7 @@ def _unstacked(method: Callable[..., Any], placement: Placement) -> Callable[...
         running = _placed(running, placement)
         return running if method is Step.advance else StageState(running, mu, scale, found.settled)
 
+    stage.__name__ = method.__name__  # As profiles and logs of compiling show it.
     return stage
 
 
