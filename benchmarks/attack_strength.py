@@ -98,7 +98,9 @@ if __name__ == "__main__":
     def report(case: str, name: str, attack: Callable[[], np.ndarray], peer: bool) -> None:
         before, first = compiling(), timed(attack)
         compiled = compiling() - before
-        seconds, found = first if peer and first[0] > 1 else timed(attack)  # A first call also compiles or warms up.
+        seconds, found = (
+            first if peer and first[0] > 1 else timed(attack)
+        )  # A first call also compiles or warms up.
         record(
             case,
             name,

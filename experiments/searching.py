@@ -200,7 +200,8 @@ def ramp():
         for name, shares in {"the even ramp": np.eye(4), "no ramp": np.eye(4)[-1]}.items():
             table[name].append(scores_at(problem, tuner(problem, seed).with_rate(shares)))
     for name, rows in table.items():
-        print(f"{name}: the error and the loss under attack, by seed", *np.round(rows, 3))
+        # Searches that tune to the same rate tie, since all are scored on the same three seeds.
+        print(f"{name}: the error and the loss under attack, by search", *np.round(rows, 3))
 
 
 cl.enable_compile_cache()

@@ -248,7 +248,7 @@ class Column:
     @property
     def _as_categories(self) -> str:
         name = self.name if re.fullmatch(r"[\w.-]+", self.name) else repr(self.name)
-        return f"pass --categorical {name} to read the column as categories"
+        return f"pass --categorical {name} to read a feature as categories"
 
     def _cite(self, distinct: np.ndarray) -> str:
         return self._cite_row(int(distinct[self._codes].argmax()))

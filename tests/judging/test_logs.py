@@ -262,3 +262,8 @@ def test_the_command_prints_the_study_and_keeps_its_input(tmp_path):
     stored = json.loads(invoke(*command, "--json", "--higher-is-better").stdout)
     assert (stored["verdict"], stored["higher_is_better"]) == ("hurts", True)
     assert "already an input" in invoke(*command, "--report", runs, "--force").stderr
+
+
+def test_an_arm_whose_accent_is_encoded_in_two_ways_is_one_arm():
+    names = np.where(FINAL.arm == "plain", "plain", np.where(FINAL.seed < 2, "e\u0301", "\u00e9"))
+    assert judged(FINAL.assign(arm=names), curriculum="e\u0301").effect[1:] == PAIRED

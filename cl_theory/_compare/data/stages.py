@@ -109,7 +109,10 @@ def by_period(
     if period not in PERIODS:
         raise ValueError(f"Unknown period {period!r}. Choose one of: {', '.join(PERIODS)}.")
     if len(columns) != 1 or table.kind(columns[0]) != "date":
-        raise ValueError("--period needs a column of dates, such as 2024-01-31. Name one with --stage.")
+        raise ValueError(
+            f"--period needs a column of dates, such as 2024-01-31, and {':'.join(columns)!r} is not one. "
+            "Name one with --stage, or if it has a spreadsheet's day numbers, format them as dates."
+        )
     days = np.floor(table.numbers(columns[0])[rows])
     distinct, places = np.unique(days[~np.isnan(days)], return_inverse=True)
     spelt = [

@@ -1,6 +1,7 @@
 """`compare_runs`: read the logs, bring the runs to one step, and judge them."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +15,7 @@ from cl_theory._compare.study import Study, study_of
 from cl_theory._core import checks
 from cl_theory._core.arms import MEANINGS
 from cl_theory._core.text import listed
+from cl_theory._tables.cells import tidy
 from cl_theory._version import __version__
 
 _LOWER = {
@@ -112,7 +114,7 @@ def compare_runs(
         ('helps', -0.038)
     """
     checks.coverage(level)
-    wanted = Wanted(str(metric), arm, seed or None, step or None, str(curriculum), str(baseline))
+    wanted = Wanted(str(metric), arm, seed or None, step or None, tidy(str(curriculum)), tidy(str(baseline)))
     compiled = names.read_pattern(pattern)
     log = files.read(table, wanted, where, read_options or {})
     higher = _is_higher(wanted.metric, log) if higher_is_better is None else bool(higher_is_better)
@@ -121,6 +123,8 @@ def compare_runs(
             f"{metric} seems to be scored on training rows, which differ from arm to arm, so easier rows "
             "would pass for a gain. Judge a score on test rows that all the arms share."
         )
+    for column in ("run", "arm"):  # Names that look the same are the same.
+        log.points[column] = log.points[column].map(functools.cache(tidy))
     log.points["score"] *= -1 if higher else 1
     aligned = align(names.identify(log, wanted, compiled), log, wanted, at)
     arms = {name: dataclasses.replace(each, meaning=_meaning(name)) for name, each in aligned.arms.items()}
