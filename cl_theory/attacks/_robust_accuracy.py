@@ -1,8 +1,6 @@
 """The worst case over all the attacks, each run only on the examples that are still unbroken."""
 
-import dataclasses
 import functools
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,10 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._runtime import sharding
-from cl_theory._runtime.executor import Executor
 from cl_theory.attacks import _square
 from cl_theory.attacks._apgd import auto_ascend
+from cl_theory.attacks._batches import Attack, attack_each, rounds, untouched
 from cl_theory.attacks._differences import differences
 from cl_theory.attacks._pgd import ascend
 from cl_theory.attacks._region import Bounds, Region, make_region
@@ -33,12 +30,8 @@ from cl_theory.attacks._victim import (
 )
 
 _PGD_STEPS = 40
-_ROUNDS = 10  # Square stops this often to drop the examples that it has broken.
 _GRADIENT_FREE = ("square", "differences")
 _MASKED_SHARE = 0.02  # A random search finds the odd example even when gradients are sound.
-
-# From a batch, the point that the attack last reached on it, and a key.
-Attack = Callable[[Victim, Region, Array, Array], Attempt]
 
 
 class MaskedGradientWarning(UserWarning):
@@ -147,8 +140,7 @@ def robust_accuracy(
         batch_size = 16 if jax.default_backend() == "cpu" else 1024
     size = min(checks.whole("batch_size", batch_size, 1), len(region.centre))
 
-    clean = np.asarray(region.centre)
-    found = Attempt(clean.copy(), np.zeros(len(clean)), np.zeros(len(clean), bool))  # type: ignore[arg-type]
+    clean, found = np.asarray(region.centre), untouched(region)
     after, at_first, searched = {}, found.value, 0
     plan = list(_plan(classes, clean[0].size, steps, targets, queries))
     work = sum(cost for _, cost, _ in plan)
@@ -158,7 +150,7 @@ def robust_accuracy(
             if name == "square":
                 unbroken &= ~_square.stalled(norm, at_first, found.value, searched, queries)
                 searched += cost
-            _attack(
+            attack_each(
                 attack, victim, region, jax.random.fold_in(key, number), size, np.flatnonzero(unbroken), found
             )
             at_first = found.value.copy() if name == "natural" else at_first
@@ -196,29 +188,6 @@ def _warn_of_probabilities(victim: Victim, region: Region) -> None:
         )
 
 
-def _attack(
-    attack: Attack,
-    victim: Victim,
-    region: Region,
-    key: Array,
-    size: int,
-    unbroken: np.ndarray,
-    found: Attempt,
-) -> None:
-    """Attack these examples, a batch at a time on each core, and update what has been `found`."""
-    clean, labels = jax.device_get((region.centre, victim.y))
-
-    def work(positions: range, length: int) -> None:
-        real = unbroken[positions.start : positions.stop]
-        rows = np.resize(real, length)
-        batch = dataclasses.replace(victim, y=labels[rows]), dataclasses.replace(region, centre=clean[rows])
-        attempt = attack(*batch, found.x[rows], jax.random.fold_in(key, positions.start))
-        for whole, part in zip(found, jax.device_get(attempt), strict=True):
-            whole[real] = part[: len(real)]
-
-    Executor(len(unbroken), size, sharding.local_devices()[:1]).run(work)
-
-
 def _plan(
     classes: int, entries: int, steps: int, targets: int, queries: int
 ) -> Iterator[tuple[str, int, Attack]]:
@@ -232,8 +201,7 @@ def _plan(
             yield "apgd_dlr", 2 * steps, functools.partial(_apgd, steps=steps, dlr=True)
         for rank in range(min(targets, classes - 1)):
             yield "targeted", 2 * _PGD_STEPS, functools.partial(_pgd, rank=rank)
-    ends = np.unique(np.linspace(0, queries, _ROUNDS + 1).astype(int)).tolist()
-    for first, last in itertools.pairwise(ends):
+    for first, last in rounds(queries):
         yield "square", last - first, functools.partial(_search, first=first, last=last, queries=queries)
     if 2 * entries <= queries:
         yield "differences", 2 * entries, _differences

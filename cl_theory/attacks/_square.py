@@ -9,12 +9,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cl_theory._core import checks
-from cl_theory._core.numerics import any_lane
+from cl_theory._core.numerics import any_lane, select, select_rows
+from cl_theory._core.programs import is_eager
+from cl_theory.attacks._batches import attack_each, rounds, untouched
 from cl_theory.attacks._region import Bounds, Region, make_region, total, unit
 from cl_theory.attacks._victim import Attempt, Logits, Victim, make_victim, margin
 
 _FIRST_SHARE = 0.8  # Of the pixels, in a window. It halves at each of these fractions of the queries.
 _HALVINGS = np.array([0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8])
+_CPU_BATCH = 32
 _MIN_BUMP = 9  # Pixels, unless the image is tiny.
 _MIN_QUERIES, _MIN_GAIN = 1000, 0.15
 _LATER_PACE = {"linf": 0.25, "l2": 2.0}  # As a share of the mean pace so far.
@@ -59,13 +62,30 @@ def square(
     """
     region = make_region(x, budget, norm, bounds)
     victim, _ = make_victim(logits, region.centre, y)
-    return victim.run(_square, region, checks.key(key), checks.whole("queries", queries, 1))
+    key, queries = checks.key(key), checks.whole("queries", queries, 1)
+    if not is_eager() or jax.default_backend() != "cpu" or len(region.centre) <= _CPU_BATCH:
+        return victim.run(_square, region, region.centre, key, 0, queries, queries).x
+    # XLA keeps a search to one core. All examples get the same windows, so batches change no result.
+    found = untouched(region)
+    for first, last in rounds(queries):
+
+        def attack(
+            victim: Victim, region: Region, x: Array, _: Array, span: tuple[int, int] = (first, last)
+        ) -> Attempt:
+            return _square(victim, region, x, key, *span, queries)
+
+        attack_each(attack, victim, region, key, _CPU_BATCH, np.flatnonzero(~found.fooled), found)
+    return jnp.asarray(found.x)
 
 
 @jax.jit
-def _square(victim: Victim, region: Region, key: Array, queries: int) -> Array:
-    found = search(victim, region, initial_point(region, key), key, 0, queries, queries)
-    return victim.attempt(margin, region.centre).or_better(found).x
+def _square(
+    victim: Victim, region: Region, x: Array, key: Array, first: int, last: int, queries: int
+) -> Attempt:
+    natural = victim.attempt(margin, region.centre)
+    start = select_rows(natural.fooled, region.centre, initial_point(region, key))
+    found = search(victim, region, jnp.where(first == 0, start, x), key, first, last, queries)
+    return select(last == queries, natural.or_better(found), found)
 
 
 def initial_point(region: Region, key: Array) -> Array:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from cl_theory._core import checks
 from cl_theory._core.numerics import select_rows
 from cl_theory._core.pytree import pytree, static
 
+T = TypeVar("T")
 Logits = Callable[[Array], Array]
 Objective = Callable[[Array, Array], Array]  # Of the scores and the labels' one-hot rows.
 
@@ -68,7 +69,7 @@ class Victim:
     y: Array
     reusable: bool = static()  # Whether a program compiled for it serves later calls.
 
-    def run(self, attack: Callable[..., Array], *arguments: object) -> Array:
+    def run(self, attack: Callable[..., T], *arguments: object) -> T:
         """Run a jitted attack, without filling its cache with programs that no later call can use."""
         victim, *rest = (
             lax.stop_gradient(each) if checks.is_traced(each) else each for each in (self, *arguments)

@@ -256,3 +256,16 @@ def test_a_probability_is_not_silently_taken_for_a_score():
     x, y = np.array([[0.4], [0.6]]), [0, 1]
     with pytest.warns(UserWarning, match="without its sigmoid"):
         attacks.robust_accuracy(lambda x: jax.nn.sigmoid(10 * x - 5), x, y, KEY, 0.3, steps=0, queries=0)
+
+
+def test_square_in_batches_from_the_host_gives_what_it_does_under_jit():
+    rng = np.random.default_rng(0)
+    x, w = rng.random((40, 6), np.float32), rng.normal(size=(6, 3)).astype(np.float32)
+    logits, y = jax.tree_util.Partial(lambda w, x: x @ w, w), (x @ w).argmax(axis=1)
+
+    def attack(x):
+        return cl.attacks.square(logits, x, y, jax.random.key(0), 0.1, queries=30)
+
+    found = attack(x)
+    assert 0 < np.mean(np.argmax(logits(found), axis=1) == y) < 1
+    np.testing.assert_allclose(found, jax.jit(attack)(x), atol=1e-6)
