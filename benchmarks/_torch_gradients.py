@@ -36,7 +36,7 @@ def tensors(tree: object) -> Tensors:
 def model_of(name: str, space: Space) -> Model:
     def digits(w: Tensors, rows: Tensors) -> torch.Tensor:
         hidden = functional.gelu(torch.addmm(w[0], rows[0], w[1]), approximate="tanh")
-        return functional.cross_entropy(torch.addmm(w[2], hidden, w[3]), rows[1], reduction="none")
+        return functional.cross_entropy(torch.addmm(w[2], hidden, w[3]), rows[1].long(), reduction="none")
 
     def next_byte(w: Tensors, rows: Tensors) -> torch.Tensor:
         x = functional.embedding(rows[0][:, :-1], w[0]).flatten(1)
