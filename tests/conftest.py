@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 import cl_theory as cl
 from cl_theory._core.programs import QUICK_COMPILING
 
+_MAPPINGS = Path("/proc/self/maps")
 gc.set_threshold(100_000)  # Tracing makes many short-lived objects, and JAX's caches make collections slow.
 matplotlib.use("Agg")
 settings.register_profile(
@@ -62,6 +63,18 @@ def pytest_runtest_setup(item):
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
         # Otherwise a test would get the other kind of program or not, by which tests ran before it.
         jax.clear_caches()
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """transformers and others call `gc.collect`, which would walk through all that JAX has cached."""
+    if nextitem is None or nextitem.path == item.path:
+        return
+    # Each program keeps some mappings of memory, and Linux ends a process that has 65,530.
+    if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish():

@@ -16,7 +16,7 @@ from cl_theory.tasks._rows import take
 
 # Measured on a CPU, with the model of bytes and with distilgpt2.
 _SCORING, _ARMS, _RUNS_A_SEED, _COMPILING = 0.45, 5, 4.5, 25
-_PROCESS_BYTES, _SECOND_ORDER = 1.2e9, 5
+_PROCESS_BYTES, _SECOND_ORDER = 1.3e9, 7
 
 
 def sentence(target: Text, solver: Descent, stages: int, budget: int, seeds: int) -> str:

@@ -94,7 +94,7 @@ def test_easy_first_is_judged_with_no_model_and_no_search(files, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["gone.txt"], "no file gone.txt"),
+        (["gone.txt"], "no file 'gone.txt'"),
         (["far.txt"], "given twice"),
         (["--field", "anser"], "own.jsonl. Record 1: It has no field 'anser'"),
         (["--lora", "8"], "Add --model"),

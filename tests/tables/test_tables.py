@@ -484,7 +484,7 @@ REFUSED = {
     "Line 2 is not valid JSON": '[{"a": 1},\n{"a": ]',
     "Line 3 is not valid JSON .Unterminated string": '{"a": 1}\n\n{"a": "cut',
     "Row 2 is not a JSON object": '{"a": 1}\n[1]',
-    "Line 1 is not valid JSON.*on each line": '{\n  "a": 1\n}',
+    "line 1 goes on over several lines.*on each line": '{\n  "a": 1\n}',
     "nested too deeply": '{"a": ' + "[" * 100_000,
     "two fields called 'a.b'": '{"a.b": 1, "a": {"b": 2}}',
     r"old \.xls": b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500),
