@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import optax
 from _report import CORES, QUICK, begin, compile_clock, in_turns, needs, record, timed
@@ -18,6 +19,9 @@ def tables() -> list[tuple[np.ndarray, np.ndarray]]:
     laws = np.cumsum(rng.normal(size=(STAGES, SIZES[0], SIZES[-1])) * [[[1]], [[0.3]], [[0.3]]], axis=0)
     inputs = [rng.standard_normal((rows + TEST_ROWS, SIZES[0]), np.float32) for rows in ROWS]
     return [(x, (x @ law).argmax(axis=1)) for x, law in zip(inputs, laws, strict=True)]
+
+
+TABLES = tables()
 
 
 def in_torch(marks: int, scored: int) -> float:
@@ -40,33 +44,41 @@ def in_torch(marks: int, scored: int) -> float:
     return error
 
 
-if __name__ == "__main__":
+def main() -> None:
     begin(__doc__)
-    TABLES, curves, compiling = tables(), [], compile_clock()
-    model = functools.partial(cl.models.MLP, SIZES)
-
-    def study() -> cl.Study:
-        data = (
-            cl.tasks.Dataset(x[:n], y[:n], x[n:], y[n:], loss="softmax")
-            for (x, y), n in zip(TABLES, ROWS, strict=True)
-        )
-        curriculum = cl.Curriculum(cl.Stage(cl.tasks.Network(each, model)) for each in data)
-        solver = cl.Descent(optax.adam, STEPS, batch_size=BATCH, learning_rate=RATE)
-        return cl.compare(curriculum, seeds=SEEDS, solver=solver, progress=False, callback=curves.append)
-
-    first, case = timed(study)[0], f"{SEEDS} seeds of 50-128-10"
-    compiled, count = compiling(), len(curves)
-    plain = [
-        each
-        for each in curves
-        if (each["arm"], each["factor"], each["rows"]) == ("curriculum", 1, "validation")
+    curves, compiling, model = [], compile_clock(), functools.partial(cl.models.MLP, SIZES)
+    data = [
+        cl.tasks.Dataset(x[:n], y[:n], x[n:], y[n:], loss="softmax")
+        for (x, y), n in zip(TABLES, ROWS, strict=True)
     ]
-    accuracy = "error of the untuned curriculum", np.mean([each[-1] for each in plain] or np.nan)
-    record(
-        case, "cl.compare", count / first, "runs/s", compile_seconds=compiled, accuracy=accuracy, runs=count
+    curriculum = cl.Curriculum(cl.Stage(cl.tasks.Network(each, model)) for each in data)
+    solver = cl.Descent(optax.adam, STEPS, batch_size=BATCH, learning_rate=RATE)
+    study = functools.partial(
+        cl.compare, curriculum, seeds=SEEDS, solver=solver, progress=False, callback=curves.append
     )
-    record(case, "cl.compare, a second time", count / timed(study)[0], "runs/s")
+
+    first, case, measure = (
+        timed(study)[0],
+        f"{SEEDS} seeds of 50-128-10",
+        "the untuned curriculum's test error",
+    )
+    compiled, count, second = compiling(), len(curves), timed(study)[0]
+    error = np.mean([cl.run(curriculum, jax.random.key(seed), solver).error[-1] for seed in range(3)])
+    record(
+        case,
+        "cl.compare",
+        count / first,
+        "runs/s",
+        compile_seconds=compiled,
+        accuracy=(measure, error),
+        runs=count,
+    )
+    record(case, "cl.compare, a second time", count / second, "runs/s")
     with needs("PyTorch"):
-        run = functools.partial(in_torch, len(curves[0]), round(0.3 * ROWS[-1]))
-        accuracy = accuracy[0], np.mean([run() for _ in range(3)])
-        record(case, "PyTorch", CORES / in_turns([run], 7)[0], "runs/s", peer=True, accuracy=accuracy)
+        error = np.mean([in_torch(len(curves[0]), TEST_ROWS) for _ in range(3)])
+        (seconds,) = in_turns([functools.partial(in_torch, len(curves[0]), round(0.3 * ROWS[-1]))], 7)
+        record(case, "PyTorch", CORES / seconds, "runs/s", peer=True, accuracy=(measure, error))
+
+
+if __name__ == "__main__":
+    main()

@@ -61,9 +61,13 @@ def _log_lines(console: Console, label: str, total: int, always: bool) -> Callab
             # Compiling makes a first estimate too long, so a line that nobody asked for waits a little.
             if always := always or (seconds > _LONG_SECONDS and now - start > 2 * _FIRST_LINE_SECONDS):
                 left = datetime.timedelta(seconds=round(seconds))
-                console.print(
-                    f"{label} {done / max(total, done):.0%}, about {left} left", markup=False, highlight=False
+                # Tuning that widens a range makes more runs than were planned.
+                news = (
+                    f"{done / total:.0%}, about {left} left"
+                    if ended or done < total
+                    else "takes longer than planned"
                 )
+                console.print(f"{label} {news}", markup=False, highlight=False)
                 due = now + _LINE_SECONDS
 
     return advance
