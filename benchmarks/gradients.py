@@ -17,12 +17,12 @@ KEY, ROUNDS = jax.random.key(0), 1 if QUICK else 5
 
 
 def language() -> Problem:
-    """Four updates of LoRA on distilgpt2, with the batches that the command has on a CPU."""
+    """Eight updates of LoRA on distilgpt2, with the batches that the command has on a CPU."""
     model = cl.models.pretrained("distilbert/distilgpt2", lora=8)
     *sources, target = (
         cl.tasks.Text(DATA / "domains" / f"{name}.txt", model, 64, test_tokens=256) for name in DOMAINS[2:]
     )
-    solver = cl.Descent(optax.adam(2e-3, eps_root=1e-8), 1, batch_size=4, carry_state=True)
+    solver = cl.Descent(optax.adam(2e-3, eps_root=1e-8), 2, batch_size=4, carry_state=True)
     return Problem(dict(zip(DOMAINS[2:], sources, strict=False)), target, solver)
 
 

@@ -7,12 +7,13 @@ constants does not. These make all of it vary as any part of it does. Elsewhere 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -58,6 +59,11 @@ def replayed(step: Callable[[Array, T], T], state: T, first: int | Array, count:
 
     state = scan(piece, state, first + length * jnp.arange(pieces, dtype=jnp.int32))[0]
     return replayed(step, state, first + count - rest, rest, max(levels - 1, 1)) if rest else state
+
+
+def recomputed(function: Callable[P, T]) -> Callable[P, T]:
+    """`jax.checkpoint`, for a loop's body. A derivative uses one up, so a second derivative gets its own."""
+    return jax.checkpoint(jax.checkpoint(function, prevent_cse=False), prevent_cse=False)
 
 
 def repeat(times: int, step: Callable[[Any], Any], state: Any) -> Any:

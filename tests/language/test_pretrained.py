@@ -116,13 +116,19 @@ def test_the_loss_in_chunks_has_the_plain_losss_first_and_second_derivatives(fro
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), found, plain)
 
 
-def test_a_gradient_never_holds_a_batchs_logits():
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_gradient_never_holds_a_batchs_logits(twice):
     states, head = jax.ShapeDtypeStruct((2048, 8), "f4"), jax.ShapeDtypeStruct((50_257, 8), "f4")
 
     def loss(states, head):
-        return logits.token_losses(states, head, jnp.zeros(2048, int), states[:, 0] > 0, False).sum()
+        return logits.token_losses(states, head, jnp.zeros(2048, int), states[:, 0] > 0, twice).sum()
 
-    memory = jax.jit(jax.grad(loss, (0, 1))).lower(states, head).compile().memory_analysis()
+    def slope(states, head):
+        return jnp.sum(jax.grad(loss)(states, head) ** 2)
+
+    memory = (
+        jax.jit(jax.grad(slope if twice else loss, (0, 1))).lower(states, head).compile().memory_analysis()
+    )
     assert memory.temp_size_in_bytes < 2048 * 50_257 * 4 / 2
 
 

@@ -1,6 +1,5 @@
 """The loss of each next token, a few tokens at a time, since a batch's logits can outweigh the model."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -47,12 +46,29 @@ def _losses(states: Array, head: Array, labels: Array) -> Array:
 
 
 def _losses_and_slopes(states: Array, head: Array, labels: Array) -> tuple[Array, Array]:
-    logits = logits_of(states, head)
-    peak = lax.stop_gradient(logits.max(axis=1, keepdims=True))
+    log_totals, expected = _softmax_summary(logits_of(states, head), head)
+    own = jnp.einsum("tw,tw->t", states, head[labels], preferred_element_type=log_totals.dtype)
+    return log_totals - own, expected - head[labels]
+
+
+@jax.custom_jvp
+def _softmax_summary(logits: Array, head: Array) -> tuple[Array, Array]:
+    """Each token's logsumexp, and the mean of a frozen head's rows under its softmax."""
+    peak = logits.max(axis=1, keepdims=True)
     totals = (odds := jnp.exp(logits - peak)).sum(axis=1, keepdims=True)
-    own = jnp.einsum("tw,tw->t", states, head[labels], preferred_element_type=logits.dtype)
     expected = jnp.matmul(odds.astype(head.dtype), head, preferred_element_type=logits.dtype) / totals
-    return (jnp.log(totals) + peak)[:, 0] - own, expected - head[labels]
+    return (jnp.log(totals) + peak)[:, 0], expected
+
+
+@_softmax_summary.defjvp
+def _summary_change(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """JAX's own rule needs that mean again, which is one more product with the head."""
+    (logits, head), chances = primals, jax.nn.softmax(primals[0])
+    mean = jnp.sum(chances * tangents[0], axis=1)
+    moved = (chances * (tangents[0] - mean[:, None])).astype(head.dtype)
+    return _softmax_summary(*primals), (mean, jnp.matmul(moved, head, preferred_element_type=logits.dtype))
 
 
 def _in_chunks(
@@ -61,7 +77,7 @@ def _in_chunks(
     """A derivative computes each chunk's logits again."""
     count, size = len(states), _chunk(head)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
+    @loops.recomputed
     def chunk(parts: tuple[Array, Array, Array]) -> T:
         def blank() -> T:
             return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, parts[0], head, parts[1]))

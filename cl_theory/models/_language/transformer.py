@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from cl_theory._core.loops import recomputed
 from cl_theory.models._language.architecture import ACTIVATIONS, Architecture
 from cl_theory.models._language.logits import logits_of, token_losses
 
@@ -68,7 +69,7 @@ class Transformer:
         cut = {
             n: jnp.pad(a, [(0, -count % size), (0, 0)]).reshape(-1, size, a.shape[1]) for n, a in rows.items()
         }
-        return jnp.concatenate(lax.map(jax.checkpoint(losses, prevent_cse=False), cut))[:count]
+        return jnp.concatenate(lax.map(recomputed(losses), cut))[:count]
 
     def _joined(self, params: Weights, base: Weights | None) -> Weights:
         weights = params if self.lora is None or base is None else base | params
@@ -87,7 +88,7 @@ class Transformer:
         layers = {
             name.removeprefix("layers."): w for name, w in weights.items() if name.startswith("layers.")
         }
-        x = lax.scan(jax.checkpoint(layer, prevent_cse=False) if self.remat else layer, x, layers)[0]
+        x = lax.scan(recomputed(layer) if self.remat else layer, x, layers)[0]
         return self._norm(weights, "norm", x)
 
     def _layer(self, visible: Array, x: Array, w: Weights) -> tuple[Array, None]:
