@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import optax
-from _report import QUICK, begin, compile_clock, needs, record, skip, timed
+from _report import QUICK, begin, compile_clock, in_turns, needs, record, skip, timed
 from jax.tree_util import Partial
 
 import cl_theory as cl
@@ -96,11 +96,10 @@ if __name__ == "__main__":
         return np.asarray(attack(logits, x, y))
 
     def report(case: str, name: str, attack: Callable[[], np.ndarray], peer: bool) -> None:
-        before, first = compiling(), timed(attack)
+        before, (seconds, found) = compiling(), timed(attack)
         compiled = compiling() - before
-        seconds, found = (
-            first if peer and first[0] > 1 else timed(attack)
-        )  # A first call also compiles or warms up.
+        if not peer or seconds < 1:  # A first call also compiles, or warms up.
+            (seconds,) = in_turns([attack], 9 if seconds - compiled < 0.5 else 1)
         record(
             case,
             name,

@@ -41,7 +41,7 @@ def race(name: str, problem: Problem) -> None:
     with needs("PyTorch"):
         from _torch_gradients import unrolled
 
-        calls["PyTorch, unrolled"] = unrolled(name, space)
+        calls["PyTorch on the CPU, unrolled"] = unrolled(name, space)
     firsts = {each: timed(call) for each, call in calls.items()}
     seconds = dict(zip(calls, in_turns(calls.values(), 1 if name == "distilgpt2" else ROUNDS), strict=True))
     run, own = seconds.pop("a plain run"), firsts["cl-theory"][1]["shares"].ravel()

@@ -77,7 +77,7 @@ def main() -> None:
     with needs("PyTorch"):
         error = np.mean([in_torch(len(curves[0]), TEST_ROWS) for _ in range(3)])
         (seconds,) = in_turns([functools.partial(in_torch, len(curves[0]), round(0.3 * ROWS[-1]))], 7)
-        record(case, "PyTorch", CORES / seconds, "runs/s", peer=True, accuracy=(measure, error))
+        record(case, "PyTorch on the CPU", CORES / seconds, "runs/s", peer=True, accuracy=(measure, error))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from cl_theory.tasks._rows import take
 
 # Measured on a CPU, with the model of bytes and with distilgpt2.
 _SCORING, _ARMS, _RUNS_A_SEED, _COMPILING = 0.45, 5, 4.5, 25
-_PROCESS_BYTES, _SECOND_ORDER = 1.3e9, 7
+_PROCESS_BYTES, _COMPILER_BYTES, _SECOND_ORDER = 1.3e9, 0.7e9, 2.5
 
 
 def sentence(target: Text, solver: Descent, stages: int, budget: int, seeds: int) -> str:
@@ -43,7 +43,12 @@ def sentence(target: Text, solver: Descent, stages: int, budget: int, seeds: int
     states = kept_bytes(with_checkpoints(solver, target, stages), target, stages)
     analysis = update.memory_analysis()
     work = 0 if analysis is None else analysis.temp_size_in_bytes
-    needed = _PROCESS_BYTES + 2 * frozen + 12 * trained + (states + _SECOND_ORDER * work if budget else work)
+    needed = (
+        _PROCESS_BYTES
+        + 2 * frozen
+        + 12 * trained
+        + (_COMPILER_BYTES + states + _SECOND_ORDER * work if budget else work)
+    )
     return (
         f"{'The schedule and the model' if budget else 'The model'} will take {_about(first)}"
         + f", and judging {_about(judging)} more" * bool(seeds)

@@ -99,7 +99,7 @@ def make_victim(logits: Logits, x: Array, y: npt.ArrayLike) -> tuple[Victim, int
     (logits, reusable), y = _as_pytree(logits), checks.finite("y", y)
     if y.shape != x.shape[:1]:
         raise ValueError(f"x has {len(x)} inputs but y has shape {y.shape}. Give one class number for each.")
-    shape = _output_shape(logits, x)
+    shape = _output_shape(logits, x, reusable)
     if shape is None or shape[:1] != x.shape[:1] or len(shape) > 2:
         raise ValueError(
             f"For {len(x)} inputs the model returns {'no array' if shape is None else f'shape {shape}'}. "
@@ -117,10 +117,15 @@ def make_victim(logits: Logits, x: Array, y: npt.ArrayLike) -> tuple[Victim, int
     return Victim(logits, jnp.asarray(y > 0 if classes == 2 else y, jnp.int32), reusable), classes
 
 
-def _output_shape(logits: Logits, x: Array) -> tuple[int, ...] | None:
+def _called(logits: Logits, x: Array) -> Array:
+    return logits(x)
+
+
+def _output_shape(logits: Logits, x: Array, reusable: bool) -> tuple[int, ...] | None:
+    """Tracing a model takes as long as one pass of an attack, so a trace is kept if it can serve again."""
     mutation = getattr(sys.modules.get("flax.errors"), "TraceContextError", ())
     try:
-        return getattr(jax.eval_shape(lambda logits, x: logits(x), logits, x), "shape", None)
+        return getattr(jax.eval_shape(_called if reusable else Partial(_called), logits, x), "shape", None)
     except mutation as error:
         raise ValueError(
             "The model changes its own state, so it is in training mode. Call its eval() first, or pass the "
