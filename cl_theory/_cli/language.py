@@ -24,11 +24,14 @@ from cl_theory._compare.study import study_of
 from cl_theory._core import checks
 from cl_theory._curriculum.leaks import CopiedRowsWarning
 from cl_theory._runtime import sharding
+from cl_theory._runtime.pool import Workers
 from cl_theory._runtime.progress import progress_bar
 from cl_theory._solvers.one_piece import AnySolver
 from cl_theory.design._search import plan
 from cl_theory.tasks import Text
 from cl_theory.tasks._text.documents import checked_path
+
+_LARGE_BYTES = 64 << 20
 
 
 class Settings(NamedTuple):
@@ -140,7 +143,7 @@ def fine_tune(given: Settings) -> None:
 
 def _release_programs(model: cl.models.LanguageModel) -> None:
     """No later part runs them, and compiling them has left a large model's process a gigabyte larger."""
-    if model.base is not None:
+    if Workers.of(model.base).weight_bytes > _LARGE_BYTES:
         jax.clear_caches()
         sharding.return_freed_memory(model.base)
 
