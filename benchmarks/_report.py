@@ -143,13 +143,10 @@ def compile_clock() -> Callable[[], float]:
 
 def peaks() -> Record:
     """The most memory that this process has held so far."""
-    devices = (
-        sys.modules["jax"].local_devices() if "jax" in sys.modules else []
-    )  # Loading it would add to them.
+    # Loading JAX would add to the peak of a peer's process.
+    devices = sys.modules["jax"].local_devices() if "jax" in sys.modules else []
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    device = (
-        max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices) if devices else 0
-    )
+    device = max(((each.memory_stats() or {}).get("peak_bytes_in_use", 0) for each in devices), default=0)
     return {"process_peak_host_bytes": host, "process_peak_device_bytes": device or None}
 
 

@@ -1,6 +1,5 @@
 """The squared loss in closed form. One decomposition serves every μ, every anchor and every row left out."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -76,12 +75,12 @@ def sum_by_blocks(function: Callable[..., T], weights: Array, *arrays: Array) ->
 
     An intermediate of the size of X would take longer to be given its memory than to be computed.
     """
-    arrays, size = (weights, *arrays), math.gcd(len(weights), _BLOCK)
-    if size < _BLOCK or len(weights) < _FEWEST_BLOCKS * size or jax.default_backend() != "cpu":
+    arrays, (blocks, rest) = (weights, *arrays), divmod(len(weights), _BLOCK)
+    if rest or blocks < _FEWEST_BLOCKS or jax.default_backend() != "cpu":
         return function(*arrays)
 
     def block(number: int | Array) -> list[Array]:
-        return [lax.dynamic_slice_in_dim(each, number * size, size) for each in arrays]
+        return [lax.dynamic_slice_in_dim(each, number * _BLOCK, _BLOCK) for each in arrays]
 
     def add(number: Array, sums: T) -> T:
         def added() -> T:
@@ -90,7 +89,7 @@ def sum_by_blocks(function: Callable[..., T], weights: Array, *arrays: Array) ->
         return loops.cond(any_lane(block(number)[0] != 0), added, lambda: sums)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: function(*block(0))))
-    return loops.fori_loop(0, len(weights) // size, add, zeros)
+    return loops.fori_loop(0, blocks, add, zeros)
 
 
 def _whitening(singular: Array, axes: Array) -> Array:

@@ -184,17 +184,15 @@ def _compare(
         return "the model was another one, or other code of yours has changed"
 
     # An experiment keeps its few settings as they are, and a user's run has only their digests.
-    digests = wanted["settings"].get("digests")
-    old, new = (
-        (stored["settings"].get("digests", {}), digests)
-        if digests
-        else (stored["settings"], wanted["settings"])
-    )
-    old = old if digests else {name: old.get(name) for name in new}
+    old, new = stored["settings"], wanted["settings"]
+    if has_digests := "digests" in new:
+        old, new = old.get("digests", {}), new["digests"]
+    else:
+        old = {name: old.get(name) for name in new}
     held = identity.Held(old, [stored.get("programs")], [stored.get("versions", {})])
     if (found := identity.difference(held, new, wanted["programs"], replay)) is None:
         return
-    if digests:
+    if has_digests:
         cause = "they differ in " + " and ".join(
             {"data": "the data or the key"}.get(n, n) for n in found.settings
         )

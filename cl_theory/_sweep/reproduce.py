@@ -56,15 +56,11 @@ def check_same(experiment: Experiment, store: Store, wanted: Manifest, chunk_siz
     stored, jobs = store.manifest, manifest.jobs(store.folder)
     programs = [stored.get("programs", ""), *(job.get("programs") for job in jobs)]
     held = identity.Held(stored["digests"], programs, [job["versions"] for job in jobs])
-    version, parts = stored["format_version"] if "programs" in stored else 0, experiment.parts()
-    old, new = store.layout, experiment.layout
-    fits = old.grid == new.grid and old.variables.items() <= manifest.layout_of(wanted).variables.items()
     unreadable = [
         name
         for name in ("grid", "curricula", "solver")
-        if fits
-        and held.settings.get(name) != wanted["digests"].get(name)
-        and is_judged_by_behaviour(parts[name], version)
+        if held.settings.get(name) != wanted["digests"].get(name)
+        and _is_unreadable(name, experiment, store, wanted)
     ]
     replay = functools.partial(_replayed, experiment, store, chunk_size)
     found = identity.difference(held, wanted["digests"], experiment.plan.programs, replay, unreadable)
@@ -79,6 +75,14 @@ def check_same(experiment: Experiment, store: Store, wanted: Manifest, chunk_siz
             f"The store {store.folder} holds another experiment, which differs in {named}. Go back to the "
             f"settings in its {manifest.NAME} to resume, or choose another folder. Only the seeds may change."
         )
+
+
+def _is_unreadable(part: str, experiment: Experiment, store: Store, wanted: Manifest) -> bool:
+    """Whether the store's format gave this part another digest, and its results can tell instead."""
+    old, new = store.layout, manifest.layout_of(wanted)
+    version = store.manifest["format_version"] if "programs" in store.manifest else 0
+    fits = old.grid == new.grid and old.variables.items() <= new.variables.items()
+    return fits and is_judged_by_behaviour(experiment.parts()[part], version)
 
 
 def _replayed(experiment: Experiment, store: Store, chunk_size: int | None, rounding: Rounding) -> str | None:

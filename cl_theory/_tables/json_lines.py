@@ -4,6 +4,7 @@ Arrow's reader would refuse a column that mixes numbers and text, turn text into
 """
 
 import collections
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from cl_theory._tables.table import Table
 Cell = str | int | float | None
 _SURROGATE = re.compile("[\ud800-\udfff]")  # Half of an emoji, which is left when text was cut short.
 _REMEDY = "Correct it, or save it as JSON Lines, with one whole object on each line."
-_MAX_ARRAY = 1 << 30
+_MAX_ARRAY, _PIECE = 1 << 30, 1 << 20
 _REMARK = "#|//|```"  # Comments, and the fence of a code block.
 
 
@@ -57,7 +58,9 @@ def records(stream: IO[str], remarks: list[int]) -> Iterator[tuple[int, dict[str
     for number, line in enumerate(stream, 1):
         line = line.strip().lstrip("\ufeff")  # Files that were joined keep their marks.
         if first and line.startswith("["):
-            if len(text := f"{line}\n{stream.read(_MAX_ARRAY)}") > _MAX_ARRAY:
+            # One read of the limit's size would set that much memory aside, however small the file.
+            pieces = itertools.islice(iter(lambda: stream.read(_PIECE), ""), _MAX_ARRAY // _PIECE)
+            if len(text := "".join([line, "\n", *pieces])) > _MAX_ARRAY:
                 raise ValueError(
                     f"It is one JSON array of over {_MAX_ARRAY:,} characters, which cannot be read a part at "
                     "a time. Save it as JSON Lines, with one whole object on each line."

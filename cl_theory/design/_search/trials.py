@@ -67,6 +67,7 @@ class Trials:
         self.worst, self.share, self.advance = worst, share, advance
         self.cost, self.history, self._turn = 0.0, list[Seen](), -1
         self._lock, self._split = threading.Lock(), functools.lru_cache(_TURNS_KEPT)(self._split_of)
+        self._solver = with_checkpoints(space.solver, space.tasks[-1], space.stages)
         self._sizes: tuple[int, ...] | None = None
         # Rows on the host are part of a program, so every new part of them would compile another.
         tables = (table_of(task) for task in space.tasks)
@@ -131,9 +132,8 @@ class Trials:
         with self._lock:
             stage, scoring = self._split(self._part(turn))
         key = jax.random.fold_in(jax.random.key(FIRST_SEED + turn, impl="threefry2x32"), self.seed)
-        solver = with_checkpoints(self.space.solver, self.space.tasks[-1], self.space.stages)
         program = _program(with_gradient, self.worst, self.jobs.code)
-        found = program(*moved((point, distinct((stage, scoring, solver, self.init)), key), device))
+        found = program(*moved((point, distinct((stage, scoring, self._solver, self.init)), key), device))
         return {name: np.ravel(each).tolist() for name, each in jax.device_get(found).items()}
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,6 +60,10 @@ class Architecture:
             return {"qkv": (width, 3 * width), **rest}
         attention = {"q": (width, queries), "k": (width, keys), "v": (width, keys)}
         return {**attention, "gate": (width, self.hidden), **rest}
+
+    @property
+    def weight_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

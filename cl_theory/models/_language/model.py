@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 import os
 from pathlib import Path
 
@@ -47,7 +46,7 @@ class LanguageModel:
     _files: dict[str, bytes]
 
     def __repr__(self) -> str:
-        size = sum(map(math.prod, self._transformer.architecture.shapes.values()))
+        size = self._transformer.architecture.weight_count
         return f"LanguageModel({self.name or 'bytes'!r}, {size:,} weights, lora={self._transformer.lora})"
 
     def init(self, key: Array) -> Weights:
@@ -153,7 +152,7 @@ def pretrained(
         # The settings come first, so that a model which would be refused is not downloaded.
         config = files.read_json(files.fetched(name, revision, list(files.SETTINGS)) / "config.json")
         architecture, stored = read_config(config), kind if rank else "float32"
-        _check_fits(sum(map(math.prod, architecture.shapes.values())) * jnp.dtype(stored).itemsize, mesh)
+        _check_fits(architecture.weight_count * jnp.dtype(stored).itemsize, mesh)
         folder = files.fetched(name, revision, ["model*.safetensors", "model.safetensors.index.json"])
         base = files.read_weights(folder, architecture, stored, functools.partial(_placed, mesh))
     except ValueError as error:
