@@ -10,6 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from cl_theory._core.loops import varying_alike
 
+_LEVEL = "xla_backend_optimization_level"
 # XLA's older emitters compile many small kernels in half the time. Later versions of XLA lack them.
 # One module for each core costs less than the usual 32.
 QUICK_COMPILING: dict[str, Any] = (
@@ -20,7 +21,12 @@ QUICK_COMPILING: dict[str, Any] = (
 # For a program that every core runs a copy of, so that its loops stay on their own core.
 PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # Random bits are drawn as fast so, and compile in a quarter of the time. A solver's loops slow by a tenth.
-DRAWING = {"xla_backend_optimization_level": 1}
+DRAWING = {_LEVEL: 1}
+# A small network's many steps repay the newer emitters. XLA would hand their kernels from thread to thread.
+SMALL_STEPS = QUICK_COMPILING and {
+    "xla_cpu_use_fusion_emitters": True,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
 
 
 def is_eager() -> bool:
@@ -41,7 +47,10 @@ class program:
         self, function: Callable[..., Any], on_cpu: dict[str, Any] | None = None, **options: Any
     ) -> None:
         self.jitted = jax.jit(function, **options)
-        self._tuned = jax.jit(function, compiler_options=QUICK_COMPILING | (on_cpu or {}), **options)
+        ours = QUICK_COMPILING | (on_cpu or {})
+        self._tuned = jax.jit(function, compiler_options=ours, **options)
+        # A level of ours would override the user's own request for a lower one.
+        self._hasty = jax.jit(function, compiler_options=ours | QUICK_COMPILING | {_LEVEL: 0}, **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, tuned: bool = True, **keywords: Any) -> Any:
@@ -50,8 +59,10 @@ class program:
         if jax.sharding.get_abstract_mesh().manual_axes:
             arrays, rebuild = _split(arguments)
             arguments = rebuild(varying_alike(arrays))
-        tuned = tuned and is_eager() and jax.default_backend() == "cpu"
-        return (self._tuned if tuned else self.jitted)(*arguments, **keywords)
+        if not (tuned and is_eager() and jax.default_backend() == "cpu"):
+            return self.jitted(*arguments, **keywords)
+        hasty = jax.config.read("jax_disable_most_optimizations")
+        return (self._hasty if hasty else self._tuned)(*arguments, **keywords)
 
     def _on_mesh(self, mesh: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """XLA places all that lies between the arguments and the results, which are replicated."""

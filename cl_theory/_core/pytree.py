@@ -32,16 +32,23 @@ def pytree(cls: type[T]) -> type[T]:
     fixed = [field.name for field in dataclasses.fields(made) if field.metadata.get("static")]
     leaves = [field.name for field in dataclasses.fields(made) if field.name not in fixed]
 
-    def flatten(node: T) -> tuple[list[tuple[object, object]], tuple[Hashable, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
-        return children, tuple(getattr(node, name) for name in fixed)
+    keys, names = list(map(jax.tree_util.GetAttrKey, leaves)), (*fixed, *leaves)
+
+    # Every call of a program flattens its arguments, so that takes no keys and no loop in Python.
+    def flatten(node: T) -> tuple[Iterable[object], tuple[Hashable, ...]]:
+        field = node.__getattribute__
+        return map(field, leaves), tuple(map(field, fixed))
+
+    def with_keys(node: T) -> tuple[list[tuple[object, object]], tuple[Hashable, ...]]:
+        children, structure = flatten(node)
+        return list(zip(keys, children, strict=True)), structure
 
     def rebuild(structure: tuple[Hashable, ...], children: Iterable[object]) -> T:
         node = object.__new__(made)
-        assign(node, **dict(zip([*fixed, *leaves], [*structure, *children], strict=True)))
+        vars(node).update(zip(names, (*structure, *children), strict=True))
         return node
 
-    jax.tree_util.register_pytree_with_keys(made, flatten, rebuild)
+    jax.tree_util.register_pytree_with_keys(made, with_keys, rebuild, flatten)
     return made
 
 
@@ -101,7 +108,13 @@ def unchecked(node: T, **fields: object) -> T:
 def signature(tree: object) -> Hashable:
     """What a compiled program depends on: the structure, shapes and dtypes."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
+    return structure, tuple(map(_shape_and_dtype, leaves))
+
+
+def _shape_and_dtype(leaf: object) -> Hashable:
+    """`jnp.result_type` takes several times as long."""
+    dtype = getattr(leaf, "dtype", type(leaf))
+    return getattr(leaf, "shape", ()), jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def identity(tree: object) -> Hashable:

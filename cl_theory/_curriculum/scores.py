@@ -47,7 +47,7 @@ def softened(error: Numbers, losses: Numbers, weights: Numbers) -> Numbers:
     The risk itself would stop training too soon: it rises with confidence, long before the error does.
     """
     wrong = -losses.__array_namespace__().expm1(-losses)
-    return (error + (weights * wrong).sum() / weights.sum()) / 2
+    return (error + (weights * wrong).sum(axis=-1) / weights.sum()) / 2
 
 
 def gives_chances(loss: Loss | None) -> bool:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Sharding
 
 from cl_theory._convex import hessian
-from cl_theory._core import parameters
+from cl_theory._core import loops, parameters
 from cl_theory._core.losses import get_loss
 from cl_theory._core.numerics import Count, each, matmul, select
 from cl_theory._core.parameters import Params
@@ -179,6 +179,16 @@ class Step:
         if hasattr(self.trainer, "_along"):
             return self._along(inputs)
         return self.finish(inputs, self.advance(inputs, self.begin(inputs), 0, self.updates))
+
+    def through(self, inputs: Inputs, stops: Array) -> tuple[Trained, Memory, Params]:
+        """The stage as far as the last of some numbers of updates, and what it would give at each."""
+
+        def piece(state: StageState, span: tuple[Array, Array]) -> tuple[StageState, Params]:
+            state = self.advance(inputs, state, *span)
+            return state, self.current(inputs, state)[0]
+
+        state, passed = loops.scan(piece, self.begin(inputs), (jnp.append(0, stops[:-1]), stops))
+        return *self.finish(inputs, state), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), passed)
 
     def begin(self, inputs: Inputs, choice: Choice | None = None) -> StageState:
         settled = self._feed.settle(self.task, inputs.sample, inputs.previous)

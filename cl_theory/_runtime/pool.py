@@ -15,6 +15,7 @@ J = TypeVar("J")
 R = TypeVar("R")
 T = TypeVar("T")
 _SIDE_BY_SIDE_BYTES = 64 << 20  # A larger model fills the cores by itself, and runs alone on its device.
+_SMALL_BYTES = 1 << 20
 
 
 class Workers(NamedTuple):
@@ -27,6 +28,11 @@ class Workers(NamedTuple):
     def of(cls, weights: object) -> "Workers":
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
         return cls(size, sharding.is_spread(weights))
+
+    @property
+    def is_small(self) -> bool:
+        """Whether calling a program, or a kernel, costs about as much as the model's own arithmetic."""
+        return self.weight_bytes <= _SMALL_BYTES and not self.sharded
 
     @property
     def places(self) -> list[jax.Device | None]:

@@ -54,10 +54,9 @@ def solve_all(loss: Loss, jobs: Sequence[Job], alone: bool, advance: Callable[[f
     )
     for indices in shapes.values():
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(jobs[indices[0]]))
-        lanes, spare = (
-            fitting(_FITS_AT_ONCE * size, len(indices), devices, most),
-            -cores() if size > _LARGE_BYTES else 1,
-        )
+        lanes = fitting(_FITS_AT_ONCE * size, len(indices), devices, most)
+        # The squared loss goes through its rows in blocks, on one core and in little memory.
+        spare = 1 if size <= _LARGE_BYTES else 0 if loss.name == "squared" else -cores()
         Executor(len(indices), lanes, devices, spare).run(functools.partial(work, indices))
     return [results[index] for index in range(len(jobs))]
 

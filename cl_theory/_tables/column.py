@@ -228,10 +228,12 @@ class Column:
     def _refuse_units(self) -> None:
         """Measurements with their unit typed beside them would otherwise pass for many categories."""
         parsed = self._cells
+        enough = max(_FEW_AMOUNTS, parsed.is_word.sum() / 2)
+        if cells.matches(parsed.text, r"^[-+]?\d").sum() <= enough:  # The full pattern is slow to compile.
+            return
         amounts = pc.extract_regex(parsed.text, r"^[-+]?\d[\d.,]* ?(?P<unit>[\pL°][\pL/²³]{0,7})$")
         found = np.asarray(amounts.is_valid()) & parsed.is_word
-        many = found.sum() > max(_FEW_AMOUNTS, parsed.is_word.sum() / 2)
-        if many and len(amounts.filter(found).field("unit").unique()) == 1:
+        if found.sum() > enough and len(amounts.filter(found).field("unit").unique()) == 1:
             raise ValueError(
                 f"{self._cite(found)}, a number with its unit. Remove the unit from the cells, or "
                 f"{self._as_categories}."

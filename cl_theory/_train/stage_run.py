@@ -13,11 +13,11 @@ from jax.tree_util import KeyPath
 
 from cl_theory._core.numerics import at_index
 from cl_theory._core.parameters import Params, distance, float_type, trainable
-from cl_theory._core.programs import DRAWING, program
+from cl_theory._core.programs import DRAWING, SMALL_STEPS, program
 from cl_theory._curriculum.choose import Choice
-from cl_theory._curriculum.draws import first_anchor
+from cl_theory._curriculum.draws import Draws, first_anchor
 from cl_theory._curriculum.scores import Guided, Scores, evaluate, guided
-from cl_theory._curriculum.step import Inputs, Memory, StageState, Step, blank_memory
+from cl_theory._curriculum.step import Inputs, Memory, StageState, Step, Trained, blank_memory
 from cl_theory._runtime.behaviour import has_large_constants, retraced
 from cl_theory._runtime.sharding import is_spread
 from cl_theory.tasks import Score, Task
@@ -42,7 +42,8 @@ class StageRun:
             memory = memory._replace(curvature=np.zeros(like.shape, like.dtype))  # type: ignore[arg-type]
         if step.trainer is not None:  # It takes only what is meant for it.
             memory = memory._replace(carry=None if step.fresh is not False else memory.carry)
-        self._inputs = Inputs(self._compiled(Step.draw, brief=True)(step, key), previous, memory, key)
+        sample = () if step.draws is None else self._compiled(Draws.sample, brief=True)(step.draws, key)
+        self._inputs = Inputs(sample, previous, memory, key)
 
     def __call__(self, method: Callable[..., Any], state: StageState | None = None, *more: object) -> Any:
         # What a program replaces is its first argument, and is given up to it.
@@ -63,6 +64,11 @@ class StageRun:
                 return function(*arguments)
         found = function(*arguments)
         return state._replace(running=found) if state and method is Step.advance else found
+
+    def through(self, stops: np.ndarray) -> tuple[Trained, Memory, Params]:
+        """`Step.through`, for a small model."""
+        compiled = _program(_unstacked(Step.through, self._placement), self._code, False, True)
+        return compiled(None, None, self._training, self._inputs, stops)
 
     def evaluate(self, task: Task, params: Params) -> Score:
         return self._compiled(evaluate)(task, params)
@@ -100,8 +106,9 @@ def untuned(step: Step, previous: Params) -> Choice | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _program(function: Callable[..., object], code: Hashable, donates: bool) -> program:
-    return program(retraced(function, code), DRAWING, donate_argnums=(0,) if donates else ())
+def _program(function: Callable[..., object], code: Hashable, donates: bool, steps: bool = False) -> program:
+    options = SMALL_STEPS if steps else DRAWING
+    return program(retraced(function, code), options, donate_argnums=(0,) if donates else ())
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,6 +16,9 @@ import xarray as xr
 from commands import finish, start
 
 import cl_theory as cl
+from cl_theory._curriculum.prepare import FOR_SHORT_RUNS, prepare
+from cl_theory._runtime import pool
+from cl_theory._train.walk import walk
 
 KEY, KILLS = jax.random.key(3), int(os.environ.get("CL_THEORY_KILLS", "2"))
 MODEL = functools.partial(cl.models.MLP, [3, 4, 1], dropout=0.2, batch_norm=True)
@@ -43,6 +46,23 @@ def assert_alike(one, other, **tolerance):
 @pytest.fixture(scope="module")
 def whole():
     return cl.train(CURRICULUM, KEY, SOLVER, every=10)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 1 << 20], ids=["in pieces", "a stage at once"])
+def test_a_studys_run_passes_through_trains_curve_and_ends_at_its_last_mark(whole, monkeypatch, small_bytes):
+    monkeypatch.setattr(pool, "_SMALL_BYTES", small_bytes)
+    steps, risks = prepare([CURRICULUM.stages], SOLVER, FOR_SHORT_RUNS)[0], {}
+
+    def visit(mark, run, params):
+        risks[mark] = run.evaluate(TASKS[1], params).risk
+
+    for marks, stages in (([10, 30, 40], 2), ([20], 1)):
+        risks.clear()
+        *earlier, (run, last) = walk(steps, whole.result.init, KEY, np.array(marks), visit)
+        expected = whole.curves["risk"].isel(task=1).sel(step=marks)
+        np.testing.assert_allclose([risks[mark] for mark in range(len(marks))], expected, rtol=1e-4)
+        assert run.evaluate(TASKS[1], last.params).risk == pytest.approx(float(expected[-1]), rel=1e-4)
+        assert len(earlier) + 1 == stages
 
 
 def test_train_gives_what_run_does_and_its_curves_end_in_the_stage_matrix(whole):

@@ -51,19 +51,18 @@ class Runner(NamedTuple):
         params = started(steps[0].scored_task, key, self.code) if init is None else init
         ends, width = curves.ends_of(steps), max(step.width for step in steps)
         marks = self.marks if len(self.marks) else ends[-1:]
-        curve, found = np.full((len(marks), 3), np.nan), dict[str, list](mu=[], drawn=[], at_its_end=[])
+        scores, found = list[Guided](), dict[str, list](mu=[], drawn=[], at_its_end=[])
         failed_at = np.inf
 
         def errors(run: StageRun, params: Params, tasks: Sequence[Task | None]) -> list[float]:
             return [np.nan if each is None else float(run.guided(each, params).error) for each in tasks]
 
-        def visit(mark: int, run: StageRun, params: Params) -> bool:
-            curve[mark] = jax.device_get(run.guided(task, params))
+        def visit(mark: int, run: StageRun, params: Params) -> None:
+            scores.append(run.guided(task, params))
             if mark == job.stop:
                 found["at_stop"] = errors(run, params, followed)
                 if is_scored_by_row(task):
                     found["rows"] = np.asarray(_score_rows(task, params).error, float).tolist()
-            return False
 
         for index, (run, trained) in enumerate(walk(steps, params, key, marks, visit, self.code)):
             facts = jax.device_get(trained._replace(params=None))
@@ -71,6 +70,7 @@ class Runner(NamedTuple):
             found["mu"].append(float(facts.stage_mu))
             found["drawn"].append(run.step.outcome(facts, Scores(*np.zeros(4)), width).drawn.tolist())
             found["at_its_end"] += errors(run, trained.params, followed[index : index + 1])
+        curve = np.array([list(map(float, each)) for each in scores])
         curve[marks >= failed_at] = np.nan
         return found | dict(zip(Guided._fields, curve.T.tolist(), strict=True))
 

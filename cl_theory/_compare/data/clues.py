@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from cl_theory._compare.data.features import Features, fit_scaling
+from cl_theory._compare.data.metrics import ranks
 from cl_theory._compare.data.splits import Data
 
 MIN_ROWS = 20  # Fewer can show no dependence, and no leak.
@@ -85,7 +86,7 @@ def label_scores(data: Data, rows: np.ndarray) -> np.ndarray:
     y = data.y[rows]
     if data.labels.classes is not None:
         return (y == np.bincount(y).argmax()).astype(float)
-    return np.asarray(special.ndtri(stats.rankdata(y[:, 0]) / (len(y) + 1)))
+    return np.asarray(special.ndtri(ranks(y[:, :1])[:, 0] / (len(y) + 1)))
 
 
 def label_series(data: Data, rows: np.ndarray, cells: Sequence[np.ndarray]) -> list[np.ndarray]:

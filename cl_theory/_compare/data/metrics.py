@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special, stats
+from scipy import special
 
 from cl_theory._core.text import did_you_mean
 
@@ -35,6 +35,15 @@ class Metric(NamedTuple):
     by_class: bool = False
     share: bool = False
     steers: bool = True
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Within each column, and averaged over ties. SciPy's own would add half a second of imports."""
+    found = np.empty(values.shape)
+    for index, column in enumerate(values.T):
+        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
+        found[:, index] = (np.cumsum(counts) - (counts - 1) / 2)[places]
+    return found
 
 
 def _squared(predictions: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -69,9 +78,9 @@ def _one_less_auc(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _misranked(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    below = stats.rankdata(scores, axis=0)  # It becomes the share of the other class that a row outranks.
+    below = ranks(scores)  # It becomes the share of the other class that a row outranks.
     for own in (positive, ~positive):
-        below[own] = (below[own] - stats.rankdata(scores[own], axis=0)) / np.sum(~own)
+        below[own] = (below[own] - ranks(scores[own])) / np.sum(~own)
     wrong = np.where(positive[:, None], 1 - below, below)
     # Either class's mean is the whole metric, so a row has twice the influence that it has on their average.
     return 2 * _over_classes(wrong, positive) - wrong[positive].mean(axis=0)

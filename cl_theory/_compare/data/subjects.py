@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from cl_theory._compare.data.clues import (
     Clue,
@@ -16,6 +16,7 @@ from cl_theory._compare.data.clues import (
     stage_of_rows,
     staged_rows,
 )
+from cl_theory._compare.data.metrics import ranks
 from cl_theory._compare.data.splits import MIN_TARGET_GROUPS, Data
 
 _ROWS, _GRAPH_ROWS, _MAX_COLUMNS, _NEIGHBOURS = 50_000, 700, 100, 3
@@ -55,8 +56,8 @@ def _subjects(
         return max(_between(keys[part], values[part], ordered, *strictness) for part in (..., in_target))
 
     def in_features() -> float:
-        ranks = stats.rankdata(np.nan_to_num(data.features.numbers[rows, :_MAX_COLUMNS]), axis=0)
-        shares = [_between(keys, x, ordered, *_FEATURES) for x in centred(ranks, stages[rows]).T]
+        ranked = ranks(np.nan_to_num(data.features.numbers[rows, :_MAX_COLUMNS]))
+        shares = [_between(keys, x, ordered, *_FEATURES) for x in centred(ranked, stages[rows]).T]
         return float(np.mean(shares)) if 3 * np.count_nonzero(shares) >= len(shares) > 0 else 0
 
     if clue.names_subjects:

@@ -15,6 +15,7 @@ from cl_theory._compare.data.labels import Labels
 from cl_theory._core import checks
 from cl_theory._core.padding import padded, round_up
 from cl_theory._core.parameters import Params, Variables
+from cl_theory._core.programs import DRAWING, program
 from cl_theory._core.pytree import assign, pytree
 from cl_theory.tasks import Dataset, Network
 from cl_theory.tasks._base import input_size
@@ -111,7 +112,7 @@ def targets(labels: Labels, y: np.ndarray) -> np.ndarray:
     return y if labels.loss == "squared" else y[:, 0]
 
 
-_init = jax.jit(lambda task, seed: task.init(jax.random.key(seed)))
+_init = program(lambda task, seed: task.init(jax.random.key(seed)), DRAWING)
 _predict = jax.jit(Network.predict)
 
 

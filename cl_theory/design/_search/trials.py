@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from cl_theory._core.parameters import Params
+from cl_theory._core.programs import SMALL_STEPS, program
 from cl_theory._core.pytree import Distinct, distinct, unchecked
 from cl_theory._curriculum.factors import with_factor
 from cl_theory._curriculum.run import trained_params
@@ -132,8 +133,9 @@ class Trials:
         with self._lock:
             stage, scoring = self._split(self._part(turn))
         key = jax.random.fold_in(jax.random.key(FIRST_SEED + turn, impl="threefry2x32"), self.seed)
-        program = _program(with_gradient, self.worst, self.jobs.code)
-        found = program(*moved((point, distinct((stage, scoring, self._solver, self.init)), key), device))
+        given = moved((point, distinct((stage, scoring, self._solver, self.init)), key), device)
+        compiled = _program(with_gradient, self.worst, self.jobs.code)
+        found = (compiled if self.jobs.workers.is_small else compiled.jitted)(*given)
         return {name: np.ravel(each).tolist() for name, each in jax.device_get(found).items()}
 
 
@@ -166,7 +168,7 @@ Fixed = Distinct[tuple[Stage, list[Task], AnySolver, Params]]
 
 
 @functools.lru_cache(maxsize=32)
-def _program(with_gradient: bool, worst: bool, code: Hashable) -> Callable[..., dict[str, Array]]:
+def _program(with_gradient: bool, worst: bool, code: Hashable) -> program:
     """It gives the fields of `Guided`, or else the risk with its derivative by each field of `Point`."""
 
     def scores(point: Point, fixed: Fixed, key: Array) -> dict[str, Array]:
@@ -179,4 +181,4 @@ def _program(with_gradient: bool, worst: bool, code: Hashable) -> Callable[..., 
         risk, slope = jax.value_and_grad(lambda point: scores(point, fixed, key)["risk"])(point)
         return {"risk": risk} | slope._asdict()
 
-    return jax.jit(retraced(slopes if with_gradient else scores, code))
+    return program(retraced(slopes if with_gradient else scores, code), SMALL_STEPS)
