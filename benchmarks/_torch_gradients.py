@@ -1,8 +1,9 @@
-"""A gradient through training in PyTorch: Adam as pure functions, and one backward pass through all of it.
+"""A gradient through training in PyTorch, on our own batches and from our own first weights.
 
 It keeps every update's graph and replays nothing, which is the quickest way while the memory lasts.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,11 +14,17 @@ import torch
 from _search_problems import STAGES
 from torch.nn import functional
 
+import cl_theory as cl
+from cl_theory._core.parameters import Params
 from cl_theory._curriculum.draws import first_anchor
-from cl_theory.design._search.space import Space
-from cl_theory.tasks._tables import table_of, training_rows
+from cl_theory._curriculum.run import trained_params
+from cl_theory._solvers.problem import Pass
+from cl_theory.design._search.space import Point, Space, at
+from cl_theory.tasks._tables import table_of
 
 Tensors = list[torch.Tensor]
+Step = Callable[[int, torch.Tensor, torch.Tensor], torch.Tensor]  # From the gradient and the weights.
+_IN_PEFT = {"attn.c_attn": "qkv", "attn.c_proj": "out", "mlp.c_fc": "up", "mlp.c_proj": "down"}
 
 
 class Model(NamedTuple):
@@ -33,7 +40,7 @@ def tensors(tree: object) -> Tensors:
     return [torch.from_numpy(each if each.dtype.kind == "f" else each.astype(int)) for each in leaves]
 
 
-def model_of(name: str, space: Space) -> Model:
+def model_of(name: str, space: Space, key: jax.Array) -> Model:
     def digits(w: Tensors, rows: Tensors) -> torch.Tensor:
         hidden = functional.gelu(torch.addmm(w[0], rows[0], w[1]), approximate="tanh")
         return functional.cross_entropy(torch.addmm(w[2], hidden, w[3]), rows[1].long(), reduction="none")
@@ -43,14 +50,14 @@ def model_of(name: str, space: Space) -> Model:
         hidden = functional.gelu(torch.addmm(w[2], x, w[1]), approximate="tanh")
         return functional.cross_entropy(torch.addmm(w[4], hidden, w[3]), rows[0][:, -1], reduction="none")
 
+    first, updates = first_anchor(space.tasks[-1], None, key), STAGES * space.steps
     if name == "distilgpt2":
-        return _language()
-    first, updates = tensors(first_anchor(space.tasks[-1], None, jax.random.key(0))), STAGES * space.steps
+        return _language(first)
     rates = optax.warmup_cosine_decay_schedule(0, 3e-3, updates // 20, updates, 3e-4)(np.arange(updates))
-    return Model(first, digits if name == "digits" else next_byte, rates.tolist().__getitem__)
+    return Model(tensors(first), digits if name == "digits" else next_byte, rates.tolist().__getitem__)
 
 
-def _language() -> Model:
+def _language(first: dict[str, jax.Array]) -> Model:
     import peft
     import transformers
 
@@ -59,7 +66,11 @@ def _language() -> Model:
         "distilbert/distilgpt2", attn_implementation="eager"
     )
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")).eval()
-    trained = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+    trained = [name for name, each in model.named_parameters() if each.requires_grad]
+
+    def ours(name: str) -> jax.Array:
+        *_, layer, block, matrix, side, _, _ = name.split(".")
+        return first[f"layers.{_IN_PEFT[f'{block}.{matrix}']}.{side[-1].lower()}"][int(layer)].T
 
     def losses(w: Tensors, rows: Tensors) -> torch.Tensor:
         (flags, tokens), own = rows, dict(zip(trained, w, strict=True))
@@ -68,43 +79,86 @@ def _language() -> Model:
         scored = (flags[:, 1:] & 1).float()
         return (each.view_as(scored) * scored).sum(1) / scored.sum(1).mean()
 
-    return Model(list(trained.values()), losses, lambda step: 2e-3)
+    return Model(tensors(list(map(ours, trained))), losses, lambda step: 2e-3)
 
 
-def unrolled(name: str, space: Space) -> Callable[[], dict[str, np.ndarray]]:
-    model, tables = model_of(name, space), [tensors(training_rows(table_of(task))) for task in space.tasks]
-    target, sizes = table_of(space.tasks[-1]), torch.tensor(space.stage.sizes)
+def batches(space: Space, point: Point, key: jax.Array) -> list[tuple[Tensors, torch.Tensor]]:
+    """The rows of each of our updates, and the source that each row is from."""
+    seen = []
+
+    @jax.tree_util.register_static
+    @dataclasses.dataclass(frozen=True)
+    class Watcher:
+        steps: int
+        batch_size: int
+
+        def init(self, problem: cl.Problem) -> None:
+            return None
+
+        def advance(self, problem: cl.Problem, state: None, update: cl.Update) -> tuple[None, Pass]:
+            found = update.objective(problem.start)[1]
+            counts = found.source_state.drawn - update._turn.state.drawn
+            jax.debug.callback(lambda *each: seen.append(each), found.rows, counts, ordered=True)
+            return None, found
+
+        def solution(self, problem: cl.Problem, state: None) -> Params:
+            return problem.start
+
+    watcher = Watcher(space.steps, space.batch_size)
+    jax.block_until_ready(jax.jit(lambda: trained_params(at(space.stage, point), key, watcher, None))())
+    jax.effects_barrier()
+    return [(tensors(rows), torch.repeat_interleave(*tensors(counts))) for rows, counts in seen]
+
+
+def by_hand(model: Model, first: torch.Tensor, factor: torch.Tensor) -> Step:
+    mean, square = torch.zeros_like(first), torch.zeros_like(first)
+
+    def step(number: int, slope: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        nonlocal mean, square
+        mean, square = torch.lerp(mean, slope, 0.1), torch.lerp(square, slope * slope, 0.001)
+        scale = (square / (1 - 0.999 ** (number + 1)) + 1e-8).rsqrt()
+        return torch.addcmul(w, factor * mean, scale, value=-model.rate(number) / (1 - 0.9 ** (number + 1)))
+
+    return step
+
+
+def by_torchopt(model: Model, first: torch.Tensor, factor: torch.Tensor) -> Step:
+    import torchopt
+
+    adam = torchopt.adam(1.0, eps_root=1e-8, use_accelerated_op=torchopt.accelerated_op_available("cpu"))
+    state = adam.init(first)
+
+    def step(number: int, slope: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        nonlocal state
+        change, state = adam.update(slope, state, inplace=False)
+        return torch.addcmul(w, factor, change, value=model.rate(number))
+
+    return step
+
+
+def unrolled(
+    name: str, space: Space, point: Point, key: jax.Array
+) -> Callable[[Callable[[Model, torch.Tensor, torch.Tensor], Step]], dict[str, np.ndarray]]:
+    """A function that takes `by_hand` or `by_torchopt`. Its batches are ready, where ours are drawn."""
+    model, drawn, target = model_of(name, space, key), batches(space, point, key), table_of(space.tasks[-1])
     test = tensors((target.x_test, target.y_test) if name == "digits" else target.test)
-    rows, starts, count = (
-        [torch.cat(each) for each in zip(*tables, strict=True)],
-        sizes.cumsum(0) - sizes,
-        len(sizes),
-    )
-    updates, batch, shapes = STAGES * space.steps, space.batch_size, [each.shape for each in model.first]
+    shapes = [each.shape for each in model.first]
 
     def split(flat: torch.Tensor) -> Tensors:
         parts = flat.split([shape.numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def gradient() -> dict[str, np.ndarray]:
-        torch.manual_seed(0)
-        shares, factor = (
-            torch.full((STAGES, count), 1 / count, requires_grad=True),
-            torch.ones((), requires_grad=True),
-        )
-        sources = torch.arange(updates * batch).view(updates, batch) % count
-        places = starts[sources] + (torch.rand(updates, batch) * sizes[sources]).long()
-        ratios = (count * shares / shares.sum(1, keepdim=True)).unbind()
+    def gradient(adam: Callable[[Model, torch.Tensor, torch.Tensor], Step]) -> dict[str, np.ndarray]:
+        shares, factor = (torch.tensor(each, requires_grad=True) for each in point[:2])
+        ratios = (shares / shares.sum(1, keepdim=True) / shares.detach()).unbind()
         # One vector of all the weights lets Adam take a few large operations.
         w = torch.cat([each.flatten() for each in model.first]).requires_grad_()
-        mean, square = torch.zeros_like(w), torch.zeros_like(w)
-        for step in range(updates):
-            losses = model.losses(split(w), [each[places[step]] for each in rows])
-            loss = torch.dot(ratios[step // space.steps][sources[step]], losses) / batch
-            (slope,) = torch.autograd.grad(loss, w, create_graph=True)
-            mean, square = torch.lerp(mean, slope, 0.1), torch.lerp(square, slope * slope, 0.001)
-            scale = (square / (1 - 0.999 ** (step + 1)) + 1e-8).rsqrt()
-            w = torch.addcmul(w, factor * mean, scale, value=-model.rate(step) / (1 - 0.9 ** (step + 1)))
+        step = adam(model, w, factor)
+        for number, (rows, sources) in enumerate(drawn):
+            loss = torch.dot(ratios[number // space.steps][sources], model.losses(split(w), rows)) / len(
+                sources
+            )
+            w = step(number, *torch.autograd.grad(loss, w, create_graph=True), w)
         (risk := model.losses(split(w), test).mean()).backward()
         return {"risk": risk.detach().numpy(), "shares": shares.grad.numpy()}
 

@@ -1,5 +1,7 @@
 """A gradient through training, by the shares and the rate: in plain runs, and against PyTorch."""
 
+import functools
+import importlib
 from collections.abc import Callable
 
 import jax
@@ -10,8 +12,10 @@ from _search_problems import DATA, DOMAINS, PROBLEMS, STAGES, Problem
 
 import cl_theory as cl
 from cl_theory._core.pytree import distinct
+from cl_theory._runtime.pool import Workers
 from cl_theory.design._search import api, trials
 from cl_theory.design._search.space import Point, Space
+from cl_theory.tasks._base import frozen_in, params_like
 
 KEY, ROUNDS = jax.random.key(0), 1 if QUICK else 5
 
@@ -26,22 +30,29 @@ def language() -> Problem:
     return Problem(dict(zip(DOMAINS[2:], sources, strict=False)), target, solver)
 
 
-def ours(space: Space, with_gradient: bool) -> Callable[[], dict[str, np.ndarray]]:
-    """The programs that the search runs, at equal shares."""
-    shares = np.full((STAGES, len(space.tasks)), 1 / len(space.tasks), np.float32)
+def ours(space: Space, given: Point, with_gradient: bool) -> Callable[[], dict[str, np.ndarray]]:
+    """The programs that the search runs."""
     solver = trials.with_checkpoints(space.solver, space.tasks[-1], STAGES)
-    given = Point(shares, np.float32(1), np.zeros(STAGES, np.float32))
     fixed = distinct((space.stage, [space.tasks[-1]], solver, None))
-    return lambda: jax.device_get(trials._program(with_gradient, False, "")(given, fixed, KEY))
+    program, workers = (
+        trials._program(with_gradient, False, ""),
+        Workers.of((params_like(space.tasks[-1]), frozen_in(space.tasks[-1]))),
+    )
+    return lambda: jax.device_get(program(given, fixed, KEY, tuned=workers.is_small))
 
 
 def race(name: str, problem: Problem) -> None:
     space = api._space(problem.sources, problem.target, None, STAGES, problem.solver)[1]
-    calls = {"a plain run": ours(space, False), "cl-theory": ours(space, True)}
-    with needs("PyTorch"):
-        from _torch_gradients import unrolled
+    shares = np.full((STAGES, len(space.tasks)), 1 / len(space.tasks), np.float32)
+    point = Point(shares, np.float32(1), np.zeros(STAGES, np.float32))
+    calls = {"a plain run": ours(space, point, False), "cl-theory": ours(space, point, True)}
+    with needs("a peer"):
+        from _torch_gradients import by_hand, by_torchopt, unrolled
 
-        calls["PyTorch on the CPU, unrolled"] = unrolled(name, space)
+        gradient = unrolled(name, space, point, KEY)
+        calls["PyTorch on the CPU, Adam by hand"] = functools.partial(gradient, by_hand)
+        importlib.import_module("torchopt")
+        calls["TorchOpt on the CPU"] = functools.partial(gradient, by_torchopt)
     firsts = {each: timed(call) for each, call in calls.items()}
     seconds = dict(zip(calls, in_turns(calls.values(), 1 if name == "distilgpt2" else ROUNDS), strict=True))
     run, own = seconds.pop("a plain run"), firsts["cl-theory"][1]["shares"].ravel()
@@ -56,8 +67,7 @@ def race(name: str, problem: Problem) -> None:
             compile_seconds=max(first - took, 0),
             accuracy=("test loss", found["risk"]),
             in_our_plain_runs=took / run,
-            # Each side draws its own batches, so the two differ as two seeds do.
-            correlation_with_ours=np.corrcoef(own, found["shares"].ravel())[0, 1],
+            relative_difference=np.linalg.norm(found["shares"].ravel() - own) / np.linalg.norm(own),
         )
 
 
