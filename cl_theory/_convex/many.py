@@ -22,8 +22,8 @@ from cl_theory._runtime.executor import Executor, capped, fitting
 
 _MAX_CPU_LANES = 32
 # On a CPU one batch is too little work to be worth a call from Python, so a call runs several in turn.
-# More would make its padded copy so large that the memory has to be mapped anew each time.
-_MAX_BATCHES, _CACHES_A_CALL = 16, 2
+_MAX_BATCHES, _CACHES_A_CALL = 16, 8
+_UNPADDED = 1 << 14  # From so many entries, padding a data set would take a third as long as solving it.
 _KINKED_WORK = 16  # Times the iterations of a smooth loss.
 
 
@@ -81,7 +81,8 @@ def solve_many(
 
     (sets, rows, columns), shape = arrays.x.shape, arrays.anchor.shape[1:]
     dtype, devices = api.precision(arrays.x), sharding.local_devices()
-    padding, on_cpu = Padding.of(rows, columns, 1 / 8), sharding.on_cpu(devices)
+    on_cpu = sharding.on_cpu(devices)
+    padding = Padding(rows, columns) if rows * columns >= _UNPADDED else Padding.of(rows, columns, 1 / 8)
     path = padded_path(np.asarray(mus), math.prod(shape), dtype)
     common = path, None if tol is None else np.asarray(tol, dtype)
     outputs = math.prod(shape[1:])
@@ -124,6 +125,8 @@ def _program(
 ) -> Callable[[tuple[Array, Array | None], Arrays], Fit]:
     def solve_chunk(common: tuple[Array, Array | None], chunk: Arrays) -> Fit:
         def one(arrays: Arrays) -> Fit:
+            if arrays.anchor.ndim == 1:  # A product with one vector is faster on whole registers.
+                arrays = Padding.of(len(arrays.x), len(arrays.anchor), 0).apply(arrays, arrays.x.dtype)
             return fit_path(loss, *arrays, common[0], None, common[1], first_order=first_order)
 
         if len(chunk.x) <= lanes or len(chunk.x) % lanes:

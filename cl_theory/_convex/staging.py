@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from cl_theory._core.numerics import per_row
-from cl_theory._core.padding import padded, round_up
+from cl_theory._core.padding import is_read_in_place, padded, round_up
 
 T = TypeVar("T")
 _MIN_PATH = 16
@@ -38,7 +38,12 @@ class Padding(NamedTuple):
     def apply(self, arrays: Arrays, dtype: np.dtype, sets: tuple[int, ...] = ()) -> Arrays:
         """`sets` is the length of the leading axis, if there is one."""
         inner = Arrays((self.rows, self.columns), (self.rows,), (self.rows,), (self.columns,))
-        return Arrays(*(padded(a, (*sets, *shape), dtype) for a, shape in zip(arrays, inner, strict=True)))
+
+        def fitted(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+            fits = array.shape[: len(shape)] == shape and array.dtype == dtype
+            return array if fits and is_read_in_place(array) else padded(array, shape, dtype)
+
+        return Arrays(*(fitted(a, (*sets, *shape)) for a, shape in zip(arrays, inner, strict=True)))
 
 
 def padded_path(mus: np.ndarray, entries: int, dtype: np.dtype) -> np.ndarray:

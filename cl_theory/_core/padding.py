@@ -26,14 +26,16 @@ def padded(array: Any, lengths: tuple[int, ...], dtype: Any) -> Any:
             array.astype(dtype), [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
         )
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)  # Fresh pages are zero already.
     start = -memory.ctypes.data % _ALIGNMENT
     whole = memory[start : start + size].view(dtype).reshape(shape)
     with np.errstate(over="ignore"):
         whole[tuple(map(slice, array.shape))] = array
-    for axis in range(len(lengths)):
-        whole[(*map(slice, array.shape[:axis]), slice(array.shape[axis], None))] = 0
     return whole
+
+
+def is_read_in_place(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
 
 
 def _is_on_host(array: jax.Array) -> bool:

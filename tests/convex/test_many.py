@@ -47,6 +47,20 @@ def test_one_anchor_and_one_set_of_weights_serve_all_and_a_file_is_read_in_place
     np.testing.assert_array_equal(shared.params, stacked.params)
 
 
+def test_large_data_sets_give_the_same_whether_read_in_place_or_copied():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(35, 601, 29)).astype("f"), rng.normal(size=(35, 601)).astype("f")
+    wanted = np.linalg.solve(x.mT @ x / 601 + 0.1 * np.eye(29), x.mT @ y[..., None] / 601)[..., 0]
+    in_place, copied = (
+        cl.solve_many(each, y, "squared", [0.1]) for each in (jax.device_put(x), x.astype(float))
+    )
+    assert (
+        np.linalg.norm(in_place.params[:, 0] - wanted, axis=1) <= np.sqrt(2 * in_place.gap[:, 0] / 0.1) + 1e-6
+    ).all()
+    assert in_place.converged.all()
+    np.testing.assert_array_equal(in_place.params, copied.params)
+
+
 def test_other_counts_of_sets_rows_and_strengths_compile_nothing(compilations):
     cl.solve_many(X, Y, mus=MUS)
     compilations.clear()
