@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cl_theory._core import linalg, loops
-from cl_theory._core.numerics import any_lane, matmul
+from cl_theory._core.numerics import any_lane, matmul, row_sums
 
 T = TypeVar("T")
 _BLOCK, _FEWEST_BLOCKS = 2048, 8
@@ -38,7 +38,7 @@ class Ridge(NamedTuple):
         root = jnp.sqrt(weights / self.total)[:, None]
         basis = matmul(root * x, _whitening(self.singular, self.axes)) if self.basis is None else self.basis
         # What no μ can fit. It is zero for a row of full leverage, where rounding would swamp a small μ.
-        spare = 1 - jnp.sum(basis**2, axis=1)
+        spare = 1 - row_sums(basis**2)
         spare = jnp.where(spare > 100 * jnp.finfo(spare.dtype).eps, spare, 0)
         outside = jnp.where(spare[:, None] > 0, root * residual - matmul(basis, self.inside), 0)
         left = 1 / (1 + self.singular[:, None] ** 2 / mus)
@@ -64,10 +64,11 @@ def moments(x: Array, weights: Array, y: Array) -> tuple[Array, Array]:
     """XᵀWX and XᵀWy."""
 
     def of_block(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
-        weighted = x.T * weights
-        return matmul(weighted, x), matmul(weighted, y)
+        # On a CPU a product is several times as fast with its narrow side first.
+        return matmul(x.T * weights, x), matmul(lax.optimization_barrier(y.T * weights), x)
 
-    return sum_by_blocks(of_block, weights, x, y)
+    gram, moment = sum_by_blocks(of_block, weights, x, y)
+    return gram, moment.T
 
 
 def sum_by_blocks(function: Callable[..., T], weights: Array, *arrays: Array) -> T:

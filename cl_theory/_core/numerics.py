@@ -30,6 +30,11 @@ def totals(*terms: Array) -> tuple[Array, ...]:
     return jnp.unstack(matmul(stacked, jnp.ones(stacked.shape[1], stacked.dtype)))[: len(terms)]
 
 
+def row_sums(matrix: Array) -> Array:
+    """As a product with ones, which a CPU makes several times as fast as a sum along short rows."""
+    return matmul(matrix, jnp.ones(matrix.shape[1], matrix.dtype))
+
+
 def count_of(*masks: Array) -> Array:
     """How many entries of all these masks are set, as a float."""
     return totals(jnp.concatenate([mask.ravel() for mask in masks]).astype(jnp.float32))[0]

@@ -20,7 +20,7 @@ from cl_theory._convex.ridge import decompose, moments, sum_by_blocks
 from cl_theory._core import linalg
 from cl_theory._core.holdout import FOLDS
 from cl_theory._core.losses import Loss, SmoothLoss
-from cl_theory._core.numerics import any_lane, matmul
+from cl_theory._core.numerics import any_lane, matmul, row_sums
 from cl_theory._core.programs import program
 
 RIDGES = (0.03, 0.3, 3.0, 30.0, 300.0)
@@ -149,8 +149,8 @@ def _centred(loss: Loss, rows: Rows, weights: Array, anchor: Array, own_share: A
 
 def _mean_shift(rows: Rows) -> Array:
     """How the mean of the labels changes when each row is left out."""
-    share = (rows.weights / jnp.sum(rows.weights))[:, None]
-    return share / jnp.maximum(1 - share, 1e-6) * (jnp.sum(share * rows.y, axis=0) - rows.y)
+    share = rows.weights / jnp.sum(rows.weights)
+    return (share / jnp.maximum(1 - share, 1e-6))[:, None] * (matmul(share, rows.y) - rows.y)
 
 
 def _left_out(job: Plain, anchor: Array, standardised: bool) -> tuple[Array, Callable[[Array], Array]]:
@@ -207,7 +207,7 @@ def _curved_squares(loss: Loss, job: Curved) -> Tuned:
         def squares(inverse: Array, scored: Array, x: Array, y: Array, shift: Array) -> Array:
             solved, errors = matmul(x, inverse), y - matmul(x, params)
             errors -= 0 if own_share is None else own_share * ridge * shift * solved[:, :1]
-            errors /= jnp.maximum(1 - scored * jnp.sum(x * solved, axis=1), 1e-6)[:, None]
+            errors /= jnp.maximum(1 - scored * row_sums(x * solved), 1e-6)[:, None]
             return jnp.sum(scored[:, None] * errors**2)
 
         def left_out() -> Array:

@@ -1,5 +1,6 @@
 """Opening a file, telling its format from its first bytes, and decoding it if it is text."""
 
+import functools
 import gzip
 import io
 import itertools
@@ -69,10 +70,9 @@ def _read(stream: IO[bytes], format: Format) -> Table:
             "The file is an old .xls workbook, or one with a password. Save it as .xlsx without a password, "
             "or as CSV."
         )
-    unpacked = gzip.GzipFile(fileobj=stream) if magic.startswith(b"\x1f\x8b") else stream
-    # One read of the limit's size would set that much memory aside, however small the file.
-    pieces = itertools.islice(iter(lambda: unpacked.read(_PIECE), b""), MAX_BYTES // _PIECE + 1)
-    text, notes = _decode(b"".join(pieces), format.encoding)
+    text, notes = _decode(
+        _unzipped(stream) if magic.startswith(b"\x1f\x8b") else stream.read(), format.encoding
+    )
     start, copy = text[:_START], _spooled(text)
     del text
     if is_json(start):
@@ -82,6 +82,12 @@ def _read(stream: IO[bytes], format: Format) -> Table:
             f"The file holds HTML, XML, PDF or nested JSON arrays. Save the table as {_FORMATS}."
         )
     return read_delimited(copy, notes, format)
+
+
+def _unzipped(stream: IO[bytes]) -> bytes:
+    """One read of the limit's size would set that much memory aside, however small the file."""
+    pieces = iter(functools.partial(gzip.GzipFile(fileobj=stream).read, _PIECE), b"")
+    return b"".join(itertools.islice(pieces, MAX_BYTES // _PIECE + 1))
 
 
 def _decode(content: bytes, encoding: str | None) -> tuple[str, list[str]]:

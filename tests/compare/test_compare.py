@@ -302,3 +302,14 @@ def test_a_column_that_varies_only_by_rounding_is_constant():
     x = np.c_[[0.1 + 0.2, 0.3] * 5, 1.7e9 + np.arange(10) / 1000]  # The second holds timestamps.
     scaling = fit_scaling(Features.of_numbers(x), np.arange(10), standardize=True)
     np.testing.assert_allclose(scaling.scale, [1, np.std(np.arange(10) / 1000)], rtol=1e-3)
+
+
+def test_scaling_by_blocks_is_numpys_though_a_column_begins_with_gaps():
+    rng = np.random.default_rng(0)
+    numbers = np.c_[1e6 + rng.normal(size=(50_000, 2)), rng.integers(2, size=50_000)]
+    numbers[:30_000, 0], numbers[-1, 2] = np.nan, 7
+    features, rows, given = Features.of_numbers(numbers), np.arange(50_000), numbers.copy()
+    found = fit_scaling(features, rows, True).encode(features, rows)[:, 1:]
+    wanted = np.nan_to_num((given - np.nanmean(given, axis=0)) / np.nanstd(given, axis=0))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    np.testing.assert_array_equal(numbers, given)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special
+from scipy import special, stats
 from sklearn import metrics
 from studies import drawn, real, ridge, tables
 
 import cl_theory as cl
-from cl_theory._compare.data.metrics import METRICS
+from cl_theory._compare.data.metrics import METRICS, ranks
 from cl_theory._compare.tables import linear
 from cl_theory._compare.tables.folded import FoldedLinear
 
@@ -121,3 +121,9 @@ def test_a_rare_class_gets_a_suggestion_and_then_shows_what_the_sources_give(tmp
 def test_a_metric_that_cannot_be_measured_is_refused(stages, options, message):
     with pytest.raises(ValueError, match=message):
         cl.compare(stages, **options)
+
+
+@given(st.integers(0, 10**6))
+def test_ranks_are_scipys(seed):
+    values = np.random.default_rng(seed).integers(-3, 4, (20, 3)) / 2
+    np.testing.assert_array_equal(ranks(values), stats.rankdata(values, axis=0))

@@ -70,15 +70,16 @@ def draw(
             return np.searchsorted(np.sort(times), times) * FOLDS // len(rows)  # The latest rows are fold 0.
         return deal(rng.permutation(len(rows)), None if labels.classes is None else data.y[rows])
 
-    def encoded(rows: np.ndarray, scaling: Scaling) -> Rows:
-        x, y = scaling.encode(data.features, rows), labels.encode(data.y[rows])
-        return Rows(x, y, labels.weights(data.y[rows]), folds(rows).astype(np.int32))
+    def encoded(rows: np.ndarray, scaling: Scaling, capacity: int) -> Rows:
+        y, weights = labels.encode(data.y[rows]), labels.weights(data.y[rows])
+        no_columns = np.empty((len(rows), 0), float_type())
+        whole = _joined([Rows(no_columns, y, weights, folds(rows).astype(np.int32))], capacity, width)
+        scaling.encode(data.features, rows, whole.x[: len(rows)])
+        return whole
 
     sizes, width = [len(rows) for rows in stages], padded_width(data.features.width)
     *lengths, total = capacities(most or sizes)
-    parts = [
-        _joined([encoded(rows, scaling)], size, width) for rows, size in zip(stages, lengths, strict=True)
-    ]
+    parts = [encoded(rows, scaling, size) for rows, size in zip(stages, lengths, strict=True)]
     real = [Rows(*(array[:size] for array in part)) for part, size in zip(parts, sizes, strict=True)]
     ages = np.pad(np.repeat(np.arange(len(sizes))[::-1], sizes), (0, total - sum(sizes)))
     constant = np.zeros((width, labels.outputs), float_type())
@@ -87,7 +88,7 @@ def draw(
 
     def alone(rows: np.ndarray, capacity: int) -> Alone:
         own = given or fit_scaling(data.features, rows, data.standardize)
-        return Alone(_joined([encoded(rows, own)], capacity, width), own)
+        return Alone(encoded(rows, own, capacity), own)
 
     # The target keeps its folds, which pairs the control more closely with the other arms.
     target = alone(stages[-1], lengths[-1])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-_BLOCK_ENTRIES = 1 << 20
+_BLOCK_ENTRIES, _CACHED_ENTRIES = 1 << 20, 1 << 16
 _SPREAD_RATIO = 4.0
 _ROUNDINGS = 4 * np.finfo(float).eps
 _FURTHEST = 1e9  # In standard deviations. It keeps a wild value's square finite in float32.
@@ -32,8 +32,8 @@ class Features(NamedTuple):
         """Columns once encoded: the intercept, the numbers, and one for each category."""
         return 1 + self.numbers.shape[1] + sum(self.levels)
 
-    def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        size = max(_BLOCK_ENTRIES // self.width, 1)
+    def blocks(self, rows: np.ndarray, entries: int = _BLOCK_ENTRIES) -> Iterator[np.ndarray]:
+        size = max(entries // self.width, 1)
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
@@ -48,13 +48,17 @@ class Scaling(NamedTuple):
     centre: np.ndarray
     scale: np.ndarray
 
-    def encode(self, features: Features, rows: np.ndarray) -> np.ndarray:
-        x = np.zeros((len(rows), features.width), float_type())
+    def encode(self, features: Features, rows: np.ndarray, zeros: np.ndarray | None = None) -> np.ndarray:
+        """Into `zeros`, if that is given."""
+        x = np.zeros((len(rows), features.width), float_type()) if zeros is None else zeros
         x[:, 0], done, count = 1, 0, len(self.fill)
         firsts = 1 + count + np.cumsum((0, *features.levels))[:-1]
-        for block in features.blocks(rows):
-            part, numbers, codes = x[done : done + len(block)], features.numbers[block], features.codes[block]
-            scaled = (np.where(np.isnan(numbers), self.fill, numbers) - self.centre) / self.scale
+        for block in features.blocks(rows, _CACHED_ENTRIES):
+            part, codes = x[done : done + len(block)], features.codes[block]
+            scaled = features.numbers.take(block, axis=0).astype(float, copy=False)
+            np.copyto(scaled, self.fill, where=np.isnan(scaled))
+            scaled -= self.centre
+            scaled /= self.scale
             np.clip(scaled, -_FURTHEST, _FURTHEST, out=part[:, 1 : 1 + count])
             row, column = np.nonzero(codes >= 0)
             part[row, firsts[column] + codes[row, column]] = 1
@@ -78,14 +82,18 @@ def fit_scaling(features: Features, rows: np.ndarray, standardize: bool) -> Scal
     width = features.numbers.shape[1]
     count, total, squares = np.zeros((3, width))
     shift, binary = np.full(width, np.nan), np.ones(width, bool)
-    for block in features.blocks(rows):
-        numbers = features.numbers[block].astype(float)
+    for block in features.blocks(rows, _CACHED_ENTRIES):
+        numbers = features.numbers.take(block, axis=0).astype(float, copy=False)
         missing = np.isnan(numbers)
-        binary &= (missing | (numbers == 0) | (numbers == 1)).all(axis=0)
+        if binary.any():
+            binary &= (missing | (numbers == 0) | (numbers == 1)).all(axis=0)
         # Sums are taken from one of the column's own values, so that an offset costs no digits.
-        shift = np.where(np.isnan(shift), numbers[missing.argmin(axis=0), np.arange(width)], shift)
-        offsets = np.where(missing, 0, numbers - shift)
-        count += len(block) - missing.sum(axis=0)
+        if np.isnan(shift).any():
+            shift = np.where(np.isnan(shift), numbers[missing.argmin(axis=0), np.arange(width)], shift)
+        offsets = np.subtract(numbers, shift, out=numbers)
+        count += len(block)
+        if missing.any():
+            count, offsets[missing] = count - missing.sum(axis=0), 0
         total += offsets.sum(axis=0)
         squares += np.einsum("ij,ij->j", offsets, offsets)
     mean = total / np.maximum(count, 1)

@@ -46,7 +46,9 @@ class Design(NamedTuple):
         curvature = rows * labels.outputs if keeps_rows(labels, side, padded_rows(rows)) else side**2
         copies = 3 if self.neural is None else 8
         entries = copies * rows * width + 2 * len(RIDGES) * len(DECAYS) * curvature
-        size = min(max(_BATCH_BYTES // (4 * entries), 1), _MAX_BATCH)
+        # A large job of the squared loss uses one core, and a seed's stages must wait for each other.
+        fewest = 2 if labels.loss == "squared" and self.neural is None else 1
+        size = min(max(_BATCH_BYTES // (4 * entries), fewest), _MAX_BATCH)
         return (seeds[start : start + size] for start in range(0, len(seeds), size))
 
 
@@ -76,7 +78,9 @@ def measure(design: Design, advance: Callable[[float], None]) -> Measured:
     def trained(rows: float) -> None:
         tell(min(told + rows / a_seed, goal))
 
-    for seeds in design.batches(design.seeds):
+    def add(seeds: Sequence[int]) -> None:
+        """Its rows are let go before the next seeds' are drawn."""
+        nonlocal goal
         splits = [split(data, sizes, seed) for seed in seeds]
         draws, results = [draw_split(data, sizes, each) for each in splits], dict[str | int, list[Trained]]()
         train = trainer(data, design.neural, draws, advance=trained)
@@ -93,6 +97,9 @@ def measure(design: Design, advance: Callable[[float], None]) -> Measured:
                 found.unseen.append(draw.labels.errors(own, data.y[rows.unseen]))
             for done, each in zip(found.arms.values(), arms, strict=True):
                 done.append(_without_weights(each))
+
+    for seeds in design.batches(design.seeds):
+        add(seeds)
     return found
 
 
