@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import matplotlib
 import pytest
+from _pytest import runner
 from commands import ROOT
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
@@ -36,6 +37,7 @@ def pytest_configure():
     # Python's tracebacks in every operation's location make lowering and the cache's keys slower.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads would spin on the other workers' cores.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # A worker has its parent's choice.
         os.environ.setdefault("CL_THEORY_COMPILE_CACHE", str(ROOT / "build" / "compiled"))
     if (folder := cl.enable_compile_cache()) is not None:
@@ -46,12 +48,26 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("optimised") is None)
+    # A worker takes a run of neighbours, so only one has to load PyTorch and transformers.
+    with_extras = {item.path for item in items if "needs" in item.fixturenames}
+    items.sort(key=lambda item: (item.get_closest_marker("optimised") is None, item.path not in with_extras))
     # Hypothesis draws on the constants of our modules that are loaded, so loading them on demand would let
     # the order of the tests choose their examples.
     if any(is_hypothesis_test(getattr(item, "function", None)) for item in items):
         for module in pkgutil.walk_packages(cl.__path__, "cl_theory."):
             importlib.import_module(module.name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Python keeps its frames in blocks of 16 kB, and tracing maps and unmaps thousands a second.
+
+    A frame this large gets a block with room for all the deeper ones.
+    """
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+pytest_runtest_protocol.__code__ = pytest_runtest_protocol.__code__.replace(co_stacksize=1 << 17)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -73,7 +89,7 @@ def pytest_runtest_teardown(item, nextitem):
     if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.unfreeze()
-    gc.collect()
+        gc.collect()
     gc.freeze()
 
 

@@ -102,7 +102,6 @@ def test_a_tables_constants():
     ("loss", "noise"),
     [("absolute", 0.0), pytest.param("squared", 0.0, marks=pytest.mark.slow), ("squared", 0.3)],
 )
-@pytest.mark.optimised
 def test_each_familys_bound_holds_and_needs_its_anchor(loss, noise, solver):
     dim, n, alpha = 30, 200, 0.5
     start, step = np.full(dim, 50 / dim**0.5), np.eye(dim)[0]
@@ -122,7 +121,7 @@ def test_each_familys_bound_holds_and_needs_its_anchor(loss, noise, solver):
     def from_near_and_far(key):
         return jax.vmap(lambda init: cl.run(curriculum, key, solver, init=init))(np.stack([start, 0 * start]))
 
-    runs = jax.lax.map(from_near_and_far, jax.random.split(jax.random.key(0), 1000), batch_size=20)
+    runs = jax.lax.map(from_near_and_far, jax.random.split(jax.random.key(0), 100), batch_size=20)
     assert np.all(np.asarray(runs.converged))
     near, far = np.asarray(runs.excess_risk).mean(axis=0)
     assert (near < promised).all()

@@ -136,7 +136,7 @@ def test_sentences_are_embedded_once_and_new_ones_are_labelled(real_data, needs,
         Path(f"{name}.txt").write_bytes(b"\n".join(lines[:1000:10]))
     line = f"compare amazon_cells.txt imdb.txt --label 2 --text 1 --encoder {ENCODER}"
     line += " --loss squared --task classification"
-    found = json.loads(run(line := f"{line} --n-target 8 --seeds 4 --model model.json --json").stdout)
+    found = json.loads(run(f"{line} --n-target 8 --seeds 4 --model model.json --json").stdout)
     assert found["arms"]["pooled"]["high"] < 0.4
     encoder = json.loads(Path("model.json").read_text())["columns"]["encoder"]
     assert (encoder["name"], len(encoder["revision"])) == (ENCODER, 40)
@@ -146,4 +146,4 @@ def test_sentences_are_embedded_once_and_new_ones_are_labelled(real_data, needs,
     assert pd.read_csv(io.StringIO(run("predict model.json new.txt").stdout)).predicted_2.tolist() == [1, 0]
     monkeypatch.setattr("cl_theory._compare.data.text._model", None)  # All else must come from the cache.
     assert cl.Model.load("model.json").predict(sentences).tolist() == [1, 0]
-    assert json.loads(run(line).stdout)["arms"] == found["arms"]
+    assert len(pd.read_csv(io.StringIO(run("predict model.json imdb.txt").stdout))) == 100

@@ -94,7 +94,7 @@ def test_a_rare_class_gets_a_suggestion_and_then_shows_what_the_sources_give(tmp
         study = cl.compare(rare(), metric=metric, **options)
         assert study.why["data"].high < 0
         assert study.arms["constant"].mean == pytest.approx(0.5)
-    assert "1 − AUC" in str(cl.compare(rare(), metric="auc", **options))
+        assert ("1 − AUC" in str(study)) == (metric == "auc")
 
     study.model("pooled").save(tmp_path / "model.json")
     x, y = rare()[-1]

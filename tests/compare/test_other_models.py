@@ -123,7 +123,7 @@ def test_a_users_model_classifies_and_needs_its_definition_to_load(tmp_path):
     frame = curved([120, 120])
     stages = [(each[["a", "b"]], np.digitize(each.a.abs(), [0.4, 1.0])) for _, each in frame.groupby("week")]
     study = cl.compare(
-        stages, seeds=2, model=Dropping(), steps=300, learning_rate=0.02, metric="balanced_error"
+        stages, seeds=2, model=Dropping(), steps=100, learning_rate=0.02, metric="balanced_error"
     )
     assert study.arms["curriculum"].high < 0.35
     (model := study.model("pooled")).save(path := tmp_path / "model.json")

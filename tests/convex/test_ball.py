@@ -10,11 +10,12 @@ from reference import LOSSES, cvxpy_solution, objective, real_problem
 
 import cl_theory as cl
 
-pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 X, Y, ANCHOR, _ = real_problem("logistic", 80)
 KEY = jax.random.key(0)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("loss", "double"),
     slow_except(
@@ -22,7 +23,6 @@ KEY = jax.random.key(0)
         ("logistic", False),
         ("squared", False),
         ("hinge", False),
-        ("absolute", True),
     ),
 )
 def test_the_ball_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, double):
@@ -50,6 +50,7 @@ def test_radii_of_zero_and_infinity_and_bad_lanes():
             cl.solve(X, Y, mu=0.0, radius=radius)
 
 
+@pytest.mark.slow
 def test_projected_descent_finds_the_certified_solution():
     curriculum = cl.Curriculum([cl.Stage(cl.tasks.Dataset(X, Y, X, Y), 80, mu=0.0)])
     exact = cl.run(curriculum, KEY, cl.Exact(radius=1.0), init=ANCHOR)

@@ -49,7 +49,7 @@ def test_gradients_of_solve_match_central_differences(loss, rows):
     assert_matches_differences(function, inputs)
 
 
-@pytest.mark.parametrize("loss", ["logistic", "absolute"])
+@pytest.mark.parametrize("loss", slow_except(["logistic", "absolute"], "logistic"))
 def test_gradients_in_a_ball(loss):
     inputs, function = solve_inputs(loss, 60)
     assert_matches_differences(function, inputs | {"radius": np.float64(0.5)}, step=1e-4)
@@ -90,9 +90,13 @@ def test_a_path_has_the_ridge_solutions_first_and_second_derivatives():
         return jnp.sum((anchor + ridge(mus)) ** 2)
 
     mus = jnp.array([0.1, 3.0])
-    np.testing.assert_allclose(jax.hessian(ours)(mus), jax.hessian(closed_form)(mus), rtol=1e-6, atol=1e-12)
     np.testing.assert_allclose(
-        jax.grad(ours)(mus.at[1].set(jnp.inf)), [jax.grad(closed_form)(mus)[0], 0], rtol=1e-7
+        *(jax.jit(jax.hessian(f))(mus) for f in (ours, closed_form)), rtol=1e-6, atol=1e-12
+    )
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(ours))(np.array([0.1, np.inf])),
+        [jax.jit(jax.grad(closed_form))(mus)[0], 0],
+        rtol=1e-7,
     )
     with pytest.raises(NotImplementedError, match="smooth loss"):
         jax.make_jaxpr(jax.hessian(lambda mu: cl.solve(x, y, "absolute", mu).params.sum()))(0.1)

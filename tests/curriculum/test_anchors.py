@@ -43,6 +43,7 @@ def test_the_curvature_anchor_is_weighted_pooling_for_the_squared_loss(float64):
             np.testing.assert_allclose(found, pooled_ridge(stages, mu, decay), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_curvature_anchor_has_the_derivative_of_weighted_pooling(float64):
     stages = examples(drifting(1.0, None))
 
@@ -93,6 +94,7 @@ def test_the_rescaled_anchor_has_the_least_error_when_rows_are_left_out(sign, ex
     np.testing.assert_allclose(result.params, fit(slice(None), mu, scale * start), atol=0.02)
 
 
+@pytest.mark.slow
 def test_cross_validating_the_scale_undoes_a_bad_curriculum():
     def build(angle, anchor):
         source = cl.tasks.GaussianMixture(10, margin=3.0, noise=0.5, angle=angle)

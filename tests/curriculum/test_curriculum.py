@@ -184,7 +184,7 @@ def test_padding_past_the_dimension_does_not_change_leave_one_out():
                 get_loss("squared"), tuning.Plain(padded, jnp.zeros((20, 1)), None, mus), None
             )
 
-        return jax.vmap(scores)(x, y).argmin(axis=1)
+        return jax.jit(jax.vmap(scores))(x, y).argmin(axis=1)
 
     np.testing.assert_array_equal(chosen(30), chosen(15))
 

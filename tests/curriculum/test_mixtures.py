@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import slow_except
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
@@ -70,7 +71,7 @@ def test_a_mixture_draws_by_its_shares_and_goes_through_each_tasks_epochs(kind, 
     assert all(np.ptp(seen[rows]) <= 1 for rows in PARTS)
 
 
-@pytest.mark.parametrize("control", ["mixed", "pooled", "target_only"])
+@pytest.mark.parametrize("control", slow_except(["mixed", "pooled", "target_only"], "mixed"))
 def test_a_controls_epochs_run_on_through_the_stages_that_lend_to_it(control):
     curriculum = cl.Curriculum(cl.Stage(counted(rows)) for rows in PARTS)
     seen = counts(getattr(curriculum, control)(), 4, replace=False)[0]

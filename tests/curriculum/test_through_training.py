@@ -45,32 +45,26 @@ def test_weights_mu_and_the_rate_have_the_derivatives_of_finite_differences(floa
     assert slopes.all()
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize("shape", [(3,), (1, 3)], ids=["in one batch", "in turns"])
 def test_the_shares_gradient_estimates_the_slope_of_the_mean_risk(shape):
     source, target, keys = task(-1.0, shape), task(1.0), jax.random.split(KEY, 256)
-    solver = cl.Descent(optax.sgd, 100, batch_size=8, learning_rate=0.01)
+    solver = cl.Descent(optax.sgd, 50, batch_size=16, learning_rate=0.02)
 
     @jax.jit
-    @jax.value_and_grad
-    def with_slope(share):
+    def risk(share):
         curriculum = cl.Curriculum([cl.Stage(Mixture([source, target], [share, 1 - share]))])
         return jax.vmap(lambda key: cl.run(curriculum, key, solver).risk[0])(keys).mean()
 
-    def risk(share):
-        return tuple(map(float, with_slope(share)))
-
-    assert risk(0.4)[1] == pytest.approx((risk(0.45)[0] - risk(0.35)[0]) / 0.1, rel=0.1)
+    slope = jax.jit(jax.grad(risk))
+    assert float(slope(0.4)) == pytest.approx(float(risk(0.45) - risk(0.35)) / 0.1, rel=0.1)
     # A task that is never drawn has a slope too.
-    assert risk(0.0)[1] == pytest.approx(
-        (4 * risk(0.05)[0] - risk(0.1)[0] - 3 * risk(0.0)[0]) / 0.1, rel=0.15
-    )
+    assert float(slope(0.0)) == pytest.approx(float(4 * risk(0.05) - risk(0.1) - 3 * risk(0.0)) / 0.1, rel=0.15)
 
 
 @given(count=st.integers(1, 40), levels=st.integers(1, 3))
 def test_a_replayed_loop_takes_each_step_once_and_in_order(count, levels):
-    with jax.disable_jit():
-        assert replayed(lambda i, last: jnp.where(i == last + 1, i, -9), 2, 3, count, levels) == count + 2
+    step = jax.jit(lambda: replayed(lambda i, last: jnp.where(i == last + 1, i, -9), 2, 3, count, levels))
+    assert step() == count + 2
 
 
 def test_a_gradients_memory_grows_as_a_root_of_the_updates():

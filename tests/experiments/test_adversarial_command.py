@@ -69,7 +69,6 @@ def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
     assert (table["pgd"] < table["natural"] - 10).all()
 
 
-@pytest.mark.optimised
 def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(tmp_path, real_data, capsys):
     real_data("fashion-mnist")
 

@@ -132,6 +132,7 @@ def test_a_gradient_never_holds_a_batchs_logits(twice):
     assert memory.temp_size_in_bytes < 2048 * 50_257 * 4 / 2
 
 
+@pytest.mark.slow
 def test_remat_and_micro_batches_change_no_gradient_and_bfloat16_little(gpt2):
     rows = {"tokens": np.resize(TOKENS, (3, 12)), "flags": np.ones((3, 12), np.uint8)}
 

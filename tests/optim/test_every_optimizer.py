@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import slow_except
 from flax import nnx
 from optax import contrib
 
@@ -62,6 +63,9 @@ SPECIAL = {
     "sm3": lambda: optax.sm3(0.5),
     "split_real_and_imaginary": lambda: contrib.split_real_and_imaginary(optax.sgd(0.1)),
 }
+# One for each way in which `Descent` serves or refuses an optimiser.
+EACH_KIND = ["adam", "adamw", "dpsgd", "lbfgs", "lookahead", "multi_steps", "opaque_sam", "polyak_sgd"]
+EACH_KIND += ["sam", "schedule_free", "sgd", "sophia"]
 
 
 def made(name):
@@ -81,7 +85,7 @@ def loss(w):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", sorted(FOUND | SPECIAL))
+@pytest.mark.parametrize("name", slow_except(sorted(FOUND | SPECIAL), *EACH_KIND))
 def test_descent_reaches_the_anchored_minimum_or_names_what_it_refuses(name):
     if name in ("dpsgd", "lookahead"):
         with pytest.raises(ValueError, match=f"cannot use .*{name}"):

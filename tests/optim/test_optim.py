@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import slow_except
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,7 +68,9 @@ def solution(anchor=ANCHOR):
 
 
 @every_form
-@pytest.mark.parametrize("wrapper", ["plain", "explicit anchor", "multi steps", "schedule"])
+@pytest.mark.parametrize(
+    "wrapper", slow_except(["plain", "explicit anchor", "multi steps", "schedule"], "plain", "schedule")
+)
 def test_every_form_converges_to_the_exact_solution(form, wrapper):
     optimizer, start = {
         "plain": (form(MU), ANCHOR),

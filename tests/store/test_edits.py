@@ -80,7 +80,6 @@ CHANGES = [
     ("SHIFT = 0.5", "SHIFT = 0.6"),
     ("[1.0, 2.0]", "[1.0, 2.01]"),
     ("jnp.tanh(x)", "jnp.sin(x)"),
-    ("SCALES = [1.0, 1.0]", "SCALES = [1.0, 1.001]"),  # One grid point.
     ("noise=0.1", "noise=0.11"),
     ('{"loss": 1.0}', '{"loss": 1.1}'),
     ("late_rate: float = 0.1", "late_rate: float = 0.05"),  # The last two steps.
@@ -93,14 +92,17 @@ CHANGES = [
     ("** 2 / 2", "** 2"),
     ("jnp.sqrt(risk)", "jnp.cbrt(risk)"),  # Only the error.
     ("risk - 0.0", "risk - 0.1"),
-    ("SCALES[self.which]", "SCALES[self.which] * (1 + self.which / 100)"),
     ("helpers.squash(x)", "jnp.minimum(helpers.squash(x), 0.8)"),
-    ("Wave(1.5, which)", "Wave(1.5 + which * 1e-6, which)"),
     ("n=8", "n=9"),
     ("mu=0.1", "mu=0.100001"),
     ("momentum=0.5", "momentum=0.500001"),
     ("optax.sgd(schedule, momentum=0.5)", "optax.adam(schedule)"),
     ("steps=20", "steps=21"),
+]
+AT_ONE_POINT = [
+    ("SCALES = [1.0, 1.0]", "SCALES = [1.0, 1.001]"),
+    ("SCALES[self.which]", "SCALES[self.which] * (1 + self.which / 100)"),
+    ("Wave(1.5, which)", "Wave(1.5 + which * 1e-6, which)"),
     ("[0, 1]}", "[1, 0]}"),
 ]
 SAME_PROGRAM = [
@@ -129,8 +131,8 @@ SAME_RESULTS = [
 ]
 
 
-def sweep(folder, seeds, old="", new=""):
-    """As a new process would: the files are read anew."""
+def sweep(folder, seeds, old="", new="", points=1):
+    """As a new process would: the files are read anew. Each point of the grid has programs of its own."""
     assert old in HELPERS + JOB + "# nothing"
     modules = {}
     try:
@@ -138,7 +140,8 @@ def sweep(folder, seeds, old="", new=""):
             modules[name] = sys.modules[name] = type(sys)(name)
             exec(source.replace(old, new), vars(modules[name]))
         job = modules["job"]
-        return cl.sweep(job.build, job.grid, seeds, store=folder, solver=job.solver, chunk_size=2)
+        grid = {"which": job.grid["which"][:points]}
+        return cl.sweep(job.build, grid, seeds, store=folder, solver=job.solver, chunk_size=2)
     finally:
         for name in modules:
             del sys.modules[name]
@@ -175,9 +178,12 @@ def test_an_edit_within_rounding_is_checked_once(store, monkeypatch, old, new):
     assert sweep(store, 3, old, new).sizes["seed"] == 3
 
 
-def test_old_results_are_not_handed_out_for_new_code(store):
-    with pytest.raises(ValueError, match="At which=1, seed 0, stage 0"):
-        sweep(store, 2, *CHANGES[3])
+def test_an_edit_to_one_point_is_refused_and_old_results_are_not_handed_out(tmp_path):
+    sweep(tmp_path, 2, points=2)
+    for old, new in AT_ONE_POINT:
+        with pytest.raises(ValueError, match="holds another experiment") as error:
+            sweep(tmp_path, 2, old, new, points=2)
+        assert "SCALES" not in old or "At which=1, seed 0, stage 0" in str(error.value)
 
 
 @pytest.mark.slow

@@ -71,6 +71,7 @@ def test_other_values_and_more_seeds_do_not_compile_again(compilations):
     assert compilations == []
 
 
+@pytest.mark.slow
 def test_the_number_of_stages_and_many_tasks_can_vary_in_float64(float64):
     def ramp(count, noise):
         return cl.Curriculum([cl.Stage(LinearRegression(np.ones(3), noise=noise), 10)] * count)
@@ -148,7 +149,10 @@ def test_bad_input_is_refused_before_any_work(change, message, compilations):
     assert compilations == []
 
 
-@pytest.mark.parametrize("setting", [jax.default_prng_impl("rbg"), jax.threefry_partitionable(False)])
+@pytest.mark.parametrize(
+    "setting",
+    [jax.default_prng_impl("rbg"), pytest.param(jax.threefry_partitionable(False), marks=pytest.mark.slow)],
+)
 def test_a_seed_is_independent_of_its_neighbours_however_jax_draws(setting):
     curriculum = cl.Curriculum([cl.Stage(cl.tasks.GaussianMixture(5), 20)])
     with setting:  # It holds for this thread alone, and the chunks run on others.

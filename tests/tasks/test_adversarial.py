@@ -22,8 +22,6 @@ NORMS = ["linf", "l2"]
 CASES = slow_except(
     list(itertools.product(LOSSES, NORMS)),
     ("logistic", "linf"),
-    ("hinge", "linf"),
-    ("squared", "l2"),
     ("absolute", "l2"),
 )
 # Each loss as a rising function of a row's error, which is −y·p or |p − y|.
@@ -83,6 +81,7 @@ def test_the_robust_solve_agrees_with_cvxpy_and_its_gap_covers_the_error(loss, n
             assert -1e-6 <= objective.value - least <= gap + 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "norm"), slow_except([("hinge", "linf"), ("squared", "l2")], ("squared", "l2"))
 )
@@ -149,6 +148,7 @@ def test_robust_training_drops_weak_features_with_every_solver():
     assert np.sum(exact.params == 0) >= 10
 
 
+@pytest.mark.slow
 def test_adversarial_training_makes_a_softmax_model_robust():
     # One feature is reliable. Twenty are together more accurate, but an attack turns them all.
     rng = np.random.default_rng(0)

@@ -26,6 +26,7 @@ def test_the_defaults_follow_two_clouds_round_and_the_anchor_holds_the_logistic_
     assert cl.run(turning(anchor=cl.Rescaled(1.0)), KEY).error[-1] > 0.9
 
 
+@pytest.mark.slow
 def test_a_network_follows_them_and_both_drivers_agree():
     arguments = (
         turning(model=functools.partial(cl.models.MLP, [2, 8, 1]), mu=0.0),

@@ -80,7 +80,7 @@ def test_samples_agree_with_the_exact_scores(task):
 @pytest.mark.parametrize("partitionable", [True, False])
 def test_a_smaller_sample_is_a_prefix_of_a_larger_one(task, partitionable):
     with jax.threefry_partitionable(partitionable):
-        for short, long in zip(task.sample(KEY, 7), task.sample(KEY, 30), strict=True):
+        for short, long in zip(*jax.jit(lambda: (task.sample(KEY, 7), task.sample(KEY, 30)))(), strict=True):
             np.testing.assert_allclose(short, long[:7], atol=1e-6)
 
 
@@ -97,7 +97,6 @@ def test_a_dataset_draws_without_replacement(rows, seed):
 
 
 @pytest.mark.parametrize(("rows", "n"), [(4, 4), (5, 3), (24, 2)])
-@pytest.mark.optimised
 def test_every_ordered_sample_is_equally_likely(rows, n):
     draws = jax.vmap(lambda key: numbered(rows).sample(key, n)[1])(jax.random.split(KEY, 60_000))
     counts = np.unique(draws, axis=0, return_counts=True)[1]

@@ -137,7 +137,9 @@ def test_recency_pooling_and_reordering_keep_each_stages_own_examples():
     assert orders == {(1, 0, 2)}
 
 
-@pytest.mark.parametrize("solver", [cl.Exact(), cl.Descent(optax.sgd(0.15), 400)])
+@pytest.mark.parametrize(
+    "solver", [cl.Exact(), pytest.param(cl.Descent(optax.sgd(0.15), 400), marks=pytest.mark.slow)]
+)
 def test_cross_validation_chooses_what_scikit_learn_does(solver):
     task, mus = cl.tasks.GaussianMixture(10, margin=0.7), [0.003, 0.03, 0.3, 3.0]
     x, y = examples(task, 0, 40)

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from cases import slow_except
 from commands import finish, start
 from flax import nnx
 
@@ -143,7 +144,7 @@ np.testing.assert_allclose([result.params["w"], pure.params["w"]], [whole.params
 """
 
 
-@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+@pytest.mark.parametrize("kind", slow_except(["Explicit", "Auto"], "Explicit"))
 def test_a_sharded_model_trains_dies_and_resumes_with_no_device_holding_all_of_it(kind, tmp_path):
     for stop, status in ((30, 9), (10, 0)):  # A run that began anew would die again.
         finish(start(SHARDED, kind, tmp_path, stop, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=4), status)

@@ -193,13 +193,14 @@ np.savez(sys.argv[1] + ".npz", *jax.tree.leaves(history.result), history.curves[
 
 
 @pytest.mark.optimised
-def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tmp_path):
+def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tmp_path, monkeypatch):
     moments, store, steps = random.Random(0), tmp_path / "broken", 5000 * KILLS
 
     def saved():
         return set(store.glob("stage-*/checkpoint-*.npz"))
 
-    unbroken = start(JOB, tmp_path / "whole", steps)
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "whole"), str(steps)])
+    exec(JOB, {})
     for _ in range(KILLS):
         before, process = saved(), start(JOB, store, steps)
         while process.poll() is None and not saved() - before:
@@ -207,7 +208,7 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tmp_
         time.sleep(moments.uniform(0, 0.1))
         process.kill()
         finish(process, -signal.SIGKILL)
-    finish(start(JOB, store, steps)), finish(unbroken)
+    finish(start(JOB, store, steps))
     assert_alike(*(dict(np.load(tmp_path / f"{name}.npz")) for name in ("broken", "whole")), rtol=0)
 
 

@@ -59,7 +59,9 @@ class Limits(NamedTuple):
         """The allowed schedule, (stages, sources), that is nearest in relative entropy."""
         wanted, factors = np.asarray(shares, float) + _TINY, np.ones(len(self.low))
         for _ in range(_ROUNDS if np.isfinite(self.overall).any() else 0):
-            factors = np.minimum(self._by_source(wanted * self._by_stage(wanted * factors)), 1)
+            last, factors = factors, np.minimum(self._by_source(wanted * self._by_stage(wanted * factors)), 1)
+            if (factors == last).all():
+                break
         found = self._clipped(wanted * factors * self._by_stage(wanted * factors))
         return self._within(np.where(found < np.sqrt(_TINY), self.low, found))
 
