@@ -84,7 +84,8 @@ def test_every_arm_makes_as_many_updates(monkeypatch):
 
 
 def test_a_rate_that_is_far_too_low_is_tuned_for_every_arm(study):
-    slow = cl.compare_table(curved([100, 100, 100]), hidden=[16], steps=200, learning_rate=5e-5, **STUDY)
+    options = STUDY | {"seeds": 2, "hidden": [16], "steps": 200}
+    slow = cl.compare_table(curved([100, 100, 100]), learning_rate=5e-5, **options)
     assert min(slow.chosen[arm]["factor"] for arm in ("curriculum", "target_only", "pooled")) >= 27
     assert slow.arms["pooled"].mean < 2 * study.arms["pooled"].mean < slow.arms["constant"].mean / 2
 

@@ -21,7 +21,6 @@ KEY = jax.random.key(0)
     slow_except(
         [*((loss, False) for loss in LOSSES), ("logistic", True), ("absolute", True)],
         ("logistic", False),
-        ("squared", False),
         ("hinge", False),
     ),
 )

@@ -55,6 +55,7 @@ def test_gradients_in_a_ball(loss):
     assert_matches_differences(function, inputs | {"radius": np.float64(0.5)}, step=1e-4)
 
 
+@pytest.mark.slow
 def test_kinked_gradients_do_not_need_a_tight_tolerance():
     x = np.random.default_rng(0).normal(size=(24, 200, 11))
     x, y = x[..., 1:], np.sign(x[..., 0] + x[..., 1])
@@ -66,6 +67,7 @@ def test_kinked_gradients_do_not_need_a_tight_tolerance():
     np.testing.assert_allclose(loose, tight, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_repeated_rows_at_the_kink_count_once():
     def hinge(anchor, copies):
         x, y, _, _ = real_problem("hinge", 30)

@@ -44,6 +44,7 @@ def test_the_pinball_loss_meets_its_gap_against_cvxpy():
     assert objective.value - least <= fit.gap + 1e-8
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_built_in_loss_gives_its_curriculum():
     copy = cl.losses.smooth("copy", lambda p, y: jax.nn.softplus(-y * p), smoothness=0.25, labels="binary")
     task = cl.tasks.Dataset(X, Y > 0, loss=copy)

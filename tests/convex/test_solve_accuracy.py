@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ import cl_theory as cl
 pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("ignore:Solution may be inaccurate")]
 MUS = [1.0, 1e-4, 100.0, 1e-2]
 TALL, WIDE = 170, 9
+GAPS = "logistic", "squared", "hinge"  # Smooth, quadratic and kinked.
 
 
 @functools.cache
@@ -28,15 +30,14 @@ def minima(loss, rows):
 
 
 @pytest.mark.parametrize(
-    ("rows", "dtype"),
-    [
-        (TALL, np.float32),
-        (TALL, np.float64),
-        (WIDE, np.float32),
-        pytest.param(WIDE, np.float64, marks=pytest.mark.slow),
-    ],
+    ("loss", "rows", "dtype"),
+    slow_except(
+        list(itertools.product(LOSSES, (TALL, WIDE), (np.float32, np.float64))),
+        *((loss, TALL, np.float32) for loss in LOSSES),
+        *((loss, WIDE, np.float32) for loss in ("logistic", "squared", "softmax", "hinge")),
+        *((loss, TALL, np.float64) for loss in GAPS),
+    ),
 )
-@pytest.mark.parametrize("loss", LOSSES)
 def test_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, rows, dtype):
     x, y, anchor, weights = real_problem(loss, rows)
     double = dtype == np.float64
@@ -51,7 +52,7 @@ def test_agrees_with_cvxpy_and_the_gap_covers_the_error(loss, rows, dtype):
             assert np.linalg.norm(w - best) <= np.sqrt(2 * (gap + 1e-8) / mu)
 
 
-@pytest.mark.parametrize("loss", slow_except(LOSSES, "logistic", "squared", "huber", "hinge", "absolute"))
+@pytest.mark.parametrize("loss", slow_except(LOSSES, *GAPS))
 @given(
     seed=st.integers(0, 10**6),
     scale=st.sampled_from([0.01, 1.0, 30.0]),

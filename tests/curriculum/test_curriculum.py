@@ -135,9 +135,9 @@ def test_the_program_barely_grows_from_3_stages_to_50(mixed):
 @pytest.mark.parametrize(
     ("solver", "accuracy"),
     [
-        (cl.Descent(optax.MultiSteps(optax.sgd(0.2), 2), 1200), 1e-3),
+        pytest.param(cl.Descent(optax.MultiSteps(optax.sgd(0.2), 2), 1200), 1e-3, marks=pytest.mark.slow),
         (cl.Descent(optax.adam, 600, learning_rate=0.05, tol=1e-6), 1e-3),
-        (cl.Descent(optax.lbfgs, 30, memory_size=5), 1e-3),
+        pytest.param(cl.Descent(optax.lbfgs, 30, memory_size=5), 1e-3, marks=pytest.mark.slow),
         (cl.Descent(optax.sgd(optax.cosine_decay_schedule(0.1, 4000)), 4000, batch_size=16), 3e-2),
     ],
 )

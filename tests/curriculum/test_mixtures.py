@@ -120,6 +120,7 @@ def test_shares_and_weights_give_scikit_learns_weighted_ridge():
         assert result.gap[0] < error
 
 
+@pytest.mark.slow
 def test_a_result_tells_what_a_mixer_drew():
     groups = np.repeat([0, 1, 2], [10, 20, 30])
     # Only the second group's loss is above its reference.
@@ -176,6 +177,7 @@ class Averaged:
         return state[1]
 
 
+@pytest.mark.slow
 def test_a_trainer_from_outside_gets_curves_checkpoints_controls_and_gradients(tmp_path):
     task = Dataset(np.ones((6, 1)), np.ones(6), np.ones((6, 1)), np.ones(6), loss="squared")
     curriculum, steps = cl.Curriculum([cl.Stage(task, mu=0.0)]), []

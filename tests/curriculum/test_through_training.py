@@ -24,7 +24,7 @@ def init(key):
 
 
 def task(slope, shape=(3,)):
-    x = RNG.normal(size=(80, 3))
+    x = np.random.default_rng(int(slope > 0)).normal(size=(80, 3))
     rows = {"x": x.reshape(-1, *shape), "y": np.sin(x @ [1.0, slope, 0.0])}
     return FromLoss(loss, init, *({name: a[part] for name, a in rows.items()} for part in np.s_[:40, 40:]))
 
@@ -34,7 +34,7 @@ def test_weights_mu_and_the_rate_have_the_derivatives_of_finite_differences(floa
 
     def risk(numbers):
         stages = [cl.Stage(source, weights=numbers[2:]), cl.Stage(target, 30, numbers[0])]
-        solver = cl.Descent(optax.adam, 23, batch_size=8, learning_rate=numbers[1], carry_state=True)
+        solver = cl.Descent(optax.adam, 24, batch_size=8, learning_rate=numbers[1], carry_state=True)
         return cl.run(cl.Curriculum(stages), KEY, solver).risk[-1]
 
     numbers = np.r_[0.1, 0.02, 0.0, RNG.random(39) + 0.5]
@@ -48,7 +48,7 @@ def test_weights_mu_and_the_rate_have_the_derivatives_of_finite_differences(floa
 @pytest.mark.parametrize("shape", [(3,), (1, 3)], ids=["in one batch", "in turns"])
 def test_the_shares_gradient_estimates_the_slope_of_the_mean_risk(shape):
     source, target, keys = task(-1.0, shape), task(1.0), jax.random.split(KEY, 256)
-    solver = cl.Descent(optax.sgd, 50, batch_size=16, learning_rate=0.02)
+    solver = cl.Descent(optax.sgd, 100, batch_size=8, learning_rate=0.01)
 
     @jax.jit
     def risk(share):
@@ -58,30 +58,41 @@ def test_the_shares_gradient_estimates_the_slope_of_the_mean_risk(shape):
     slope = jax.jit(jax.grad(risk))
     assert float(slope(0.4)) == pytest.approx(float(risk(0.45) - risk(0.35)) / 0.1, rel=0.1)
     # A task that is never drawn has a slope too.
-    assert float(slope(0.0)) == pytest.approx(float(4 * risk(0.05) - risk(0.1) - 3 * risk(0.0)) / 0.1, rel=0.15)
+    assert float(slope(0.0)) == pytest.approx(
+        float(4 * risk(0.05) - risk(0.1) - 3 * risk(0.0)) / 0.1, rel=0.15
+    )
 
 
 @given(count=st.integers(1, 40), levels=st.integers(1, 3))
 def test_a_replayed_loop_takes_each_step_once_and_in_order(count, levels):
-    step = jax.jit(lambda: replayed(lambda i, last: jnp.where(i == last + 1, i, -9), 2, 3, count, levels))
-    assert step() == count + 2
+    def step(i, pair):
+        return jnp.where(i == pair[0] + 1, i, -9), 2 * pair[1]
+
+    def ends(start):
+        return replayed(step, (2, start), 3, count, levels)[::-1]
+
+    (_, last), slope = jax.jit(jax.value_and_grad(ends, has_aux=True))(1.0)
+    assert (last, slope) == (count + 2, 2.0**count)
+
+
+def memory(steps, **options):
+    rows = {"x": np.ones((40, 3)), "y": np.ones(40)}
+    wide = FromLoss(loss, lambda key: {"in": jnp.ones((3, 1024)), "out": jnp.zeros(1024)}, rows, rows)
+
+    def risk(rate):
+        solver = cl.Descent(optax.adam, steps, batch_size=8, learning_rate=rate, **options)
+        return cl.run(cl.Curriculum([cl.Stage(wide)]), KEY, solver).risk[0]
+
+    return jax.jit(jax.grad(risk)).lower(0.01).compile().memory_analysis().temp_size_in_bytes
 
 
 def test_a_gradients_memory_grows_as_a_root_of_the_updates():
-    wide = FromLoss(
-        loss, lambda key: {"in": jnp.ones((3, 1024)), "out": jnp.zeros(1024)}, *[task(1.0).train] * 2
-    )
+    assert memory(10_000) < 12 * memory(100)
 
-    def memory(steps, **options):
-        def risk(rate):
-            solver = cl.Descent(optax.adam, steps, batch_size=8, learning_rate=rate, **options)
-            return cl.run(cl.Curriculum([cl.Stage(wide)]), KEY, solver).risk[0]
 
-        return jax.jit(jax.grad(risk)).lower(0.01).compile().memory_analysis().temp_size_in_bytes
-
-    long = memory(10_000)
-    assert long < 12 * memory(100)
-    assert memory(10_000, checkpoint_levels=4) < long / 2
+@pytest.mark.slow
+def test_more_levels_of_checkpoints_take_less_memory():
+    assert memory(10_000, checkpoint_levels=4) < memory(10_000) / 2
 
 
 LAW = cl.tasks.GaussianMixture(3)

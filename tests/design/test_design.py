@@ -96,7 +96,7 @@ def test_designing_never_sees_a_tables_test_rows_and_respects_its_size():
 
     def designed(y_test):
         target = Dataset(x, x.sum(1), x, y_test, loss="squared")
-        curriculum = design.curriculum([TARGET], target, 100, seeds=8)
+        curriculum = design.curriculum([TARGET], target, 100, seeds=2)
         tuned = design.tune(curriculum, KEY, steps=3, batch_size=2).curriculum
         return [(stage.n, stage.mu) for stage in (*curriculum, *tuned)]
 

@@ -168,6 +168,7 @@ def test_an_injected_strength_can_be_changed():
     np.testing.assert_allclose(train(optimizer, ANCHOR, state=state)[0], solution(), atol=2e-4)
 
 
+@pytest.mark.slow
 @every_form
 def test_bfloat16_gets_as_close_as_its_rounding_allows(form):
     params, _ = train(form(MU), ANCHOR.astype(jnp.bfloat16))

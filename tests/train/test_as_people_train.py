@@ -155,6 +155,7 @@ def test_cross_validation_chooses_what_scikit_learn_does(solver):
     ).stage_mu == np.float32(mus[best])
 
 
+@pytest.mark.slow
 def test_a_stage_with_compares_options_blends_decays_and_prices_a_scale():
     near, far = (cl.tasks.LinearRegression(np.full(8, slope), noise=0.5) for slope in (1.0, -1.0))
 

@@ -85,6 +85,7 @@ def test_a_third_driver_takes_the_same_steps(whole):
     assert_alike(state.solution, whole.result.params, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sweep_has_the_same_curves_and_pads_shorter_runs(whole, tmp_path):
     def build(arm):
         return CURRICULUM if arm == "curriculum" else CURRICULUM.target_only(equal_steps=arm == "equal")
