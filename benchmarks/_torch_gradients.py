@@ -20,6 +20,7 @@ from cl_theory._curriculum.draws import first_anchor
 from cl_theory._curriculum.run import trained_params
 from cl_theory._solvers.problem import Pass
 from cl_theory.design._search.space import Point, Space, at
+from cl_theory.models._language.transformer import SCORED, WINDOW
 from cl_theory.tasks._tables import table_of
 
 Tensors = list[torch.Tensor]
@@ -28,10 +29,10 @@ _IN_PEFT = {"attn.c_attn": "qkv", "attn.c_proj": "out", "mlp.c_fc": "up", "mlp.c
 
 
 class Model(NamedTuple):
-    """`losses` gives one for each row."""
+    """`loss` is a mean over the rows, each with a weight."""
 
     first: Tensors
-    losses: Callable[[Tensors, Tensors], torch.Tensor]
+    loss: Callable[[Tensors, Tensors, torch.Tensor], torch.Tensor]
     rate: Callable[[int], float]
 
 
@@ -41,14 +42,16 @@ def tensors(tree: object) -> Tensors:
 
 
 def model_of(name: str, space: Space, key: jax.Array) -> Model:
-    def digits(w: Tensors, rows: Tensors) -> torch.Tensor:
+    def digits(w: Tensors, rows: Tensors, weights: torch.Tensor) -> torch.Tensor:
         hidden = functional.gelu(torch.addmm(w[0], rows[0], w[1]), approximate="tanh")
-        return functional.cross_entropy(torch.addmm(w[2], hidden, w[3]), rows[1].long(), reduction="none")
+        each = functional.cross_entropy(torch.addmm(w[2], hidden, w[3]), rows[1].long(), reduction="none")
+        return torch.dot(weights, each) / len(each)
 
-    def next_byte(w: Tensors, rows: Tensors) -> torch.Tensor:
+    def next_byte(w: Tensors, rows: Tensors, weights: torch.Tensor) -> torch.Tensor:
         x = functional.embedding(rows[0][:, :-1], w[0]).flatten(1)
         hidden = functional.gelu(torch.addmm(w[2], x, w[1]), approximate="tanh")
-        return functional.cross_entropy(torch.addmm(w[4], hidden, w[3]), rows[0][:, -1], reduction="none")
+        each = functional.cross_entropy(torch.addmm(w[4], hidden, w[3]), rows[0][:, -1], reduction="none")
+        return torch.dot(weights, each) / len(each)
 
     first, updates = first_anchor(space.tasks[-1], None, key), STAGES * space.steps
     if name == "distilgpt2":
@@ -72,14 +75,20 @@ def _language(first: dict[str, jax.Array]) -> Model:
         *_, layer, block, matrix, side, _, _ = name.split(".")
         return first[f"layers.{_IN_PEFT[f'{block}.{matrix}']}.{side[-1].lower()}"][int(layer)].T
 
-    def losses(w: Tensors, rows: Tensors) -> torch.Tensor:
+    def loss(w: Tensors, rows: Tensors, weights: torch.Tensor) -> torch.Tensor:
         (flags, tokens), own = rows, dict(zip(trained, w, strict=True))
-        logits = torch.func.functional_call(model, own, tokens[:, :-1], {"use_cache": False}).logits
+        # A row may hold several documents, and each is read from its own start.
+        places = torch.arange(tokens.shape[1] - 1)
+        starts = (places * (flags[:, :-1] & WINDOW > 0)).cummax(1).values
+        visible = (places <= places[:, None]) & (places >= starts[:, :, None])
+        mask = torch.where(visible[:, None], 0, torch.finfo().min)
+        given = {"attention_mask": mask, "position_ids": places - starts, "use_cache": False}
+        logits = torch.func.functional_call(model, own, tokens[:, :-1], given).logits
         each = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
-        scored = (flags[:, 1:] & 1).float()
-        return (each.view_as(scored) * scored).sum(1) / scored.sum(1).mean()
+        scored = weights[:, None] * (flags[:, 1:] & SCORED)
+        return weights.mean() * torch.dot(each, scored.flatten()) / scored.sum()
 
-    return Model(tensors(list(map(ours, trained))), losses, lambda step: 2e-3)
+    return Model(tensors(list(map(ours, trained))), loss, lambda step: 2e-3)
 
 
 def batches(space: Space, point: Point, key: jax.Array) -> list[tuple[Tensors, torch.Tensor]]:
@@ -155,11 +164,9 @@ def unrolled(
         w = torch.cat([each.flatten() for each in model.first]).requires_grad_()
         step = adam(model, w, factor)
         for number, (rows, sources) in enumerate(drawn):
-            loss = torch.dot(ratios[number // space.steps][sources], model.losses(split(w), rows)) / len(
-                sources
-            )
+            loss = model.loss(split(w), rows, ratios[number // space.steps][sources])
             w = step(number, *torch.autograd.grad(loss, w, create_graph=True), w)
-        (risk := model.losses(split(w), test).mean()).backward()
+        (risk := model.loss(split(w), test, torch.ones(len(test[0])))).backward()
         return {"risk": risk.detach().numpy(), "shares": shares.grad.numpy()}
 
     return gradient

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from _release import check_out
 from _report import BIKE, BIKE_FLAGS, HERE, QUICK, begin, record, skip, timed
 from scipy import ndimage
 
-RELEASE, ROUNDS = "6ae0127", 1 if QUICK else 3
+ROUNDS = 1 if QUICK else 3
 SETUP = """
 import jax, numpy as np, optax, cl_theory as cl
 def build(mu=1.0, n=100):
@@ -149,17 +150,6 @@ def time_tests(folder: Path, release: Path | None) -> None:
             share = {"share_of_release": seconds[name] / seconds["the release"]} if release else {}
             passed = done.returncode == 0
             record("make test", name, peer=tree == release, accurate=passed, seconds=seconds[name], **share)
-
-
-def check_out(folder: Path) -> Path | None:
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parent, capture_output=True)
-    if archive.returncode:
-        skip("the release", f"git cannot find {RELEASE}; run this in a full clone.")
-        return None
-    folder.mkdir()
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "cl_theory"], check=True)
-    return folder
 
 
 def main() -> None:

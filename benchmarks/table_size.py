@@ -1,4 +1,4 @@
-"""`cl-theory compare` from start to finish: the bike study, a network, and tables of up to 1,000,000 rows."""
+"""`cl-theory compare` from start to finish, beside the release: a network, and up to 1,000,000 rows."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from _report import BIKE, BIKE_FLAGS, HERE, QUICK, Record, begin, record, skip
+from _release import check_out
+from _report import HERE, QUICK, Record, begin, record
 
 COLUMNS, STAGES, SEEDS = 50, 4, 5
 SIZES, BLOCK = ((10_000, 100_000), 10_000) if QUICK else ((100_000, 1_000_000), 50_000)
@@ -52,43 +53,40 @@ def write_curved_table(path: Path) -> None:
     pa.csv.write_csv(pa.table({**columns, "stage": np.arange(len(x)) % 3, "y": y}), path)
 
 
-def command(*arguments: object) -> Record:
+def command(tree: Path, *arguments: object) -> Record:
     """The seconds, compiling included, and the peaks of one fresh process."""
     program = [sys.executable, "-c", PROGRAM, "compare", "--json", *map(str, arguments)]
     start = time.perf_counter()
-    cold = os.environ | {"CL_THEORY_COMPILE_CACHE": "off"}
-    process = subprocess.run(program, stdout=subprocess.PIPE, env=cold, check=False)
+    cold = os.environ | {"CL_THEORY_COMPILE_CACHE": "off", "PYTHONPATH": str(tree)}
+    process = subprocess.run(program, cwd=tree, stdout=subprocess.PIPE, env=cold, check=False)
     seconds = time.perf_counter() - start
     if process.returncode:
         sys.exit(f"cl-theory compare exited with status {process.returncode}.")
     output, _, measured = process.stdout.rstrip().rpartition(b"\n")
     assert json.loads(output)["verdict"]
-    return {"name": "cl-theory compare, with compiling", "seconds": seconds, **json.loads(measured)}
+    return {"seconds": seconds, **json.loads(measured)}
 
 
 def main() -> None:
     classes = begin(__doc__, classes="two classes in place of a regression").classes
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if not QUICK and not BIKE.exists():
-            skip("the bike study", f"{BIKE} is missing; set CL_THEORY_DATA to the folder that holds bike/.")
-        elif not QUICK:
-            outputs = "--report", folder / "report.html", "--model", folder / "model.json"
-            measured = command(BIKE, *BIKE_FLAGS.split(), *outputs)
-            record("The bike study, with its report and model", **measured)
+        table, release = Path(name, "table.csv"), None if QUICK else check_out(Path(name, "release"))
+
+        def race(case: str, *flags: object) -> None:
+            for side, tree in (("cl-theory compare, with compiling", HERE.parent), ("the release", release)):
+                if tree:
+                    measured = command(tree, table, *flags)
+                    record(
+                        case, side, 3600 / measured["seconds"], "studies/h", peer=tree == release, **measured
+                    )
+
         if not QUICK:
-            write_curved_table(folder / "table.csv")
-            measured = command(folder / "table.csv", *NETWORK_FLAGS.split())
-            record("3,000 rows, with --hidden 64", **measured)
-        times = []
+            write_curved_table(table)
+            race("3,000 rows, with --hidden 64", *NETWORK_FLAGS.split())
         for rows in SIZES:
-            write_table(folder / "table.csv", rows, classes)
-            measured = command(folder / "table.csv", "--label", "y", "--stage", "stage", "--seeds", SEEDS)
-            times.append(measured["seconds"])
-            case = f"{rows:,} rows × {COLUMNS} columns, {SEEDS} seeds"
-            record(
-                case, throughput=rows / times[-1], unit="rows/s", **measured, time_ratio=times[-1] / times[0]
-            )
+            write_table(table, rows, classes)
+            flags = "--label", "y", "--stage", "stage", "--seeds", SEEDS
+            race(f"{rows:,} rows × {COLUMNS} columns, {SEEDS} seeds", *flags)
 
 
 if __name__ == "__main__":
