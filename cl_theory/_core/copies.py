@@ -15,7 +15,6 @@ exactly, and NaN equals NaN.
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 _PARTS = 4  # The features are hashed in this many blocks of neighbouring columns.
 _BLOCK_ENTRIES = 1 << 16
@@ -101,6 +100,8 @@ def _beyond_chance(
         """Among rows with no equal whose middle recurs, the fourth cell of such a table again."""
         cells = ([np.sum(lone & each) for each in (a, b, middle & ~a & ~b)] for a, b, middle in ends)
         return max((a * b / max(neither, a, b, 1) for a, b, neither in cells), default=0.0)
+
+    from scipy import special  # Loading it would add a twentieth to every first answer.
 
     for rarity in _RARITIES:
         rare = judged & (share * by_shares < rarity)

@@ -62,9 +62,11 @@ def test_importing_is_light_and_changes_nothing():
 import sys, jax, optax
 before = dict(jax.config.values)
 import cl_theory
-cl_theory.solve, cl_theory.run, cl_theory.sweep, cl_theory.design, cl_theory.enable_compile_cache
+cl_theory.solve, cl_theory.run
+assert "rich" not in sys.modules
+cl_theory.sweep, cl_theory.design, cl_theory.enable_compile_cache
 assert jax.config.values == before
-assert not {"flax", "pandas", "xarray", "matplotlib", "typer"} & set(sys.modules)
+assert not {"flax", "pandas", "xarray", "matplotlib", "typer", "scipy.special"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
 assert len(jax.devices("cpu")) == 3
 """

@@ -13,7 +13,6 @@ from cl_theory._core import checks
 from cl_theory._core.parameters import Params
 from cl_theory._core.pytree import assign, pytree, static
 from cl_theory._core.text import count
-from cl_theory._runtime.progress import progress_bar
 from cl_theory.models._language.model import LanguageModel
 from cl_theory.models._language.tokenizer import Tokenizer
 from cl_theory.models._language.transformer import NEW, SCORED, Transformer
@@ -255,6 +254,8 @@ def _losses(model: LanguageModel, corpus: Corpus, numbers: np.ndarray, context: 
     rows, size = packed(corpus, numbers, context).rows, max(_SCORED_TOKENS // context, 1)
     score = functools.partial(jax.jit(model._transformer.token_losses), model.init(jax.random.key(0)))
     ends, totals, done = corpus.documents[numbers]["scored"].cumsum(), np.zeros(len(numbers)), 0
+    from cl_theory._runtime.progress import progress_bar  # It loads Rich.
+
     with progress_bar("Ranking", len(rows["flags"]), None) as advance:
         for start in range(0, len(rows["flags"]), size):
             own = {name: each[start : start + size] for name, each in rows.items()}
