@@ -46,7 +46,7 @@ def fori_loop(first: Any, last: Any, step: Callable[[Any, T], T], state: T) -> T
 def replayed(step: Callable[[Array, T], T], state: T, first: int | Array, count: int, levels: int) -> T:
     """`fori_loop`, whose reverse derivative keeps about levels · count^(1/levels) states."""
     if count == 1:
-        return step(jnp.asarray(first, jnp.int32), state)
+        return jax.checkpoint(step)(jnp.asarray(first, jnp.int32), state)
     # A number of pieces that divides the count leaves no remainder, which would be compiled apart.
     ideal = count ** (1 / levels)
     near = range(max(math.ceil(ideal / 1.5), 2), math.floor(ideal * 1.5) + 1)
@@ -55,7 +55,7 @@ def replayed(step: Callable[[Array, T], T], state: T, first: int | Array, count:
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def piece(state: T, start: Array) -> tuple[T, None]:
-        return replayed(step, state, start, length, levels - 1), None
+        return step(start, state) if length == 1 else replayed(step, state, start, length, levels - 1), None
 
     state = scan(piece, state, first + length * jnp.arange(pieces, dtype=jnp.int32))[0]
     return replayed(step, state, first + count - rest, rest, max(levels - 1, 1)) if rest else state

@@ -90,6 +90,15 @@ def test_a_gradients_memory_grows_as_a_root_of_the_updates():
     assert memory(10_000) < 12 * memory(100)
 
 
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_a_gradient_keeps_no_updates_activations_however_short_the_stage(count):
+    def stage(w):
+        return replayed(lambda _, w: jnp.sin(w * jnp.arange(1000.0)).mean(), w, 0, count, 2)
+
+    kept = jax.eval_shape(lambda w: jax.tree.leaves(jax.vjp(stage, w)[1]), 1.0)
+    assert max(each.size for each in kept) < 1000
+
+
 @pytest.mark.slow
 def test_more_levels_of_checkpoints_take_less_memory():
     assert memory(10_000, checkpoint_levels=4) < memory(10_000) / 2
