@@ -51,6 +51,8 @@ def replayed(step: Callable[[Array, T], T], state: T, first: int | Array, count:
     ideal = count ** (1 / levels)
     near = range(max(math.ceil(ideal / 1.5), 2), math.floor(ideal * 1.5) + 1)
     pieces = min(near, key=lambda each: (count % each > 0, abs(each - ideal)), default=count)
+    if count <= levels * ideal + 1:  # So few states cost no more than replaying would.
+        pieces = count
     length, rest = divmod(count, pieces)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
