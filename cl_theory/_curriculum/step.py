@@ -166,7 +166,10 @@ class Step:
 
     def for_training(self) -> "Step":
         """Without what only drawing and reporting need, so that more steps share a program."""
-        task = without_unread_rows(self.task) if self.trainer is not None and self.is_built_in else self.task
+        task = self.task
+        if self.trainer is not None and self.is_built_in:
+            copied = self.draws is not None and all(part.copied for part in self.draws.parts)
+            task = without_unread_rows(task, copied)
         return dataclasses.replace(self, task=task, scored=None, draws=None, nominal=None, slots=())
 
     def draw(self, key: Array) -> tuple[Group, ...]:

@@ -68,7 +68,12 @@ class StageRun:
     def through(self, stops: np.ndarray) -> tuple[Trained, Memory, Params]:
         """`Step.through`, for a small model."""
         compiled = _program(_unstacked(Step.through, self._placement), self._code, False, True)
-        return compiled(None, None, self._training, self._inputs, stops)
+        inputs = self._inputs
+        if self.step.fresh is True:  # With a state to ignore, it shares the program of the later stages.
+            like = blank_memory([self.step], self.previous).carry
+            carry = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
+            inputs = inputs._replace(memory=inputs.memory._replace(carry=carry))
+        return compiled(None, None, self._training, inputs, stops)
 
     def evaluate(self, task: Task, params: Params) -> Score:
         return self._compiled(evaluate)(task, params)

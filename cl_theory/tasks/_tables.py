@@ -72,12 +72,18 @@ def with_rows(table: TableTask, train: Rows, count: int, test: Rows | None = Non
     return unchecked(table, x=train[0], y=train[1], rows=count, **scoring)
 
 
-def without_unread_rows(task: Task) -> Task:
-    """For training, which reads no test row, and only the drawn copies of a Dataset's training rows."""
+def without_unread_rows(task: Task, copied: bool) -> Task:
+    """For training, which reads no test row, nor the training rows once they are `copied`.
+
+    A Dataset's always are.
+    """
     if (table := table_of(task)) is None:
         return task
     if isinstance(table, FromLoss):
-        return with_innermost(task, unchecked(table, test=None))
+        train = table.train
+        if copied:
+            train = jax.tree.map(lambda leaf: _one_row(leaf.shape[1:], leaf.dtype), train)
+        return with_innermost(task, unchecked(table, train=train, test=None))
     x, y = (_one_row(array.shape[1:], array.dtype) for array in training_rows(table))
     return with_innermost(task, with_rows(table, (x, y), 1, (x, y)))
 

@@ -29,7 +29,7 @@ def files(tmp_path, monkeypatch):
     return ["far.txt", "near.txt", "own.jsonl", "--field", "answer"]
 
 
-def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch):
+def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch, compilations):
     base = cl.models.byte_model(16)
     base.save(jax.jit(base.init)(jax.random.key(0)), "base")
     command = [
@@ -58,6 +58,7 @@ def test_it_searches_saves_judges_and_resumes(files, tmp_path, monkeypatch):
     monkeypatch.setattr(Trials, "_run", lambda *_: pytest.fail("It searched again."))
     second = json.loads(invoke(*command, "--seeds", "2", "--json").stdout)
     assert (second["shares"], second["model"]) == (found["shares"], found["model"])
+    assert compilations.count("jit(through)") == 1  # For every stage, whether tuned or judged.
     assert second["bits_per_byte"]["curriculum"]["mean"] == pytest.approx(
         second["arms"]["curriculum"]["mean"] * found["model"]["bits_per_byte"] / found["model"]["loss"]
     )
