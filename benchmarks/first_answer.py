@@ -68,7 +68,8 @@ class Run(NamedTuple):
 
 
 def command(*arguments: object) -> str:
-    return f"from cl_theory._cli import app; app({list(map(str, arguments))!r}, standalone_mode=False)"
+    words = list(map(str, arguments))
+    return f"from cl_theory._cli import app; assert not app({words!r}, standalone_mode=False)"
 
 
 def environment(tree: Path, cache: Path) -> dict[str, str]:
@@ -78,7 +79,9 @@ def environment(tree: Path, cache: Path) -> dict[str, str]:
 
 def fresh(code: str, tree: Path, cache: Path) -> Run:
     program = [sys.executable, "-X", "importtime", "-c", TIMED.format(code)]
-    done = subprocess.run(program, cwd=tree, env=environment(tree, cache), text=True, capture_output=True)
+    with tempfile.TemporaryDirectory() as empty:  # No run may find the files of another.
+        given = environment(tree, cache)
+        done = subprocess.run(program, cwd=empty, env=given, text=True, capture_output=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
     seconds, answer = json.loads(done.stdout.splitlines()[-1])
@@ -167,9 +170,9 @@ def main() -> None:
         if QUICK:
             return
         side_by_side("cl-theory --help", command("--help"), release)
-        side_by_side("cl-theory gaussian", command("gaussian", "--out", folder / "out"), release, warm=True)
+        side_by_side("cl-theory gaussian", command("gaussian", "--out", "out"), release, warm=True)
         if BIKE.exists():
-            outputs = "--report", folder / "report.html", "--model", folder / "model.json"
+            outputs = "--report", "report.html", "--model", "model.json"
             side_by_side(
                 "The bike study", command("compare", BIKE, *BIKE_FLAGS.split(), *outputs), release, True
             )
