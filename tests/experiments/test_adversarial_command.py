@@ -69,8 +69,11 @@ def test_the_smoke_preset_learns_and_is_attacked(tmp_path, real_data):
     assert (table["pgd"] < table["natural"] - 10).all()
 
 
-def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(tmp_path, real_data, capsys):
+def test_failed_runs_are_flagged_and_other_settings_are_refused_on_fashion_mnist(
+    tmp_path, real_data, capsys, monkeypatch
+):
     real_data("fashion-mnist")
+    monkeypatch.setattr(cl.data, "load", functools.cache(cl.data.load))
 
     def experiment(name, model=TINY_MODEL, **changes):
         return cl.experiments.adversarial_mnist(

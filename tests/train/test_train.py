@@ -209,7 +209,8 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_as_an_unbroken_one(tmp_
         time.sleep(moments.uniform(0, 0.1))
         process.kill()
         finish(process, -signal.SIGKILL)
-    finish(start(JOB, store, steps))
+    monkeypatch.setattr("sys.argv", ["", str(store), str(steps)])
+    exec(JOB, {})
     assert_alike(*(dict(np.load(tmp_path / f"{name}.npz")) for name in ("broken", "whole")), rtol=0)
 
 
