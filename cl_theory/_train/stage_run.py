@@ -38,8 +38,9 @@ class StageRun:
         self._spread = is_spread((previous, frozen_in(step)))
         self._is_large = sum(leaf.nbytes for leaf in jax.tree.leaves(previous)) > _WORTH_DONATING
         self._placement = _placement(previous) if self._spread else ()
-        if memory.curvature is None and (like := blank_memory([step], previous).curvature) is not None:
-            memory = memory._replace(curvature=np.zeros(like.shape, like.dtype))  # type: ignore[arg-type]
+        self._blank = blank_memory([step], previous)
+        if memory.curvature is None:
+            memory = memory._replace(curvature=_zeros(self._blank.curvature))
         if step.trainer is not None:  # It takes only what is meant for it.
             memory = memory._replace(carry=None if step.fresh is not False else memory.carry)
         sample = () if step.draws is None else self._compiled(Draws.sample, brief=True)(step.draws, key)
@@ -70,9 +71,7 @@ class StageRun:
         compiled = _program(_unstacked(Step.through, self._placement), self._code, False, True)
         inputs = self._inputs
         if self.step.fresh is True:  # With a state to ignore, it shares the program of the later stages.
-            like = blank_memory([self.step], self.previous).carry
-            carry = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
-            inputs = inputs._replace(memory=inputs.memory._replace(carry=carry))
+            inputs = inputs._replace(memory=inputs.memory._replace(carry=_zeros(self._blank.carry)))
         return compiled(None, None, self._training, inputs, stops)
 
     def evaluate(self, task: Task, params: Params) -> Score:
@@ -133,6 +132,10 @@ def _unstacked(method: Callable[..., Any], placement: Placement) -> Callable[...
 
     stage.__name__ = method.__name__  # As profiles and logs of compiling show it.
     return stage
+
+
+def _zeros(like: T) -> T:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
 
 
 def _placement(params: Params) -> Placement:
