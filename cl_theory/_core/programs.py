@@ -10,7 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from cl_theory._core.loops import varying_alike
 
-_LEVEL = "xla_backend_optimization_level"
+_LEVEL, _SPLITTING = "xla_backend_optimization_level", "cpu-parallel-task-assigner"
 # XLA's older emitters compile many small kernels in half the time. Later versions of XLA lack them.
 # One module for each core costs less than the usual 32.
 QUICK_COMPILING: dict[str, Any] = (
@@ -19,13 +19,19 @@ QUICK_COMPILING: dict[str, Any] = (
     else {}
 )
 # For a program that every core runs a copy of, so that its loops stay on their own core.
-PER_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+PER_CORE = {"xla_disable_hlo_passes": _SPLITTING}
 # Random bits are drawn as fast so, and compile in a quarter of the time. A solver's loops slow by a tenth.
 DRAWING = {_LEVEL: 1}
 # A small network's many steps repay the newer emitters. XLA would hand their kernels from thread to thread.
-SMALL_STEPS = QUICK_COMPILING and {
-    "xla_cpu_use_fusion_emitters": True,
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+SMALL_STEPS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} | (
+    QUICK_COMPILING and {"xla_cpu_use_fusion_emitters": True}
+)
+# For a user who has turned JAX's optimisations off. JAX itself would leave these slow passes on, and a level
+# of ours would override its own. So little is left to do that splitting a module costs more than it saves.
+_HASTY = QUICK_COMPILING | {
+    _LEVEL: 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_disable_hlo_passes": f"{_SPLITTING},while-loop-invariant-code-motion,simplify-while-loops",
 }
 
 
@@ -49,8 +55,7 @@ class program:
         self.jitted = jax.jit(function, **options)
         ours = QUICK_COMPILING | (on_cpu or {})
         self._tuned = jax.jit(function, compiler_options=ours, **options)
-        # A level of ours would override the user's own request for a lower one.
-        self._hasty = jax.jit(function, compiler_options=ours | QUICK_COMPILING | {_LEVEL: 0}, **options)
+        self._hasty = jax.jit(function, compiler_options=ours | _HASTY, **options)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, tuned: bool = True, **keywords: Any) -> Any:
@@ -59,9 +64,9 @@ class program:
         if jax.sharding.get_abstract_mesh().manual_axes:
             arrays, rebuild = _split(arguments)
             arguments = rebuild(varying_alike(arrays))
-        if not (tuned and is_eager() and jax.default_backend() == "cpu"):
-            return self.jitted(*arguments, **keywords)
         hasty = jax.config.read("jax_disable_most_optimizations")
+        if not ((tuned or hasty) and is_eager() and jax.default_backend() == "cpu"):
+            return self.jitted(*arguments, **keywords)
         return (self._hasty if hasty else self._tuned)(*arguments, **keywords)
 
     def _on_mesh(self, mesh: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
