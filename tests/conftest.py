@@ -1,8 +1,10 @@
+import atexit
 import gc
 import importlib.util
 import os
 import pkgutil
 import socket
+import time
 from pathlib import Path
 
 import jax
@@ -15,7 +17,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 import cl_theory as cl
 from cl_theory._core.programs import QUICK_COMPILING
 
-_MAPPINGS = Path("/proc/self/maps")
+_MAPPINGS, _NEXT_COUNT = Path("/proc/self/maps"), pytest.StashKey[float]()
 gc.set_threshold(100_000)  # Tracing makes many short-lived objects, and JAX's caches make collections slow.
 matplotlib.use("Agg")
 settings.register_profile(
@@ -31,7 +33,8 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """Compiling is most of the suite's time. These settings also reach the processes that tests start."""
-    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_COMPILING.items())
+    options = QUICK_COMPILING | {"xla_cpu_parallel_codegen_split_count": 1}  # Every core has a worker.
+    flags = " ".join(f"--{name}={str(value).lower()}" for name, value in options.items())
     if flags not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
     # Python's tracebacks in every operation's location make lowering and the cache's keys slower.
@@ -83,18 +86,22 @@ def pytest_runtest_setup(item):
 
 def pytest_runtest_teardown(item, nextitem):
     """transformers and others call `gc.collect`, which would walk through all that JAX has cached."""
-    if nextitem is None or nextitem.path == item.path:
-        return
     # Each program keeps some mappings of memory, and Linux ends a process that has 65,530.
-    if _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 45_000:
-        jax.clear_caches()
-        gc.unfreeze()
-        gc.collect()
+    if _MAPPINGS.exists() and time.monotonic() > item.session.stash.get(_NEXT_COUNT, 0):
+        item.session.stash[_NEXT_COUNT] = time.monotonic() + 3
+        if _MAPPINGS.read_bytes().count(b"\n") > 58_000:
+            jax.clear_caches()
+            gc.unfreeze()
+            gc.collect()
+    if nextitem is not None and nextitem.path != item.path:
+        gc.freeze()
+
+
+def pytest_sessionfinish(session):
+    """Freeing all that JAX has cached would take several seconds, and a worker's status is never read."""
     gc.freeze()
-
-
-def pytest_sessionfinish():
-    gc.freeze()  # The last collections would walk through all that JAX has cached, for several seconds.
+    if hasattr(session.config, "workerinput"):
+        atexit.register(os._exit, 0)
 
 
 @pytest.fixture(autouse=True)
