@@ -172,10 +172,9 @@ def main() -> None:
         side_by_side("cl-theory --help", command("--help"), release)
         side_by_side("cl-theory gaussian", command("gaussian", "--out", "out"), release, warm=True)
         if BIKE.exists():
-            outputs = "--report", "report.html", "--model", "model.json"
-            side_by_side(
-                "The bike study", command("compare", BIKE, *BIKE_FLAGS.split(), *outputs), release, True
-            )
+            study = "compare", BIKE, *BIKE_FLAGS.split(), "--report", "report.html", "--model", "model.json"
+            side_by_side("The bike study", command(*study), release, True)
+            side_by_side("The bike study with --split random", command(*study, "--split", "random"), None)
         else:
             skip("the bike study", f"{BIKE} is missing; set CL_THEORY_DATA to the folder that holds bike/.")
         many_classes(folder, release)
